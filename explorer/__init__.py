@@ -1,0 +1,40 @@
+"""Run a language model under a bounded key-value cache, and see what it attends to.
+
+The names in `__all__` are the whole public interface. Each is imported when first used, so
+`import explorer` loads neither torch nor the widgets.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "core.loading": ["load"],
+    "core.model": ["wrap"],
+    "core.stream": ["Stream"],
+    "core.policies": ["Sink", "Window", "Dense", "Recompute", "SnapKV", "H2O", "TOVA"],
+    "core.decoders": ["Greedy", "Sample", "Contrastive", "Lookahead"],
+    "record.step": ["Step"],
+    "record.trace": ["Trace", "open_trace"],
+    "reader": ["read_text"],
+    "bundle": ["sample_text"],
+    "studies.compare": ["compare"],
+    "studies.eviction": ["eviction_cost"],
+    "studies.sweep": ["sweep"],
+    "studies.recall": ["recall"],
+    "studies.profile": ["sink_profile"],
+    "app.export": ["export_html"],
+    "app.widget": ["Explorer"],
+    "compat.auto": ["AutoModelForCausalLM", "AutoTokenizer"],
+}
+_MODULE_OF = {name: home for home, names in _HOMES.items() for name in names}
+__all__ = list(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,61 @@
+"""Checks of arguments, and the wording of sizes in messages."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Collection, Iterable
+from numbers import Integral, Real
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class UnknownKeywordError(ValueError, TypeError):
+    """Bad input is a ValueError here, and Python programs expect a TypeError for this one."""
+
+
+def whole(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
+
+
+def number(name: str, value: Any, least: float, most: float = math.inf) -> float:
+    real = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not real or not least <= value <= most:
+        allowed = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be a number {allowed}, not {value!r}")
+    return float(value)
+
+
+def one_of(name: str, value: T, choices: Collection[Any]) -> T:
+    if value not in list(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def keywords(owner: str, given: Iterable[str], allowed: Collection[str]) -> None:
+    for name in given:
+        if name not in allowed:
+            takes = ", ".join(allowed) or "no arguments"
+            raise UnknownKeywordError(f"{owner} has no argument {name!r}; it takes {takes}")
+
+
+def known_keywords(function: Callable[P, T]) -> Callable[P, T]:
+    """Make a misspelt keyword an error that lists the right ones."""
+    allowed = [name for name in inspect.signature(function).parameters if name != "self"]
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+        keywords(function.__qualname__.removesuffix(".__init__"), kwargs, allowed)
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def size_text(size: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} bytes"

@@ -1,0 +1,113 @@
+"""The one-token step under torch.compile. One layer is compiled, and all layers reuse its code."""
+
+import threading
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from explorer.core.anatomy import Anatomy
+from explorer.core.attention import Job, Result
+from explorer.core.network import Network
+
+Outputs = tuple[Tensor, Tensor, list[Result]]
+
+# "auto" compiles once plain steps have cost about as much as compiling will.
+_PATIENCE_SECONDS = {"cpu": 60.0, "cuda": 5.0}
+_FEWEST_SLOTS = 2  # the compiler treats a length of 1 as a case of its own
+
+
+def _through(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(layer).forward(layer, *args, **kwargs)
+
+
+class CompiledStep:
+    """Runs the steps that it can, once it is ready, and leaves the rest to the plain network."""
+
+    def __init__(self, hf_model: Any, anatomy: Anatomy, at_once: bool) -> None:
+        self._hf_model, self._at_once = hf_model, at_once
+        self._device = anatomy.layers[0].device
+        self._network: Network | None = None
+        self._plain_seconds = 0.0
+        # Accelerate's hooks move weights between layers, which a compiled layer cannot follow.
+        offloaded = any(hasattr(module, "_hf_hook") for module in hf_model.modules())
+        self._settled = offloaded or self._device.type not in _PATIENCE_SECONDS
+
+    @property
+    def ready(self) -> bool:
+        return self._network is not None
+
+    def run(
+        self,
+        tokens: Sequence[int],
+        positions: Sequence[int],
+        jobs: Sequence[Job],
+        plain: Callable[[], Outputs],
+    ) -> Outputs:
+        first = jobs[0]
+        per_head = len(first.is_sink) > 1
+        if len(tokens) > 1 or first.sift or per_head or first.keys.shape[1] < _FEWEST_SLOTS:
+            return plain()
+        if self._network:
+            try:
+                return self._step(self._network, tokens, positions, jobs)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                self._give_up(error)
+        began = time.perf_counter()
+        outputs = plain()
+        self._plain_seconds += time.perf_counter() - began
+        if not self._settled and (
+            self._at_once or self._plain_seconds > _PATIENCE_SECONDS[self._device.type]
+        ):
+            self._settled = True
+            # Copies, because the stream goes on writing to its cache meanwhile.
+            jobs = [job._replace(keys=job.keys.clone(), values=job.values.clone()) for job in jobs]
+            work = partial(self._compile, tokens, positions, jobs, outputs[0])
+            if self._at_once:
+                work()
+            else:
+                threading.Thread(target=work, name="sink-explorer-compile").start()
+        return outputs
+
+    def _compile(
+        self, tokens: Sequence[int], positions: Sequence[int], jobs: Sequence[Job], logits: Tensor
+    ) -> None:
+        try:
+            network = Network(self._hf_model)
+            options = {"triton.cudagraphs": self._device.type == "cuda"}
+            through = torch.compile(_through, fullgraph=True, dynamic=False, options=options)
+            for layer in _layers(network):
+                layer.forward = partial(through, layer)
+            error = (self._step(network, tokens, positions, jobs)[0] - logits).norm()
+            if not error <= 0.05 * (logits - logits.mean()).norm():
+                raise RuntimeError("its logits differ from the plain step's")
+            self._network = network
+        except Exception as error:
+            self._give_up(error)
+
+    def _step(
+        self, network: Network, tokens: Sequence[int], positions: Sequence[int], jobs: Sequence[Job]
+    ) -> Outputs:
+        # One form for every setting, so that moving a slider compiles nothing again.
+        jobs = [job._replace(sink_turn=job.sink_turn or job.turn) for job in jobs]
+        for job in jobs:
+            for tensor, axis in ((job.keys, 1), (job.values, 1), (job.is_sink, 3), (job.bias, 3)):
+                torch._dynamo.maybe_mark_dynamic(tensor, axis)
+        torch.compiler.cudagraph_mark_step_begin()
+        return network.run(tokens, positions, jobs)
+
+    def _give_up(self, error: Exception) -> None:
+        self._network = None
+        cause = (str(error).strip() or repr(error)).splitlines()[0]
+        warnings.warn(f"The step is not compiled, so the plain one runs: {cause}", stacklevel=2)
+
+
+def _layers(network: Network) -> nn.ModuleList:
+    lists = (module for module in network.twin.modules() if isinstance(module, nn.ModuleList))
+    return next(layers for layers in lists if len(layers) == len(network.ports))

@@ -1,0 +1,37 @@
+"""What a decoder does: it tries tokens in a forward pass, and says which to keep."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from explorer.core.policies import Policy
+from explorer.core.settings import Settings
+
+if TYPE_CHECKING:
+    from explorer.core.engine import Engine
+    from explorer.core.forward import Pass
+
+# The next token's logits [vocabulary], given tokens that would follow the stream, and the
+# model's own logits after them. A script's logits processors act here.
+Adjust = Callable[[list[int], np.ndarray], np.ndarray]
+# Each item names a row of a pass, which the engine accepts before it asks for the next.
+Choices = Iterator[tuple["Pass", int]]
+
+
+@dataclass(frozen=True)
+class Decoder(Settings, ABC):
+    def check(self, policy: Policy) -> None:
+        """Raise ValueError if this decoder cannot be exact under `policy`."""
+        return
+
+    @abstractmethod
+    def choose(self, engine: "Engine", adjust: Adjust) -> Choices:
+        """Go on for ever; the engine stops asking."""
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)

@@ -1,0 +1,179 @@
+"""Drives a model over a cache: attempt a pass, then accept some of its tokens.
+
+An attempt changes nothing that a later one could notice, so a pass that fails, is interrupted
+or only tries out guesses needs no undoing.
+"""
+
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from explorer.core import limits
+from explorer.core.anatomy import stretched
+from explorer.core.cache import Cache
+from explorer.core.decoders.base import Adjust, Decoder
+from explorer.core.forward import Pass
+from explorer.core.guards import memory_advice, uninterrupted
+from explorer.core.layout import Layout
+from explorer.core.policies import Policy, PromptPolicy, Recompute
+from explorer.record.parts import EMPTY, Selection
+
+if TYPE_CHECKING:
+    from explorer.core.model import Model
+
+_LONGEST_CHUNK = 256
+_CHUNK_BYTES = 128e6  # for the attention of one chunk
+
+
+class Engine:
+    """Keeps no record but the token ids. `Stream` adds the trace, through `on_accept`."""
+
+    def __init__(self, model: "Model", policy: Policy, recording: bool = False) -> None:
+        if not isinstance(policy, Policy):
+            raise ValueError(f"policy must be a cache policy such as Sink(4, 252), not {policy!r}")
+        self.model = model
+        self.anatomy = model._anatomy
+        self.policy = policy.as_run(shiftable=not self.anatomy.learned_positions)
+        self.cache = Cache(self.anatomy, self.policy.budget)
+        self.tokens = array("i")
+        self.logits = np.empty(0, np.float32)  # [vocabulary], for the next token
+        self.selection: Selection | None = None
+        self.notes = limits.review(self.anatomy, policy, self.policy)
+        self.on_accept: Callable[[Pass, slice], None] | None = None
+        self.checkpoint: Callable[[], None] | None = None  # may raise, to abandon a pass
+        self._recording = recording
+        self._prompt_is_read = False
+        self._planned_reach = 0
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def read(self, tokens: Sequence[int]) -> Iterator[Pass]:
+        """Accept `tokens` chunk by chunk, as the caller iterates."""
+        if not self.tokens:
+            self._fit_frequencies(len(tokens))
+        self._check_positions(len(tokens))
+        limits.check_memory(self.anatomy, self.policy, self.cache.held, len(tokens))
+        if isinstance(self.policy, PromptPolicy) and not self._prompt_is_read:
+            yield from self._read_prompt(self.policy, tokens)
+        else:
+            yield from self._read(tokens, self._recording)
+
+    def generate(self, count: int, decoder: Decoder, adjust: Adjust | None = None) -> Iterator[int]:
+        for tried, row in islice(decoder.choose(self, adjust or (lambda _, same: same)), count):
+            self._accept(tried, slice(row, row + 1))
+            yield tried.tokens[row]
+
+    def attempt(
+        self, tokens: list[int], parents: list[int] | None = None, recording: bool = True
+    ) -> Pass:
+        """Run tokens that follow the stream: one after another, or as the tree `parents`."""
+        self._check_positions(1)
+        with memory_advice():
+            if isinstance(self.policy, Recompute) and len(self) > self.policy.window:
+                self._rebuild(len(self) - self.policy.window)
+            return self._run(self.cache, len(self), tokens, parents, recording)
+
+    def has_positions_for(self, more: int) -> bool:
+        return limits.fits_table(self.anatomy, self.policy.reach(len(self) + more))
+
+    def _read(self, tokens: Sequence[int], recording: bool) -> Iterator[Pass]:
+        done = 0
+        while done < len(tokens):
+            size = self._chunk_size(self.cache, recording)
+            if isinstance(self.policy, Recompute):
+                size = max(1, min(size, self.policy.window + 1 - len(self)))
+            tried = self.attempt(list(tokens[done : done + size]), recording=recording)
+            self._accept(tried, slice(0, len(tried.tokens)))
+            done += size
+            yield tried
+            del tried  # or two chunks' attention would be alive at once
+
+    def _read_prompt(self, policy: PromptPolicy, tokens: Sequence[int]) -> Iterator[Pass]:
+        """Add up the votes of the last queries as they go by, then shrink the cache.
+
+        If the reading is interrupted, the prompt goes on with the next feed.
+        """
+        layers, prompt = len(self.anatomy.layers), len(self) + len(tokens)
+        voters = policy.voters(prompt, layers)
+        silent = max(0, len(tokens) - voters.max())
+        yield from self._read(tokens[:silent], self._recording)
+        votes = np.zeros((layers, self.anatomy.heads, prompt), np.float32)
+        for tried in self._read(tokens[silent:], recording=True):
+            origins = tried.layout.origins[0, 0]
+            for layer, result in enumerate(tried.results):
+                rows = int(np.searchsorted(tried.index, prompt - voters[layer]))
+                cast = result.attention[:, :, rows:].sum(2).flatten(0, 1).cpu().numpy()
+                votes[layer][:, origins[origins != EMPTY]] += cast[:, origins != EMPTY]
+            if len(self) == prompt:
+                with memory_advice(), uninterrupted():
+                    selection = policy.select(votes, self.anatomy.groups)
+                    self.cache.shrink(selection.kept)
+                    self.selection, self._prompt_is_read = selection, True
+            yield tried
+        self._prompt_is_read = True
+
+    def _run(
+        self, cache: Cache, index: int, tokens: list[int], parents: list[int] | None, record: bool
+    ) -> Pass:
+        cache.reserve(len(tokens))
+        first = 0 if record else len(tokens) - 1
+        layout = Layout(self.anatomy, self.policy, cache, index, len(tokens), parents, first)
+        outputs = self.model._run(tokens, layout.model_positions, layout.jobs(), self.checkpoint)
+        return Pass(tokens, layout, *outputs)
+
+    def _accept(self, tried: Pass, rows: slice) -> None:
+        with memory_advice(), uninterrupted():
+            logits = tried.logits_at(rows.stop - 1)
+            if np.isnan(logits).any():
+                raise ValueError(
+                    f"the model's output is not a number in {self.model.dtype}; "
+                    "load it with dtype='float32' or 'bfloat16'"
+                )
+            if self.on_accept:
+                self.on_accept(tried, rows)
+            self._store(self.cache, tried, rows)
+            self.tokens.extend(tried.tokens[rows])
+            self.logits = logits
+
+    def _store(self, cache: Cache, tried: Pass, rows: slice) -> None:
+        index, sieve = tried.index[rows], tried.layout.sieve
+        if sieve:
+            keep, scores = sieve.alive, sieve.scores
+        else:
+            new = np.broadcast_to(index, (*cache.origins.shape[:2], len(index)))
+            origins = np.concatenate([cache.origins, new], -1)
+            keep, scores = (origins != EMPTY) & self.policy.sees(index[-1] + 1, origins), None
+        keys = [result.keys[:, rows] for result in tried.results]
+        values = [result.values[:, rows] for result in tried.results]
+        cache.store(index, keys, values, tried.hidden[rows], keep, scores)
+
+    def _rebuild(self, start: int) -> None:
+        """Read the tokens from `start` into a new cache, as if the stream began there."""
+        if self.cache.start == start:
+            return
+        cache, index = Cache(self.anatomy, self.policy.budget, start), start
+        while index < len(self):
+            chunk = self.tokens[index : index + self._chunk_size(cache, False)].tolist()
+            self._store(cache, self._run(cache, index, chunk, None, False), slice(0, len(chunk)))
+            index += len(chunk)
+        self.cache = cache
+
+    def _chunk_size(self, cache: Cache, recording: bool) -> int:
+        layers_held = len(self.anatomy.layers) if recording else 4  # else: one layer's workings
+        row_bytes = 4 * layers_held * self.anatomy.heads * (cache.slots + _LONGEST_CHUNK)
+        return int(np.clip(_CHUNK_BYTES // row_bytes, 1, _LONGEST_CHUNK))
+
+    def _fit_frequencies(self, prompt: int) -> None:
+        """Keys are rotated once, so frequencies that depend on the length are chosen now."""
+        endless = self.policy.reach(limits.ENDLESS)
+        self._planned_reach = prompt if endless == limits.ENDLESS else endless
+        self.anatomy = stretched(self.model._anatomy, self.model._config, self._planned_reach)
+
+    def _check_positions(self, more: int) -> None:
+        reach = self.policy.reach(len(self) + more)
+        limits.check_table(self.anatomy, reach)
+        limits.note_frequencies(self.model._config, self._planned_reach, reach, self.notes)

@@ -1,0 +1,164 @@
+"""Connects a transformers model to our attention function, through public extension points.
+
+The user's model is never touched. A twin shares its weights, and the twin's layers call us.
+"""
+
+import copy
+import threading
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from explorer.core.attention import Job, Result, attend
+from explorer.core.families import Family, family_of
+
+_NAME = "sink_explorer"
+
+
+def twin_of(model: Any) -> Any:
+    """A copy of the modules and the config that shares the weights, offloaded ones included."""
+    shared: list[Any] = list(chain(model.parameters(), model.buffers()))
+    for module in model.modules():
+        hook = getattr(module, "_hf_hook", None)
+        for part in getattr(hook, "hooks", [hook]):
+            shared += [getattr(part, name, None) for name in ("weights_map", "tied_params_map")]
+    return copy.deepcopy(model, {id(item): item for item in shared}).eval()
+
+
+class Port:
+    """Where one layer finds its job and leaves its result.
+
+    It hangs on the layer's module, because some families drop extra arguments on the way down
+    and torch.compile cannot read a ContextVar.
+    """
+
+    def __init__(self) -> None:
+        self.job: Job | None = None
+        self.result: Result | None = None
+        self.probed: dict[str, Any] = {}
+        self.checkpoint: Callable[[], None] | None = None
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        if self.job is None:  # a probe: one token, whose output does not depend on its position
+            self.probed = {"query": query, "key": key, "value": value, **options}
+            return value.repeat_interleave(len(query) // len(value), 0).transpose(0, 1)
+        if self.checkpoint:
+            self.checkpoint()
+        scaling = options.get("scaling") or query.shape[-1] ** -0.5
+        output, self.result = attend(
+            self.job, query, key, value, scaling, options.get("softcap"), options.get("s_aux")
+        )
+        return output
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    return module.sink_explorer_port(query[0], key[0], value[0], **options)[None], None
+
+
+def _tap(module: nn.Module, port: Port, family: Family, heads: int) -> None:
+    projected: dict[nn.Module, Tensor] = {}
+    projections = [module.get_submodule(name) for name in family.projections]
+
+    def catch(projection: nn.Module, _: Any, output: Tensor) -> None:
+        projected[projection] = output
+
+    def replace(_: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
+        fused = torch.cat([projected.pop(projection) for projection in projections], -1)
+        if family.clip:
+            fused = fused.clamp(-family.clip, family.clip)
+        tokens, groups = len(fused), family.groups
+        if family.by_group:
+            packed = fused.view(tokens, groups, heads // groups + 2, -1)
+            parts = [packed[:, :, :-2].flatten(1, 2), packed[:, :, -2], packed[:, :, -1]]
+        else:
+            parts = list(fused.view(tokens, 3, heads, -1).unbind(1))
+        output = port(*(part.transpose(0, 1) for part in parts), scaling=family.scaling)
+        return (output.reshape(inputs[0].shape),)
+
+    for projection in projections:
+        projection.register_forward_hook(catch)
+    module.get_submodule(family.output).register_forward_pre_hook(replace)
+
+
+class Network:
+    """A twin of a model, with a port in each layer. Passes from several threads take turns."""
+
+    def __init__(self, model: Any) -> None:
+        self.twin = twin_of(model)
+        config = self.twin.config.get_text_config()
+        self.family = family_of(config)
+        self.ports = [Port() for _ in range(config.num_hidden_layers)]
+        self._lock = threading.Lock()
+        self._hidden: list[Tensor] = []
+
+        if self.family is None:
+            AttentionInterface.register(_NAME, _attention)
+            self.twin.set_attn_implementation(_NAME)
+        for module in self.twin.modules():
+            layer = getattr(module, "layer_idx", None)
+            if layer is None:
+                continue
+            if self.family is None:
+                module.sink_explorer_port = self.ports[layer]
+            elif hasattr(module, self.family.output):
+                _tap(module, self.ports[layer], self.family, config.num_attention_heads)
+        hidden = self._hidden  # not `self`, which would make a cycle that delays freeing weights
+        self.twin.get_output_embeddings().register_forward_pre_hook(
+            lambda _, inputs: hidden.append(inputs[0])
+        )
+
+    def probe(self, token: int, position: int) -> list[dict[str, Any]]:
+        """What each layer hands to attention for a lone token at `position`."""
+        with self._lock:
+            self._call([token], [position])
+            self._hidden.clear()
+            return [port.probed for port in self.ports]
+
+    def run(
+        self,
+        tokens: Sequence[int],
+        positions: Sequence[int],
+        jobs: Sequence[Job],
+        checkpoint: Callable[[], None] | None = None,
+    ) -> tuple[Tensor, Tensor, list[Result]]:
+        """Logits [tokens, vocabulary], last hidden states [tokens, width], and layers' results.
+
+        `checkpoint` is called in every layer, and may raise to abandon the pass.
+        """
+        with self._lock:
+            try:
+                for port, job in zip(self.ports, jobs, strict=True):
+                    port.job, port.checkpoint = job, checkpoint
+                logits = self._call(tokens, positions)
+                results = [port.result for port in self.ports if port.result is not None]
+                return logits, self._hidden[0].flatten(0, 1), results
+            finally:
+                self._hidden.clear()
+                for port in self.ports:
+                    port.job = port.result = port.checkpoint = None
+
+    @torch.inference_mode()
+    def _call(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
+        ids, position_ids = torch.tensor([tokens, positions], device=input_device(self.twin))
+        if self.family:
+            # As a batch of lone tokens, the layer's own attention, whose output is thrown away,
+            # costs nothing and meets no limit of length.
+            output = self.twin(input_ids=ids[:, None], use_cache=False)
+        else:
+            output = self.twin(
+                input_ids=ids[None], position_ids=position_ids[None], use_cache=False
+            )
+        return output.logits.flatten(0, 1).float()
+
+
+def input_device(model: Any) -> torch.device:
+    device = model.get_input_embeddings().weight.device
+    return (
+        torch.device("cpu") if device.type == "meta" else device
+    )  # offloaded: Accelerate moves it

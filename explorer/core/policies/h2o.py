@@ -1,0 +1,32 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from explorer.core.policies.base import ScoringPolicy
+from explorer.core.settings import knob
+
+
+@dataclass(frozen=True)
+class H2O(ScoringPolicy):
+    """Heavy hitters (arXiv 2306.14048): the newest keys, and those most attended to so far.
+
+    Each key-value head chooses for itself; with grouped queries, by the mean over its group.
+    Unlike the paper's code, it evicts inside a prompt too, so the cache never exceeds its budget.
+    """
+
+    summary = "Each head keeps the newest tokens, and the older ones that it attended to most."
+    score_name = "attention received so far"
+
+    heavy: int = knob(128, "Older tokens kept for their score", slider=512)
+    window: int = knob(128, "Newest tokens that always stay", least=1, slider=1024)
+
+    @property
+    def budget(self) -> int:
+        return self.heavy + self.window
+
+    @property
+    def protected(self) -> int:
+        return self.window
+
+    def score(self, scores: np.ndarray, attention: np.ndarray) -> np.ndarray:
+        return scores + attention.mean(axis=1)

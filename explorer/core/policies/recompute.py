@@ -1,0 +1,30 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from explorer.core.policies.base import Policy
+from explorer.core.settings import knob
+
+
+@dataclass(frozen=True)
+class Recompute(Policy):
+    """Run the `window` tokens before each query afresh, from position 0.
+
+    This is the slow, good baseline of StreamingLLM (arXiv 2309.17453). The engine rebuilds the
+    cache for every token once the stream is longer than the window.
+    """
+
+    summary = "Reads the whole window afresh for every token. Good, but very slow."
+    no_guessing = "every token needs a cache of its own"
+
+    window: int = knob(256, "Newest tokens that the query sees", least=1, slider=1024)
+
+    @property
+    def budget(self) -> int:
+        return self.window
+
+    def sees(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
+        return origins >= index - self.window
+
+    def reach(self, tokens: int) -> int:
+        return min(tokens, self.window + 1)

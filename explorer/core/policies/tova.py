@@ -1,0 +1,27 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from explorer.core.policies.base import ScoringPolicy
+from explorer.core.settings import knob
+
+
+@dataclass(frozen=True)
+class TOVA(ScoringPolicy):
+    """Token omission via attention (arXiv 2401.06104).
+
+    Each layer drops the key that the newest query attends to least, averaged over its heads.
+    That may be the query's own key.
+    """
+
+    summary = "Each layer drops the token that the newest query attends to least."
+    score_name = "attention now, mean of the layer"
+
+    capacity: int = knob(256, "Tokens that each layer keeps", least=1, slider=1024)
+
+    @property
+    def budget(self) -> int:
+        return self.capacity
+
+    def score(self, scores: np.ndarray, attention: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(attention.mean(axis=(0, 1)), scores.shape)

@@ -1,0 +1,21 @@
+from dataclasses import dataclass
+
+from explorer.core.policies.base import Policy
+from explorer.core.policies.sink import Sink
+from explorer.core.settings import knob
+
+
+@dataclass(frozen=True)
+class Window(Policy):
+    """Window attention: `Sink` with no sinks."""
+
+    summary = "Keeps only the newest tokens. Cheap, but most models collapse once the first goes."
+
+    window: int = knob(256, "Newest tokens that the query sees", least=1, slider=1024)
+
+    @property
+    def budget(self) -> int:
+        return self.window
+
+    def as_run(self, shiftable: bool) -> Policy:
+        return Sink(0, self.window).as_run(shiftable)

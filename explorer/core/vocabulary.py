@@ -1,0 +1,125 @@
+"""Between text and tokens, without losing a character either way."""
+
+import operator
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from explorer import reader
+
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+_LONGEST_WAIT = 8  # tokens; bytes that make no character by then never will
+# Byte-level tokenizers write printable bytes as themselves, and the others from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, size: int) -> None:
+        self.tokenizer = tokenizer
+        self.size = size
+        self._labels: dict[int, str] = {}
+
+    def ids(self, text: str | Iterable[int], name: str = "text") -> list[int]:
+        """A whole text's token ids."""
+        return self.encode(text, True)[0] if isinstance(text, str) else self.check(text, name)
+
+    def check(self, tokens: Any, name: str) -> list[int]:
+        try:
+            if isinstance(tokens, bytes | bytearray):
+                raise TypeError
+            items = list(tokens.tolist() if hasattr(tokens, "tolist") else tokens)
+            if any(isinstance(item, bool) for item in items):
+                raise TypeError
+            ids = [operator.index(item) for item in items]
+        except TypeError:
+            raise ValueError(f"{name} must be a string or a flat list of token ids") from None
+        for token in ids:
+            if not 0 <= token < self.size:
+                raise ValueError(
+                    f"{name} holds token id {token}, outside the vocabulary (0 to {self.size - 1})"
+                )
+        return ids
+
+    def encode(self, text: str, starts_stream: bool) -> tuple[list[int], list[str]]:
+        """Token ids, and the part of `text` that each completes. The parts join to `text`."""
+        if self.tokenizer is None:
+            raise ValueError("text needs a tokenizer: pass one to wrap(), or feed token ids")
+        reader.check_length(text)
+        if not text:
+            return [], []
+        encoded = self.tokenizer(
+            text, add_special_tokens=starts_stream, return_offsets_mapping=True, verbose=False
+        )
+        ids = self.check(encoded["input_ids"], "text")
+        if not ids or "offset_mapping" not in encoded:
+            return ids, Speller(self).spell(ids)
+        starts, ends = np.array(encoded["offset_mapping"]).T
+        # Tokens that share a character overlap, and the character goes to the last of them.
+        shares = (starts[1:] < ends[:-1]) & (ends[1:] > 0)
+        cuts = np.maximum.accumulate(np.where(shares, starts[1:], ends[:-1])).tolist()
+        spans = zip([0, *cuts], [*cuts, len(text)], strict=True)
+        return ids, [sys.intern(text[start:end]) for start, end in spans]
+
+    def decode(self, ids: list[int]) -> str:
+        if self.tokenizer is None:
+            return ""
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def label(self, token: int) -> str:
+        if token not in self._labels:
+            self._labels[token] = self._make_label(token)
+        return self._labels[token]
+
+    def _make_label(self, token: int) -> str:
+        piece = self.tokenizer.convert_ids_to_tokens(token) if self.tokenizer else None
+        if piece is None:
+            return f"#{token}"
+        text = self.decode([token])
+        if _BROKEN not in text:
+            # SentencePiece drops the space of a first token.
+            return f" {text}" if piece.startswith("▁") and not text.startswith(" ") else text
+        if lone := re.fullmatch(r"<0x(\w\w)>", piece):
+            return f"‹{lone[1]}›"
+        if all(character in _BYTE_OF for character in piece):
+            return f"‹{bytes(_BYTE_OF[character] for character in piece).hex(' ').upper()}›"
+        return str(piece)
+
+
+class Speller:
+    """Gives each token of a stream the text that it completes."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._recent: list[int] = []  # a token for context, then those still waiting
+        self._said = 0  # characters of `_recent` that have been given out
+
+    def spell(self, ids: list[int]) -> list[str]:
+        if self._vocabulary.tokenizer is None:
+            return [""] * len(ids)
+        return [sys.intern(self._spell(token)) for token in ids]
+
+    def follow(self, ids: list[int]) -> None:
+        """Take note of tokens whose text is known already."""
+        self._recent = ids[-1:]
+        self._said = len(self._vocabulary.decode(self._recent))
+        if _BROKEN in self._vocabulary.decode(self._recent):
+            # Half a character is no context: it could merge with the bytes that follow.
+            self._recent, self._said = [], 0
+
+    def _spell(self, token: int) -> str:
+        self._recent.append(token)
+        text, said = self._vocabulary.decode(self._recent), self._said
+        if text.endswith(_BROKEN) and len(self._recent) < _LONGEST_WAIT:
+            self._said = max(said, len(text.rstrip(_BROKEN)))
+            return text[said : self._said]
+        if text.endswith(_BROKEN) and len(text.rstrip(_BROKEN)) > said:
+            self._said = len(text.rstrip(_BROKEN))  # a run of tokens that straddle characters
+            return text[said : self._said]
+        self.follow([token])
+        return text[said:]

@@ -1,0 +1,155 @@
+"""The one place where a user's file becomes text."""
+
+import codecs
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from explorer.checks import size_text
+
+TEXT_LIMIT = 10_000_000  # bytes of a file, and characters of a string; a long novel has 3 million
+ROWS_LIMIT = 500_000_000  # bytes of a JSON Lines file, which holds many texts
+
+_MARKS = (  # UTF-32 comes first, because its mark begins with UTF-16's
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_KINDS = {
+    "pdf": "a PDF",
+    "doc": "a Word document",
+    "docx": "a Word document",
+    "rtf": "an RTF document",
+    "odt": "an OpenDocument file",
+    "epub": "an EPUB book",
+    "xls": "an Excel workbook",
+    "xlsx": "an Excel workbook",
+}
+_CONTROLS = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+
+
+@dataclass(frozen=True)
+class Decoded:
+    text: str
+    note: str = ""  # names the encoding, if it had to be guessed
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """A plain-text file in any common encoding, with "\\n" line ends and no byte-order mark.
+
+    It warns with the encoding's name if that had to be guessed.
+    """
+    return _announce(read_file(path))
+
+
+def read_file(path: str | os.PathLike[str], limit: int = TEXT_LIMIT) -> Decoded:
+    try:
+        with Path(path).open("rb") as file:
+            _check_size(str(path), os.fstat(file.fileno()).st_size, limit)
+            data = file.read(limit + 1)  # a pipe has no size to ask for
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    return decode(data, str(path), limit)
+
+
+def read_json(path: str | os.PathLike[str]) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from error
+
+
+def read_rows(path: str | os.PathLike[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The objects of a JSON Lines file, each with its line number. Blank lines are skipped."""
+    for number, line in enumerate(_announce(read_file(path, ROWS_LIMIT)).split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line.lstrip("\ufeff"))  # joined files have a mark in the middle
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{path}, line {number}: not valid JSON ({error.msg})") from error
+        if not isinstance(row, dict):
+            raise ValueError(f"{path}, line {number}: expected one JSON object on each line")
+        yield number, row
+
+
+def decode(data: bytes, name: str, limit: int = TEXT_LIMIT) -> Decoded:
+    _check_size(name, len(data), limit)
+    encoding, guessed = _encoding(data, name)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{name} is cut off or damaged at byte {error.start}") from error
+    if len(_CONTROLS.findall(text[:10_000])) > len(text[:10_000]) / 100:
+        raise _not_text(name, "a binary file")
+    note = f"{name} is not UTF-8. It was read as {encoding}, which is a guess." if guessed else ""
+    return Decoded(clean(text, name), note)
+
+
+def clean(text: str, name: str) -> str:
+    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if not text.strip():
+        raise ValueError(f"{name} is empty, or holds only spaces")
+    return text
+
+
+def check_length(text: str) -> None:
+    if len(text) > TEXT_LIMIT:
+        raise ValueError(
+            f"text has {len(text):,} characters, and the limit is {TEXT_LIMIT:,} at a time"
+        )
+    if lone := re.search(r"[\ud800-\udfff]", text):
+        raise ValueError(f"text holds half of a character at place {lone.start()}")
+
+
+def _encoding(data: bytes, name: str) -> tuple[str, bool]:
+    """The encoding, and whether it is a guess."""
+    import charset_normalizer
+    import filetype
+
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding, False
+    try:
+        plain = "\0" not in data.decode("utf-8")
+    except UnicodeDecodeError as error:
+        # Only the last character is broken, after others that only UTF-8 explains.
+        plain = error.reason == "unexpected end of data" and not data[: error.start].isascii()
+    kind = filetype.guess(data) if data else None
+    # Short signatures such as "BM" also begin ordinary sentences, so text wins over them.
+    if kind and (kind.extension in _KINDS or (not plain and b"\0" in data)):
+        raise _not_text(name, _KINDS.get(kind.extension, f"a binary file ({kind.mime})"))
+    if plain:
+        return "utf-8", False
+    matches = charset_normalizer.from_bytes(data)
+    best = matches.best()
+    if best is None:
+        raise _not_text(name, "a binary file, or in an encoding that cannot be told")
+    # A few accents fit many code pages equally well. Prefer those that most such files are in.
+    for likely in ("cp1252", "gb18030"):
+        for match in matches:
+            fits = match.chaos <= best.chaos + 0.02 and match.coherence >= best.coherence - 0.1
+            if likely in match.could_be_from_charset and fits:
+                return likely.replace("cp", "windows-"), True
+    return best.encoding, True
+
+
+def _announce(decoded: Decoded) -> str:
+    if decoded.note:
+        warnings.warn(decoded.note, stacklevel=3)
+    return decoded.text
+
+
+def _check_size(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise ValueError(f"{name} has {size_text(size)}, and the limit is {size_text(limit)}")
+
+
+def _not_text(name: str, kind: str) -> ValueError:
+    return ValueError(f"{name} is {kind}, not plain text. Save it as UTF-8 text first")

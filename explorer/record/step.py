@@ -1,0 +1,115 @@
+"""One token of a run, as the query."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from explorer.record.parts import EMPTY, Detail, RunInfo
+
+
+class Step:
+    """What the model saw and predicted at one token.
+
+    Arrays of shape [layers, heads, keys] list the keys oldest first and the query itself last.
+    They exist while `has_attention` is true; everything else is kept for the whole run.
+    """
+
+    def __init__(
+        self,
+        info: RunInfo,
+        figures: np.ndarray,
+        text: str,
+        label: Callable[[int], str],
+        detail: Detail | None,
+    ) -> None:
+        """`figures` holds every token up to this one, because keys' norms are looked up there."""
+        self._info, self._figures, self._label, self._kept = info, figures, label, detail
+        own = figures[-1]
+        self.index = len(figures) - 1
+        self.token_id = int(own["token_id"])
+        self.text = text
+        self.generated = bool(own["generated"])
+        self.loss = float(own["loss"])
+        self.cache_tokens = int(own["cache_tokens"])
+        self.cache_bytes = int(own["cache_bytes"])
+        self.sink_mass: np.ndarray = own["sink_mass"].copy()
+
+    def __repr__(self) -> str:
+        return f"Step(index={self.index}, token_id={self.token_id}, text={self.text!r})"
+
+    @property
+    def label(self) -> str:
+        """The token on its own; a part of a character shows as its bytes."""
+        return self._label(self.token_id)
+
+    @property
+    def likeliest(self) -> list[tuple[str, float]]:
+        """The five likeliest next tokens, as labels with their probabilities."""
+        own = self._figures[-1]
+        labels = map(self._label, own["likeliest_ids"].tolist())
+        return list(zip(labels, own["likeliest_probabilities"].tolist(), strict=True))
+
+    @property
+    def has_attention(self) -> bool:
+        return self._kept is not None
+
+    @property
+    def attention(self) -> np.ndarray:
+        return self._detail.attention
+
+    @property
+    def attention_logits(self) -> np.ndarray:
+        """The scores before the softmax; -inf where the probability is zero in float32."""
+        with np.errstate(divide="ignore"):
+            return np.log(self.attention) + self._detail.normalizer[..., None]
+
+    @property
+    def origins(self) -> np.ndarray:
+        """Each key's stream index. Layers that hold fewer keys than others are padded with -1."""
+        return self._per_head(self._detail.origins)
+
+    @property
+    def positions(self) -> np.ndarray:
+        """The position id that each key had in this step."""
+        return self._per_head(self._detail.positions)
+
+    @property
+    def key_norms(self) -> np.ndarray:
+        return self._norms("key_norm", 0)
+
+    @property
+    def value_norms(self) -> np.ndarray:
+        return self._norms("value_norm", 1)
+
+    @property
+    def scores(self) -> np.ndarray | None:
+        """What H2O or TOVA ranks the keys by; None under other policies."""
+        scores = self._detail.scores
+        return None if scores is None else self._per_head(scores)
+
+    @property
+    def learned_sink_mass(self) -> np.ndarray | None:
+        """[layers, heads]: attention on the model's own sink logit, if it has one (gpt-oss)."""
+        return 1 - self.attention.sum(-1) if self._info.learned_sink else None
+
+    @property
+    def _detail(self) -> Detail:
+        if self._kept is None:
+            raise ValueError(
+                f"step {self.index} is older than the attention that this trace keeps; "
+                "give the Stream a larger memory_mb"
+            )
+        return self._kept
+
+    def _per_head(self, array: np.ndarray) -> np.ndarray:
+        if array.shape[1] > 1:
+            array = np.repeat(array, self._info.heads // array.shape[1], axis=1)
+        return np.broadcast_to(array, self.attention.shape)
+
+    def _norms(self, name: str, part: int) -> np.ndarray:
+        if self._detail.norms is not None:
+            return self._per_head(self._detail.norms[part])
+        origins = self._detail.origins
+        layers, groups, _ = np.ogrid[: self._info.layers, : self._info.groups, :1]
+        norms = self._figures[name][origins, layers, groups]
+        return self._per_head(np.where(origins == EMPTY, np.float32("nan"), norms))

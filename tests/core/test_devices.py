@@ -1,0 +1,103 @@
+import pickle
+
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import explorer as ex
+from explorer.core import loading
+from tests import tiny
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    tiny.build().save_pretrained(path)
+    return path
+
+
+def expected(policy=None):
+    return tiny.run(tiny.model(), policy or ex.Sink(2, 9), tiny.ids(60))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.1), ("float16", 0.02)])
+def test_half_precision_is_close_and_halves_the_cache(folder, dtype, tolerance):
+    model = ex.load(folder, device="cpu", dtype=dtype)
+    stream = tiny.run(model, ex.Sink(2, 9), tiny.ids(60))
+    assert model.dtype == dtype
+    assert abs(stream.nll - expected().nll).mean() < tolerance
+    assert stream.last.cache_bytes * 2 == expected().last.cache_bytes
+    assert len(tiny.written(stream, 10, ex.Lookahead())) == 10
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+def test_layers_offloaded_to_disk(tmp_path, family):
+    hf_model = tiny.build(family)
+    hf_model.save_pretrained(tmp_path)
+    prefix, base = hf_model.base_model_prefix, hf_model.base_model
+    layers = "layers" if family == "llama" else "h"
+    places = {f"{prefix}.{name}": "cpu" for name, _ in base.named_children() if name != layers}
+    places |= {"lm_head": "cpu", f"{prefix}.{layers}.0": "cpu", f"{prefix}.{layers}.1": "disk"}
+    model = ex.load(tmp_path, device_map=places, offload_folder=tmp_path / "offload", compile=True)
+    assert any(weight.is_meta for weight in model.hf_model.parameters())
+    streams = [
+        tiny.run(each, ex.Sink(2, 9), tiny.ids(40), [5]) for each in (model, tiny.model(family))
+    ]
+    assert_allclose(streams[0].nll, streams[1].nll, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "mps", "kind"), [(True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")]
+)
+def test_the_best_device_is_chosen(monkeypatch, cuda, mps, kind):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+    monkeypatch.setattr(torch.mps, "is_available", lambda: mps)
+    assert loading.pick_device("auto").type == kind
+
+
+def test_models_travel_to_other_processes(folder):
+    by_name = pickle.dumps(ex.load(folder, device="cpu"))
+    assert len(by_name) < 1000
+    for data in (by_name, pickle.dumps(ex.wrap(tiny.build()))):
+        assert_allclose(
+            tiny.run(pickle.loads(data), ex.Sink(2, 9), tiny.ids(60)).nll, expected().nll, atol=1e-5
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(loading.pick_device("auto").type == "cpu", reason="no GPU")
+class TestOnGpu:
+    @pytest.mark.parametrize(
+        "policy", [ex.Sink(2, 9), ex.H2O(4, 5), ex.SnapKV(9, 3, 3), ex.Recompute(9)]
+    )
+    def test_float32_equals_the_cpu(self, folder, policy):
+        model = ex.load(folder, dtype="float32")
+        assert not model.device.startswith("cpu")
+        assert_allclose(tiny.run(model, policy, tiny.ids(60)).nll, expected(policy).nll, atol=2e-3)
+
+    def test_half_precision_is_the_default(self, folder):
+        assert ex.load(folder).dtype in ("bfloat16", "float16")
+
+    @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA")
+    def test_the_step_runs_as_cuda_graphs(self, folder):
+        model = ex.load(folder, dtype="float32", compile=True)
+        stream = tiny.run(model, ex.Sink(2, 9), *([token] for token in tiny.ids(60)))
+        assert model._compiled.ready
+        assert_allclose(stream.nll, expected().nll, atol=2e-3)
+
+    @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU")
+    def test_each_layers_cache_lives_with_its_layer(self, folder):
+        parts = [
+            "model.embed_tokens",
+            "model.rotary_emb",
+            "model.layers.0",
+            "model.layers.1",
+            "model.norm",
+            "lm_head",
+        ]
+        model = ex.load(
+            folder, dtype="float32", device_map=dict(zip(parts, [0, 0, 0, 1, 1, 1], strict=True))
+        )
+        stream = tiny.run(model, ex.Sink(2, 9), tiny.ids(60))
+        assert [keys.device.index for keys in stream._engine.cache.keys] == [0, 1]
+        assert_allclose(stream.nll, expected().nll, atol=2e-3)

@@ -1,0 +1,219 @@
+import gc
+import signal
+import subprocess
+import sys
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from transformers import AutoTokenizer
+
+import explorer as ex
+from explorer.core import network
+from explorer.core.cache import Cache
+from explorer.core.rotary import Rotary
+from explorer.core.vocabulary import Speller, Vocabulary
+from tests import naive, tiny
+
+AWKWARD = "今天天气很好 🙂  <script>alert(1)</script>\n\n\t$a_b$ =1+1 naïve e\u0301 \ufffd "
+
+
+def test_importing_the_package_loads_and_changes_nothing():
+    code = """
+import sys, explorer as ex
+ex.Sink(), ex.Lookahead(), ex.open_trace
+assert not {"torch", "ipywidgets", "plotly"} & set(sys.modules)
+ex.Stream, ex.load
+assert not {"ipywidgets", "plotly"} & set(sys.modules)
+from transformers import AttentionInterface
+assert "sink_explorer" not in AttentionInterface()
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_norms_logits_and_likeliest_tokens_equal_stock():
+    model, ids = tiny.model(), tiny.ids(12)
+    step = tiny.run(model, ex.Dense(), ids).last
+    with torch.no_grad():
+        output = model.hf_model(torch.tensor([ids]), use_cache=True, output_hidden_states=True)
+        layer, cached = model.hf_model.model.layers[0], output.past_key_values.layers
+        normed = layer.input_layernorm(output.hidden_states[0])[0, -1]
+        query, key = layer.self_attn.q_proj(normed), layer.self_attn.k_proj(normed)
+    for norms, part in ((step.key_norms, "keys"), (step.value_norms, "values")):
+        expected = torch.cat([getattr(each, part) for each in cached]).norm(dim=-1)
+        assert_allclose(norms, expected.repeat_interleave(2, 1), rtol=1e-4)
+    assert step.attention_logits[0, 0, -1] == pytest.approx(
+        float(query[:8] @ key[:8]) / 8**0.5, abs=1e-4
+    )
+    chances, tokens = output.logits[0, -1].softmax(-1).topk(5)
+    assert [label for label, _ in step.likeliest] == [f"#{token}" for token in tokens.tolist()]
+    assert_allclose([chance for _, chance in step.likeliest], chances, atol=1e-5)
+
+
+def test_old_attention_makes_way_but_the_figures_stay():
+    model, ids = tiny.model(), tiny.ids(900)
+    stream, full = (
+        tiny.run(model, ex.Sink(4, 60), ids, memory_mb=0.5),
+        tiny.run(model, ex.Sink(4, 60), ids),
+    )
+    kept = [step for step in stream.trace if step.has_attention]
+    assert [step.index for step in kept] == list(range(900 - len(kept), 900))
+    assert 0.25e6 < sum(step.attention.nbytes for step in kept) <= 0.5e6
+    assert_allclose(stream.trace.sink_mass, full.trace.sink_mass, atol=1e-6)
+    with pytest.raises(ValueError, match=r"step 3 is older.*memory_mb"):
+        _ = stream.trace[3].attention
+
+
+def test_memory_grows_only_by_the_per_token_figures():
+    model, used = tiny.model(), []
+    tracemalloc.start()
+    stream = ex.Stream(model, ex.Sink(4, 28), memory_mb=0.1)
+    for _ in range(2):
+        stream.feed(tiny.ids(2000))
+        tiny.written(stream, 100, ex.Contrastive())
+        gc.collect()
+        used.append(tracemalloc.get_traced_memory()[0] - stream.trace._rows.nbytes)
+    tracemalloc.stop()
+    assert used[1] - used[0] < 2100 * 40  # a token's id, and a pointer to its text
+
+
+def test_rotation_stays_exact_after_a_billion_tokens():
+    rotary, cpu = Rotary(4, (0.9, 0.01)), torch.device("cpu")
+    vectors = torch.randn(1, 2, 4, generator=torch.Generator().manual_seed(0))
+    near, far = (
+        rotary.turn(np.array([3, 10]) + start, cpu).apply(vectors)[0] for start in (0, 10**9)
+    )
+    assert float(far[0] @ far[1]) == pytest.approx(float(near[0] @ near[1]), abs=1e-5)
+
+
+def test_the_steps_texts_join_to_the_input_and_parts_show_their_bytes():
+    model = tiny.speaker()
+    stream = tiny.run(model, ex.Sink(2, 8), AWKWARD, "more")
+    assert "".join(step.text for step in stream.trace) == AWKWARD + "more"
+    from_ids = tiny.run(model, ex.Dense(), model.tokenizer("今天天气很好 🙂")["input_ids"])
+    assert from_ids.trace.text == "今天天气很好 🙂"
+    assert not any("\ufffd" in step.label for step in from_ids.trace)
+    assert from_ids.trace[0].text == ""
+    assert from_ids.trace[0].label.startswith("‹E4")
+
+
+@pytest.fixture(scope="module", params=[tiny.SMOL, tiny.PYTHIA, "distilbert/distilgpt2"])
+def vocabulary(request):
+    tokenizer = AutoTokenizer.from_pretrained(request.param)
+    return Vocabulary(tokenizer, len(tokenizer))
+
+
+@given(text=st.text(min_size=1, max_size=30))
+def test_any_text_survives_tokenizing(vocabulary, text):
+    ids, parts = vocabulary.encode(text + AWKWARD, starts_stream=True)
+    assert "".join(parts) == text + AWKWARD
+    assert "".join(Speller(vocabulary).spell(ids)) == vocabulary.decode(ids)
+
+
+def test_empty_input_and_one_token():
+    stream = tiny.run(tiny.speaker(), ex.SnapKV(), "", [])
+    with pytest.raises(ValueError, match="the stream is empty"):
+        stream.generate(1)
+    stream.feed(" ")
+    assert (len(stream), stream.nll.shape, stream.last.attention.shape) == (1, (0,), (2, 4, 1))
+
+
+@pytest.mark.parametrize(
+    ("bad", "words"),
+    [
+        ([5, 96], "token id 96, outside the vocabulary .0 to 95"),
+        ([-1], "token id -1"),
+        ([1.5], "flat list of token ids"),
+        ([[1, 2]], "flat list of token ids"),
+        (b"bytes", "a string or a flat list"),
+        (None, "a string or a flat list"),
+        ("words", "needs a tokenizer"),
+    ],
+)
+def test_bad_input_leaves_the_stream_unchanged(bad, words):
+    stream = tiny.run(tiny.model(), ex.Sink(1, 3), tiny.ids(6))
+    with pytest.raises(ValueError, match=words):
+        stream.feed(bad)
+    assert len(stream) == len(stream._engine) == 6
+
+
+def test_a_request_that_cannot_fit_is_refused_with_the_estimate(monkeypatch):
+    monkeypatch.setattr("explorer.core.limits.free_memory", lambda _: 20e6)
+    for policy in (ex.Dense(), ex.SnapKV()):
+        stream = ex.Stream(tiny.model(), policy)
+        with pytest.raises(
+            ValueError, match=r"100,000 tokens and need about 35\.2 MB.*20\.0 MB is free"
+        ):
+            stream.feed(tiny.ids(100_000))
+        assert len(stream) == 0
+
+
+def out_of_memory():
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize("policy", [ex.Sink(2, 9), ex.H2O(4, 5), ex.Dense()])
+@pytest.mark.parametrize("work", ["feed", "generate"])
+@pytest.mark.parametrize(
+    ("owner", "name", "call", "fault", "error"),
+    [
+        (network, "attend", 4, out_of_memory, MemoryError),
+        (network, "attend", 4, ctrl_c, KeyboardInterrupt),
+        (Cache, "_moves", 2, ctrl_c, KeyboardInterrupt),  # half way through writing to the cache
+    ],
+)
+def test_a_stream_goes_on_correctly_after_a_fault(
+    monkeypatch, policy, work, owner, name, call, fault, error
+):
+    model, calls, original = tiny.model(), [], getattr(owner, name)
+    stream = tiny.run(model, policy, tiny.ids(20))
+
+    def faulty(*args):
+        calls.append(1)
+        if len(calls) == call:
+            fault()
+        return original(*args)
+
+    monkeypatch.setattr(owner, name, faulty)
+    with pytest.raises(error, match="smaller window" if error is MemoryError else None):
+        stream.feed(tiny.ids(600)) if work == "feed" else tiny.written(stream, 9)
+    assert len(stream) > 20
+    stream.feed(tiny.ids(5))
+    assert_allclose(stream.nll, tiny.run(model, policy, stream.trace.token_ids).nll, atol=2e-4)
+
+
+def test_a_model_is_freed_with_its_streams():
+    model = ex.wrap(tiny.build())
+    weights = weakref.ref(model.hf_model.lm_head.weight)
+    trace = tiny.run(model, ex.Dense(), tiny.ids(4)).trace
+    del model
+    gc.collect()
+    assert weights() is None
+    assert trace[3].label.startswith("#")
+
+
+def test_real_model_equals_stock_and_collapses_without_sinks():
+    model = tiny.real()
+    ids = model.tokenizer(ex.sample_text())["input_ids"][:320]
+    expected = naive.losses(naive.stock(model.hf_model, ids[:64]).logits[0], ids[:64])
+    with_sinks, without = (
+        tiny.run(model, policy, ids).nll for policy in (ex.Sink(4, 60), ex.Window(64))
+    )
+    assert_allclose(with_sinks[:63], expected, atol=1e-3)
+    assert np.exp(without[65:].mean()) >= 3 * np.exp(with_sinks[65:].mean())
+
+
+def test_real_lookahead_saves_passes_on_a_repetitive_prompt():
+    prompt = "The cat sat on the mat. " * 5
+    ahead, greedy = (tiny.run(tiny.real(), ex.Sink(4, 44), prompt) for _ in range(2))
+    assert tiny.written(ahead, 64, ex.Lookahead()) == tiny.written(greedy, 64)
+    assert ahead.trace.step_compression >= 1.5

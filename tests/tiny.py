@@ -1,0 +1,103 @@
+"""Tiny random models, one or more for each family."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import explorer as ex
+
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+PYTHIA = "EleutherAI/pythia-70m"
+VOCABULARY = 96
+
+_PLAIN = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2}
+_COMMON = {**_PLAIN, "intermediate_size": 48, "max_position_embeddings": 256}
+_GROUPED = {**_COMMON, "num_key_value_heads": 2}
+_ALTERNATING = {
+    **_GROUPED,
+    "head_dim": 8,
+    "sliding_window": 7,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+_EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
+_FALCON = {**_PLAIN, "max_position_embeddings": 256}
+
+FAMILIES = {
+    "llama": ("llama", _GROUPED),
+    "mistral": ("mistral", {**_GROUPED, "sliding_window": 9}),
+    "mixtral": ("mixtral", {**_GROUPED, **_EXPERTS}),
+    "qwen2": ("qwen2", _GROUPED),
+    "qwen3": ("qwen3", {**_GROUPED, "head_dim": 16}),
+    "olmo2": ("olmo2", _GROUPED),
+    "falcon": ("falcon", _FALCON),
+    "falcon-grouped": ("falcon", {**_FALCON, "new_decoder_architecture": True, "num_kv_heads": 2}),
+    "falcon-alibi": ("falcon", {**_FALCON, "alibi": True, "multi_query": False}),
+    "gpt_neox": ("gpt_neox", {**_COMMON, "rotary_pct": 0.5}),
+    "phi": ("phi", _COMMON),
+    "phi3": ("phi3", {**_GROUPED, "partial_rotary_factor": 0.5}),
+    "stablelm": ("stablelm", {**_GROUPED, "partial_rotary_factor": 0.5}),
+    "gptj": ("gptj", {**_FALCON, "rotary_dim": 4}),
+    "cohere": ("cohere", {**_GROUPED, "logit_scale": 1.0}),
+    "gemma2": ("gemma2", {**_ALTERNATING, "attn_logit_softcapping": 0.5}),
+    "gemma3": ("gemma3_text", {**_ALTERNATING, "query_pre_attn_scalar": 8}),
+    "smollm3": ("smollm3", {**_GROUPED, "num_hidden_layers": 4}),
+    "gpt_oss": ("gpt_oss", {**_ALTERNATING, **_EXPERTS, "max_position_embeddings": 131072}),
+    "gpt2": ("gpt2", _FALCON),
+    "mpt": ("mpt", {**_PLAIN, "hidden_size": 48, "num_attention_heads": 6, "max_seq_len": 32}),
+    "bloom": ("bloom", {**_PLAIN, "hidden_size": 48, "num_attention_heads": 6}),
+    # Named nowhere in the package: these work by detection alone.
+    "granite": ("granite", _GROUPED),
+    "glm": ("glm", {**_GROUPED, "head_dim": 8}),
+    "opt": ("opt", {**_FALCON, "ffn_dim": 48, "word_embed_proj_dim": 32}),
+}
+
+
+def build(family="llama", **changes):
+    kind, sizes = FAMILIES[family]
+    special = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = AutoConfig.for_model(kind, **{**special, **sizes, **changes})
+    torch.manual_seed(0)
+    # Falcon's eager attention adds ALiBi twice in some versions of transformers.
+    attention = "sdpa" if family == "falcon-alibi" else "eager"
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+    # With the usual small weights attention is almost even, and would hide a wrong position.
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if weight.ndim > 1 or name.endswith("sinks"):
+                weight.normal_(std=0.25)
+    return model
+
+
+@cache
+def model(family="llama"):
+    return ex.wrap(build(family), compile=False)
+
+
+@cache
+def speaker():
+    """A tiny model with a real tokenizer and chat template, for anything that handles text."""
+    tokenizer = AutoTokenizer.from_pretrained(f"{SMOL}-Instruct")
+    hf_model = build(vocab_size=len(tokenizer), max_position_embeddings=2048)
+    return ex.wrap(hf_model, tokenizer, compile=False)
+
+
+@cache
+def real(name=SMOL):
+    return ex.load(name, device="cpu", compile=False)
+
+
+def ids(count, seed=0):
+    return np.random.default_rng(seed).integers(3, VOCABULARY, count).tolist()
+
+
+def run(model, policy, *pieces, **options):
+    stream = ex.Stream(model, policy, **options)
+    for piece in pieces:
+        stream.feed(piece)
+    return stream
+
+
+def written(stream, count, decoder=None):
+    return [step.token_id for step in stream.generate(count, decoder or ex.Greedy())]
