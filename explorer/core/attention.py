@@ -18,9 +18,10 @@ class Job(NamedTuple):
     keys: Tensor  # [groups, slots, channels], already rotated
     values: Tensor  # [groups, slots, channels]
     turn: Turn
-    sink_turn: Turn | None  # the queries' rotation towards the sinks, where it differs
+    sink_turn: Turn  # the queries' rotation towards the sinks
     is_sink: Tensor  # [groups, 1, 1, columns], bool
     bias: Tensor  # [groups, heads of a group, tokens, columns]: -inf hides a key
+    sink_span: int  # the sinks lie in this many first columns; 0 if they need no turn of their own
     first_recorded: int  # attention is returned from this token on
     sift: Callable[[Tensor], Tensor] | None = None  # scores → which keys are evicted by then
 
@@ -50,17 +51,23 @@ def attend(
     query = query.float() * scaling
     key = job.turn.apply(key.float()).to(value.dtype)
 
-    # Shifting moves the window towards the sinks. Turning the query back by as much has the
-    # same effect on the sinks' scores, so that no cached key is ever rotated again.
-    turns = [job.turn] if job.sink_turn is None else [job.turn, job.sink_turn]
-    turned = torch.cat([t.apply(query).reshape(groups, -1, query.shape[-1]) for t in turns], 1)
-    products = torch.cat([turned @ job.keys.float().mT, turned @ key.float().mT], -1)
-    views = products.view(groups, len(turns), heads // groups, tokens, slots + tokens).unbind(1)
-    scores = views[0] if job.sink_turn is None else torch.where(job.is_sink, views[1], views[0])
+    def products(turn: Turn, *keys: Tensor) -> Tensor:
+        turned = turn.apply(query).reshape(groups, -1, query.shape[-1])
+        parts = [torch.bmm(turned, part.float().mT) for part in keys]
+        return torch.cat(parts, -1).view(groups, heads // groups, tokens, -1)
+
+    scores = products(job.turn, job.keys, key)
+    if job.sink_span:
+        # Shifting moves the window towards the sinks. Turning the query back by as much has the
+        # same effect on the sinks' scores, so that no cached key is ever rotated again.
+        span = job.sink_span
+        first = (job.keys[:, :span],) if span <= slots else (job.keys, key[:, : span - slots])
+        to_sinks = products(job.sink_turn, *first)
+        scores[..., :span] = torch.where(job.is_sink[..., :span], to_sinks, scores[..., :span])
 
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
-    scores = scores + job.bias
+    scores += job.bias
     if sink_logit is not None:
         learned = sink_logit.float().view(groups, -1, 1, 1).expand(-1, -1, tokens, 1)
         scores = torch.cat([scores, learned], -1)
@@ -74,7 +81,7 @@ def attend(
 
     recorded = slice(job.first_recorded, None)
     normalizer = scores[:, :, recorded].amax(-1) - shares[:, :, recorded].amax(-1).log()
-    sink_mass = (attention * job.is_sink).sum(-1)
+    sink_mass = (attention @ job.is_sink.mT.float())[..., 0]
     if job.first_recorded:
         attention = attention[:, :, recorded].clone()  # a view would keep the rest alive
     output = output.view(heads, tokens, -1).transpose(0, 1).contiguous()

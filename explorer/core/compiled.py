@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from explorer.core.anatomy import Anatomy
 from explorer.core.attention import Job, Result
 from explorer.core.network import Network
+from explorer.core.products import SummedLinear, speed_up
 
 Outputs = tuple[Tensor, Tensor, list[Result]]
 
 # "auto" compiles once plain steps have cost about as much as compiling will.
 _PATIENCE_SECONDS = {"cpu": 60.0, "cuda": 5.0}
-_FEWEST_SLOTS = 2  # the compiler treats a length of 1 as a case of its own
+_SINK_SPAN = 32  # the step is compiled for caches longer than this, with no more sinks than this
 
 
 def _through(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -50,7 +51,8 @@ class CompiledStep:
     ) -> Outputs:
         first = jobs[0]
         per_head = len(first.is_sink) > 1
-        if len(tokens) > 1 or first.sift or per_head or first.keys.shape[1] < _FEWEST_SLOTS:
+        fits = first.sink_span <= _SINK_SPAN < first.keys.shape[1]
+        if len(tokens) > 1 or first.sift or per_head or not fits:
             return plain()
         if self._network:
             try:
@@ -67,7 +69,8 @@ class CompiledStep:
         ):
             self._settled = True
             # Copies, because the stream goes on writing to its cache meanwhile.
-            jobs = [job._replace(keys=job.keys.clone(), values=job.values.clone()) for job in jobs]
+            with torch.inference_mode():
+                jobs = [j._replace(keys=j.keys.clone(), values=j.values.clone()) for j in jobs]
             work = partial(self._compile, tokens, positions, jobs, outputs[0])
             if self._at_once:
                 work()
@@ -81,8 +84,11 @@ class CompiledStep:
         try:
             network = Network(self._hf_model)
             options = {"triton.cudagraphs": self._device.type == "cuda"}
-            through = torch.compile(_through, fullgraph=True, dynamic=False, options=options)
-            for layer in _layers(network):
+            through = torch.compile(
+                _through, fullgraph=True, dynamic=False, options=options, isolate_recompiles=True
+            )
+            for layer in (*_layers(network), network.twin.get_output_embeddings()):
+                speed_up(layer, SummedLinear)
                 layer.forward = partial(through, layer)
             error = (self._step(network, tokens, positions, jobs)[0] - logits).norm()
             if not error <= 0.05 * (logits - logits.mean()).norm():
@@ -95,7 +101,7 @@ class CompiledStep:
         self, network: Network, tokens: Sequence[int], positions: Sequence[int], jobs: Sequence[Job]
     ) -> Outputs:
         # One form for every setting, so that moving a slider compiles nothing again.
-        jobs = [job._replace(sink_turn=job.sink_turn or job.turn) for job in jobs]
+        jobs = [job._replace(sink_span=_SINK_SPAN) for job in jobs]
         for job in jobs:
             for tensor, axis in ((job.keys, 1), (job.values, 1), (job.is_sink, 3), (job.bias, 3)):
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)

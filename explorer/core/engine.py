@@ -24,7 +24,7 @@ from explorer.record.parts import EMPTY, Selection
 if TYPE_CHECKING:
     from explorer.core.model import Model
 
-_LONGEST_CHUNK = 256
+_LONGEST_CHUNK = 128
 _CHUNK_BYTES = 128e6  # for the attention of one chunk
 
 

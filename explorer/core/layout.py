@@ -9,20 +9,12 @@ from torch import Tensor
 from explorer.core.anatomy import Anatomy
 from explorer.core.attention import Job
 from explorer.core.cache import Cache
+from explorer.core.decoders.base import lineage
 from explorer.core.policies import Policy, ScoringPolicy
 from explorer.core.policies.base import STAND_IN_SINKS
 from explorer.core.rotary import Rotary, Turn
 from explorer.core.sieve import Sieve
 from explorer.record.parts import EMPTY
-
-
-def lineage(parents: list[int]) -> np.ndarray:
-    """[tokens, tokens]: true where the column is the row itself or comes before it in the tree."""
-    follows = np.eye(len(parents), dtype=bool)
-    for row, parent in enumerate(parents):
-        if parent >= 0:
-            follows[row] |= follows[parent]
-    return follows
 
 
 class Layout:
@@ -66,30 +58,37 @@ class Layout:
     def position_ids(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
         return self._policy.position_ids(index, origins) - self._cache.start
 
+    @torch.inference_mode()
     def jobs(self) -> list[Job]:
+        arrival = self._policy.arrival(self.index) - self._cache.start
+        sinks = self._policy.sink_count
+        own = self.position_ids(self.index, self.index) if sinks else arrival
+        span = 0
+        if (own != arrival).any():
+            origins = self.origins[0, 0]
+            span = 1 + int(np.flatnonzero((origins != EMPTY) & (origins < sinks))[-1])
+
+        def _turns(rotary: Rotary, device: torch.device) -> tuple[Turn, Turn]:
+            return rotary.turn(arrival, device), rotary.turn(own, device)
+
         # Layers mostly need the same tensors, so each is made once.
-        turns, bias, is_sink = cache(self._turns), cache(self._bias), cache(self._is_sink)
+        turns, bias, is_sink = cache(_turns), cache(self._bias), cache(self._is_sink)
         slots, jobs = self._cache.slots, []
         for number, layer in enumerate(self._anatomy.layers):
-            own = number % len(self.visible)
+            row = number % len(self.visible)
             keys, values = self._cache.keys[number], self._cache.values[number]
             job = Job(
                 keys if keys.shape[1] == slots else keys[:, :slots],
                 values if values.shape[1] == slots else values[:, :slots],
                 *turns(layer.rotary, layer.device),
-                is_sink(own, layer.device),
-                bias(own, layer.native_window, layer.device),
+                is_sink(row, layer.device),
+                bias(row, layer.native_window, layer.device),
+                span,
                 self.first_recorded,
                 partial(self.sieve.sift, number) if self.sieve else None,
             )
             jobs.append(job)
         return jobs
-
-    def _turns(self, rotary: Rotary, device: torch.device) -> tuple[Turn, Turn | None]:
-        arrival = self._policy.arrival(self.index) - self._cache.start
-        own = self.position_ids(self.index, self.index)
-        shifted = self._policy.sink_count and rotary.frequencies and (own != arrival).any()
-        return rotary.turn(arrival, device), rotary.turn(own, device) if shifted else None
 
     def _is_sink(self, layer: int, device: torch.device) -> Tensor:
         origins = self.origins[layer, :, None, None]

@@ -13,9 +13,14 @@ def to_host(parts: dict[str, list[Tensor]]) -> dict[str, np.ndarray]:
     """Stack each list of like tensors as float32, with a single copy from the device for all."""
     device = next(iter(parts.values()))[0].device
     tensors = [tensor for part in parts.values() for tensor in part]
-    flat = torch.cat([tensor.to(device, torch.float32).reshape(-1) for tensor in tensors])
+    flat = [tensor.to(device, torch.float32).reshape(-1) for tensor in tensors]
     ends = np.cumsum([len(part) * part[0].numel() for part in parts.values()])
-    pieces = zip(parts.items(), np.split(flat.cpu().numpy(), ends[:-1]), strict=True)
+    host = np.empty(ends[-1], np.float32)  # numpy asks for huge pages, which fill much faster
+    if device.type == "cpu":
+        torch.cat(flat, out=torch.from_numpy(host))
+    else:
+        torch.from_numpy(host).copy_(torch.cat(flat))
+    pieces = zip(parts.items(), np.split(host, ends[:-1]), strict=True)
     return {name: piece.reshape(len(part), *part[0].shape) for (name, part), piece in pieces}
 
 
@@ -27,13 +32,14 @@ def record(
     first, results = tried.layout.first_recorded, tried.results
     detailed = slice(max(rows.start - first, 0), rows.stop - first)
     tokens, logits = tried.tokens[rows], tried.logits[rows]
-    log_chances = logits.log_softmax(-1)
-    best = log_chances.topk(LIKELIEST)
+    # A few rows at a time, so that the working copies stay in the processor's cache.
+    totals = torch.cat([part.logsumexp(-1, keepdim=True) for part in logits.split(8)])
+    best = logits.topk(LIKELIEST)
     following = torch.tensor(tokens[1:], dtype=torch.long, device=logits.device)
     host = to_host(
         {
-            "chosen": [log_chances[:-1].gather(1, following[:, None])],
-            "likeliest": [best.indices, best.values.exp()],
+            "chosen": [logits[:-1].gather(1, following[:, None]) - totals[:-1]],
+            "likeliest": [best.indices, (best.values - totals).exp()],
             "sink_mass": [result.sink_mass[:, :, rows] for result in results],
             "key_norm": [_norm(result.keys[:, rows]) for result in results],
             "value_norm": [_norm(result.values[:, rows]) for result in results],

@@ -15,7 +15,7 @@ class Knob:
     help: str
     least: float = 0
     most: float = math.inf
-    slider: float = 0  # where the slider ends; larger values can be typed
+    slider: float = 0  # where the page's slider ends
     step: float = 1  # below 1 the value is a real number
     choices: tuple[str, ...] = ()
     per_layer: bool = False
@@ -52,6 +52,17 @@ class Settings:
     @classmethod
     def knobs(cls) -> dict[str, Knob]:
         return {item.name: item.metadata["knob"] for item in fields(cls)}
+
+    @property
+    def label(self) -> str:
+        """A short name for a legend, such as "Sink(4, 252)"."""
+        knobs = self.knobs()
+        shown = [
+            str(value)
+            for name, value in asdict(self).items()
+            if value not in knobs[name].choices[:1]
+        ]
+        return type(self).__name__ + (f"({', '.join(shown)})" if shown else "")
 
     def describe(self) -> dict[str, Any]:
         """The name and the fields, as JSON would give them back."""

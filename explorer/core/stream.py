@@ -10,6 +10,7 @@ import numpy as np
 
 from explorer import checks
 from explorer.core.decoders import Decoder, Greedy
+from explorer.core.decoders.base import require_decoder
 from explorer.core.engine import Engine
 from explorer.core.forward import Pass
 from explorer.core.model import Model, require_model
@@ -93,9 +94,7 @@ class Stream:
         End-of-text does not stop it: compare `step.token_id` with the tokenizer's.
         """
         count = checks.whole("max_new_tokens", max_new_tokens, 0)
-        if not isinstance(decoder, Decoder):
-            raise ValueError(f"decoder must be a decoder such as Greedy(), not {decoder!r}")
-        decoder.check(self.policy)
+        require_decoder(decoder, self.policy)
         self._require_tokens()
         return self._generate(count, decoder)
 

@@ -32,6 +32,22 @@ class Decoder(Settings, ABC):
         """Go on for ever; the engine stops asking."""
 
 
+def require_decoder(decoder: object, policy: Policy) -> Decoder:
+    if not isinstance(decoder, Decoder):
+        raise ValueError(f"decoder must be a decoder such as Greedy(), not {decoder!r}")
+    decoder.check(policy)
+    return decoder
+
+
+def lineage(parents: list[int]) -> np.ndarray:
+    """[tokens, tokens]: true where the column is the row itself or comes before it in the tree."""
+    follows = np.eye(len(parents), dtype=bool)
+    for row, parent in enumerate(parents):
+        if parent >= 0:
+            follows[row] |= follows[parent]
+    return follows
+
+
 def softmax(logits: np.ndarray) -> np.ndarray:
     weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
     return weights / weights.sum(axis=-1, keepdims=True)

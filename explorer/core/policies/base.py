@@ -5,7 +5,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -21,6 +21,16 @@ class Policy(Settings):
 
     # Why tokens cannot be tried out ahead of their turn, or "" if they can.
     no_guessing: ClassVar[str] = ""
+
+    @classmethod
+    def sized(cls, tokens: int) -> Self:
+        """Usual settings for a cache of about `tokens`, to compare policies at one size."""
+        return cls()
+
+    @property
+    def size(self) -> int | None:
+        """The size that `sized` would be given for these settings."""
+        return self.budget
 
     @property
     def budget(self) -> int | None:

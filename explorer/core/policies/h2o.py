@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -19,6 +20,10 @@ class H2O(ScoringPolicy):
 
     heavy: int = knob(128, "Older tokens kept for their score", slider=512)
     window: int = knob(128, "Newest tokens that always stay", least=1, slider=1024)
+
+    @classmethod
+    def sized(cls, tokens: int) -> Self:
+        return cls(tokens // 2, tokens - tokens // 2)
 
     @property
     def budget(self) -> int:

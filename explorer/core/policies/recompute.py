@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -18,6 +19,10 @@ class Recompute(Policy):
     no_guessing = "every token needs a cache of its own"
 
     window: int = knob(256, "Newest tokens that the query sees", least=1, slider=1024)
+
+    @classmethod
+    def sized(cls, tokens: int) -> Self:
+        return cls(tokens)
 
     @property
     def budget(self) -> int:

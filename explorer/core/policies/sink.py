@@ -1,4 +1,5 @@
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -25,6 +26,11 @@ class Sink(Policy):
     positions: str = knob(
         "shifted", "How position ids are given out", choices=("shifted", "original", "stale")
     )
+
+    @classmethod
+    def sized(cls, tokens: int) -> Self:
+        sinks = min(4, tokens - 1)
+        return cls(sinks, tokens - sinks)
 
     @property
     def budget(self) -> int:

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -43,6 +44,14 @@ class SnapKV(PromptPolicy):
                 f"capacity ({self.capacity}) must be larger than window ({self.window}), "
                 "which is part of it"
             )
+
+    @classmethod
+    def sized(cls, tokens: int) -> Self:
+        return cls(max(2, tokens), min(32, max(1, tokens // 4)))
+
+    @property
+    def size(self) -> int:
+        return int(np.max(self.capacity))
 
     def voters(self, prompt: int, layers: int) -> np.ndarray:
         capacities, windows, _ = self._per_layer(layers)

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -18,6 +19,10 @@ class TOVA(ScoringPolicy):
     score_name = "attention now, mean of the layer"
 
     capacity: int = knob(256, "Tokens that each layer keeps", least=1, slider=1024)
+
+    @classmethod
+    def sized(cls, tokens: int) -> Self:
+        return cls(tokens)
 
     @property
     def budget(self) -> int:

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import Self
 
 from explorer.core.policies.base import Policy
 from explorer.core.policies.sink import Sink
@@ -12,6 +13,10 @@ class Window(Policy):
     summary = "Keeps only the newest tokens. Cheap, but most models collapse once the first goes."
 
     window: int = knob(256, "Newest tokens that the query sees", least=1, slider=1024)
+
+    @classmethod
+    def sized(cls, tokens: int) -> Self:
+        return cls(tokens)
 
     @property
     def budget(self) -> int:

@@ -1,0 +1,1 @@
+"""A drop-in for scripts written for the attention_sinks package."""

@@ -1,0 +1,148 @@
+"""The drop-in's decoding loop. The library's own loop would drop streamers and replace caches."""
+
+from collections import deque
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from explorer.compat.batch import BatchCache, rows_of, take_cache
+from explorer.compat.request import Request
+from explorer.core.decoders.base import require_decoder
+from explorer.core.model import Model
+from explorer.core.policies import Policy
+
+
+def cache_field(output: type) -> str:
+    """What this version of transformers calls the cache in its outputs."""
+    return "cache" if "cache" in {item.name for item in fields(output)} else "past_key_values"
+
+
+class _Sequences:
+    """The batch's tokens so far, in a buffer that grows as they come."""
+
+    def __init__(self, prompt: Tensor) -> None:
+        self._buffer, self._length = prompt.cpu().clone(), prompt.shape[1]
+
+    @property
+    def ids(self) -> Tensor:
+        return self._buffer[:, : self._length]
+
+    def append(self, tokens: Tensor) -> None:
+        if self._length == self._buffer.shape[1]:
+            self._buffer = torch.cat([self._buffer, torch.empty_like(self._buffer)], 1)
+        self._buffer[:, self._length] = tokens
+        self._length += 1
+
+    def adjust(
+        self, processors: list[Any], row: int, start: int, following: list[int], logits: np.ndarray
+    ) -> np.ndarray:
+        """Processors see one row at a time, from where its padding ends."""
+        history, scores = self.ids[row, None, start:], torch.tensor(logits)[None]
+        if following and processors:
+            history = torch.cat([history, torch.tensor([following])], 1)
+        for process in processors:
+            scores = process(history, scores)
+        return scores[0].numpy()
+
+
+def generate(
+    model: Model,
+    policy: Policy,
+    model_config: Any,
+    inputs: Tensor | None,
+    given_config: Any,
+    options: dict[str, Any],
+) -> Any:
+    streamer = options.pop("streamer", None)
+    try:
+        return _generate(model, policy, model_config, inputs, given_config, streamer, options)
+    finally:
+        if streamer is not None:  # after an error too, or a thread that reads it waits for ever
+            streamer.end()
+
+
+def _generate(
+    model: Model,
+    default_policy: Policy,
+    model_config: Any,
+    inputs: Tensor | None,
+    given_config: Any,
+    streamer: Any,
+    options: dict[str, Any],
+) -> Any:
+    past = take_cache(options)
+    names = ("attention_mask", "policy", "decoder", "tokenizer", "token_type_ids")
+    mask, policy, decoder, tokenizer, _ = (options.pop(name, None) for name in names)
+    own_processors = list(options.pop("logits_processor", None) or [])
+    own_criteria = list(options.pop("stopping_criteria", None) or [])
+    request = Request(model_config, given_config, options)
+
+    pad = request["pad_token_id"]
+    if inputs is None and request["bos_token_id"] is not None:
+        inputs = torch.tensor([[request["bos_token_id"]]])
+    if mask is None and isinstance(inputs, Tensor) and pad is not None and pad not in request.eos:
+        mask = inputs != pad
+    ids, mask, rows = rows_of(model, inputs, mask)
+    if not all(rows):
+        raise ValueError("attention_mask hides every token of a row of input_ids")
+    if past and policy and policy != past.policy:
+        raise ValueError(f"policy is {policy}, but the cache was made with {past.policy}")
+    past = BatchCache.resume(past, model, policy or default_policy, len(rows))
+    decoder = require_decoder(decoder or request.decoder(), past.policy)
+    count = request.new_tokens(ids.shape[1])
+    criteria = request.criteria(own_criteria, tokenizer)
+    sequences, adjusts = _Sequences(ids), []
+    for number, start in enumerate(mask.int().argmax(1).tolist()):
+        processors = request.processors(ids.shape[1] - start, own_processors, decoder)
+        adjusts.append(partial(sequences.adjust, processors, number, start))
+
+    if streamer is not None:
+        streamer.put(ids.cpu())
+    _read_prompts(past, rows)
+    pairs = list(zip(past.engines, adjusts, strict=True))
+    writers = [engine.generate(count, decoder, adjust) for engine, adjust in pairs]
+    wanted = [name for name in ("scores", "logits") if request[f"output_{name}"]]
+    kept: dict[str, list[Tensor]] = {name: [] for name in wanted}
+    filler = pad if pad is not None else next(iter(request.eos), 0)
+    done = torch.zeros(len(rows), dtype=torch.bool)
+
+    for _ in range(count):
+        if request["return_dict_in_generate"]:
+            for name, steps in kept.items():
+                step = [f([], e.logits) if name == "scores" else e.logits for e, f in pairs]
+                steps.append(torch.from_numpy(np.stack(step)).to(ids.device))
+        tokens = torch.tensor(
+            [filler if d else next(w) for w, d in zip(writers, done, strict=True)]
+        )
+        sequences.append(tokens)
+        if streamer is not None:
+            streamer.put(tokens)
+        done |= torch.isin(tokens, torch.tensor(request.eos, dtype=torch.long))
+        if criteria:
+            done |= criteria(
+                sequences.ids.to(ids.device), tuple(kept.get("scores", ())) or None
+            ).cpu()
+        if done.all():
+            break
+
+    past.ahead = set(range(len(rows)))
+    result = sequences.ids.to(ids.device, copy=True)
+    if not request["return_dict_in_generate"]:
+        return result
+    extras: dict[str, Any] = {name: tuple(steps) for name, steps in kept.items()}
+    extras[cache_field(GenerateDecoderOnlyOutput)] = past
+    return GenerateDecoderOnlyOutput(sequences=result, **extras)
+
+
+def _read_prompts(past: BatchCache, rows: list[list[int]]) -> None:
+    """With a cache, a prompt may be the whole conversation so far, or only what is new."""
+    past.ahead.clear()
+    for number, row in enumerate(rows):
+        seen = past.engines[number].tokens
+        repeats = row[: len(seen)] == seen.tolist()
+        deque(past.read(number, row[len(seen) :] if repeats else row), maxlen=0)

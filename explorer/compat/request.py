@@ -1,0 +1,119 @@
+"""Reads a `generate` call's settings into a decoder and the library's own processors."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers as hf
+
+from explorer import checks
+from explorer.core.decoders import Contrastive, Decoder, Greedy
+from explorer.core.decoders.base import Adjust, Choices
+from explorer.core.engine import Engine
+
+_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(["max_new_tokens", "max_length", "min_new_tokens", "min_length", "max_time"]),
+    **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id", "stop_strings"]),
+    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "no_repeat_ngram_size", "min_p"]),
+    **dict.fromkeys(["return_dict_in_generate", "output_scores", "output_logits"]),
+    **dict.fromkeys(["do_sample", "penalty_alpha"]),
+    **dict.fromkeys(["temperature", "top_p", "typical_p", "repetition_penalty"], 1.0),
+    "top_k": 50,
+}
+# Settings that only tell transformers how to cache or compile, or where a config came from.
+_IRRELEVANT = {"use_cache", "cache_implementation", "disable_compile", "transformers_version"}
+# Settings for which 1, rather than 0 or None, means "off".
+_OFF_AT_ONE = {
+    *("num_beams", "num_beam_groups", "num_return_sequences", "length_penalty"),
+    *("encoder_repetition_penalty", "guidance_scale"),
+}
+
+
+@dataclass(frozen=True)
+class _TorchSample(Decoder):
+    """Draws as transformers does, so that a script's `torch.manual_seed` keeps its meaning."""
+
+    def choose(self, engine: Engine, adjust: Adjust) -> Choices:
+        while True:
+            chances = torch.from_numpy(adjust([], engine.logits)).softmax(-1)[None]
+            yield engine.attempt([int(torch.multinomial(chances, 1))]), 0
+
+
+class Request:
+    def __init__(self, model_config: Any, given_config: Any, keywords: dict[str, Any]) -> None:
+        merged: dict[str, Any] = {}
+        for config in (model_config, given_config):
+            values = vars(config) if config is not None else {}
+            merged |= {name: value for name, value in values.items() if value is not None}
+        merged |= keywords
+        known = vars(hf.GenerationConfig())
+        for name, value in merged.items():
+            if name in _DEFAULTS or name in _IRRELEVANT or name.startswith("_"):
+                continue
+            off = value in (None, 1) if name in _OFF_AT_ONE else value is None or _is_off(value)
+            if not off or (name in keywords and name not in known and value is not None):
+                what = f"beam search ({name}={value})" if "beam" in name else name
+                raise checks.UnknownKeywordError(
+                    f"generate does not support {what}; it takes {', '.join(_DEFAULTS)}"
+                )
+        self._settings = _DEFAULTS | merged
+        eos = self["eos_token_id"]
+        self.eos: list[int] = [] if eos is None else torch.as_tensor(eos).flatten().tolist()
+
+    def __getitem__(self, name: str) -> Any:
+        return self._settings[name]
+
+    def new_tokens(self, prompt: int) -> int:
+        if self["max_new_tokens"] is not None:
+            return checks.whole("max_new_tokens", self["max_new_tokens"], 1)
+        if self["max_length"] is not None:
+            return checks.whole("max_length", self["max_length"], prompt + 1) - prompt
+        return 20
+
+    def decoder(self) -> Decoder:
+        if self["do_sample"]:
+            return _TorchSample()
+        if self["penalty_alpha"] and (self["top_k"] or 0) > 1:
+            return Contrastive(self["top_k"], self["penalty_alpha"])
+        return Greedy()
+
+    def processors(self, prompt: int, own: list[Any], decoder: Decoder) -> list[Any]:
+        """In the order of transformers: penalties, the script's own, then sampling's warpers."""
+        eos, found = self.eos, []
+        if self["repetition_penalty"] not in (None, 1):
+            found.append(hf.RepetitionPenaltyLogitsProcessor(float(self["repetition_penalty"])))
+        if self["no_repeat_ngram_size"]:
+            found.append(hf.NoRepeatNGramLogitsProcessor(self["no_repeat_ngram_size"]))
+        if self["bad_words_ids"]:
+            found.append(hf.NoBadWordsLogitsProcessor(self["bad_words_ids"], eos or None))
+        if self["min_new_tokens"] and eos:
+            found.append(hf.MinNewTokensLengthLogitsProcessor(prompt, self["min_new_tokens"], eos))
+        elif self["min_length"] and eos:
+            found.append(hf.MinLengthLogitsProcessor(self["min_length"], eos))
+        if self["suppress_tokens"]:
+            found.append(hf.SuppressTokensLogitsProcessor(self["suppress_tokens"]))
+        found += own
+        warpers = (
+            ("temperature", 1, lambda value: hf.TemperatureLogitsWarper(float(value))),
+            ("top_k", 0, hf.TopKLogitsWarper),
+            ("top_p", 1, hf.TopPLogitsWarper),
+            ("min_p", 0, hf.MinPLogitsWarper),
+            ("typical_p", 1, hf.TypicalLogitsWarper),
+        )
+        if isinstance(decoder, _TorchSample):
+            found += [make(self[key]) for key, off, make in warpers if self[key] not in (None, off)]
+        return found
+
+    def criteria(self, own: list[Any], tokenizer: Any) -> Any:
+        found = hf.StoppingCriteriaList(own)
+        if self["max_time"]:
+            found.append(hf.MaxTimeCriteria(self["max_time"]))
+        if self["stop_strings"]:
+            if tokenizer is None:
+                raise ValueError("stop_strings needs tokenizer= as well")
+            found.append(hf.StopStringCriteria(tokenizer, self["stop_strings"]))
+        return found
+
+
+def _is_off(value: Any) -> bool:
+    return isinstance(value, int | float | list | tuple) and not value

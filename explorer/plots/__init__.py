@@ -1,0 +1,1 @@
+"""Pure functions from the tables of studies to plotly figures."""

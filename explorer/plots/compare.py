@@ -1,0 +1,55 @@
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from explorer.plots import style
+
+_MOST_POINTS = 1500
+
+
+def comparison_figure(
+    tokens: pd.DataFrame, first_scored: int, evictions: list[int], trained_length: int | None
+) -> Figure:
+    last = int(tokens["token"].max())
+    span = max(8, last // 25)
+    titles = [
+        f"Loss, mean of the last {span} tokens",
+        f"Perplexity of the tokens from {first_scored:,} up to here",
+        "Cache",
+        "Time per token",
+    ]
+    figure = style.panels(
+        titles, 4, 760, shared_xaxes=True, vertical_spacing=0.07, row_heights=[3, 3, 2, 2]
+    )
+    for label, colour in style.colours(list(tokens["policy"].unique())).items():
+        run = tokens[tokens["policy"] == label].set_index("token")
+        sampled = len(run) < last - first_scored + 1
+        curves = [
+            run["loss"] if sampled else run["loss"].rolling(span, min_periods=span // 2).mean(),
+            run["loss"].loc[first_scored:].expanding(min(span, len(run) // 4)).mean().map(np.exp),
+            run["cache_bytes"] / 1e6,
+            run["seconds"] * 1000,
+        ]
+        for row, curve in enumerate(curves, 1):
+            shown = curve.iloc[:: max(1, len(curve) // _MOST_POINTS)]
+            figure.add_scatter(
+                x=shown.index,
+                y=shown,
+                row=row,
+                col=1,
+                name=f"{label}, {len(run)} sampled tokens" if sampled else label,
+                legendgroup=label,
+                showlegend=row == 1,
+                mode="markers" if sampled else "lines",
+                line={"color": colour, "width": 2},
+                marker={"size": 4},
+                hovertemplate="%{y:.3g}",
+            )
+    for row, (unit, kind) in enumerate([("nats", "-"), ("", "log"), ("MB", "-"), ("ms", "log")], 1):
+        figure.update_yaxes(title=unit, type=kind, row=row, col=1)
+    figure.update_xaxes(title="stream index", row=4, col=1)
+    for number, eviction in enumerate(evictions):
+        style.mark(figure, eviction, "" if number else "first eviction")
+    if trained_length and trained_length <= last:
+        style.mark(figure, trained_length, "trained length")
+    return figure.update_layout(hovermode="x unified")

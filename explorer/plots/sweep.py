@@ -1,0 +1,70 @@
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from explorer.plots import style
+
+_HOVER = (
+    "%{customdata[0]} sinks, window %{customdata[1]}<br>perplexity %{customdata[2]:.2f}"
+    "<br>%{customdata[3]:+.1%} (%{customdata[4]:+.1%} to %{customdata[5]:+.1%})<extra></extra>"
+)
+_FACTS = ["sinks", "window", "perplexity", "excess", "excess_low", "excess_high"]
+
+
+def sweep_figure(cells: pd.DataFrame, tolerance: float) -> Figure:
+    """Every cell and point carries its sinks and window as the first two of its `customdata`."""
+    titles = ["Perplexity above dense", "Quality against bytes, with 95% intervals"]
+    figure = style.panels(titles, 1, 440, cols=2, horizontal_spacing=0.1)
+    grid = cells.pivot(index="sinks", columns="window", values="excess")
+    facts = cells.sort_values(["sinks", "window"])[_FACTS].to_numpy().reshape(*grid.shape, -1)
+    figure.add_heatmap(
+        x=grid.columns.astype(str),
+        y=grid.index.astype(str),
+        z=np.sqrt(np.log1p(grid.to_numpy().clip(0))).tolist(),  # so that small gaps show too
+        text=grid.map("{:+.1%}".format).to_numpy().tolist(),
+        texttemplate="%{text}",
+        customdata=facts.tolist(),
+        hovertemplate=_HOVER,
+        colorscale=[[0, "#E8F4F0"], [0.35, "#FBE3C0"], [1, "#B23E00"]],
+        zmin=0,
+        zmax=1.3,
+        xgap=3,
+        ygap=3,
+        showscale=False,
+    )
+    for best, name, colour in (
+        (False, "other caches", style.GREY),
+        (True, "best trade-offs", style.SINK),
+    ):
+        chosen = cells[cells["best_trade_off"] == best].sort_values("cache_bytes")
+        figure.add_scatter(
+            x=chosen["cache_bytes"] / 1e6,
+            y=chosen["excess"] + 1,
+            error_y={
+                "array": chosen["excess_high"] - chosen["excess"],
+                "arrayminus": chosen["excess"] - chosen["excess_low"],
+                "thickness": 1,
+            },
+            customdata=chosen[_FACTS].to_numpy().tolist(),
+            hovertemplate=_HOVER,
+            name=name,
+            mode="lines+markers" if best else "markers",
+            marker={"color": colour, "size": 9 if best else 6},
+            row=1,
+            col=2,
+        )
+    figure.add_scatter(
+        x=[cells["cache_bytes"].min() / 1e6, cells["cache_bytes"].max() / 1e6],
+        y=[1 + tolerance] * 2,
+        name=f"dense + {100 * tolerance:g}%",
+        mode="lines",
+        line={"dash": "dot", "color": style.GREEN},
+        hoverinfo="skip",
+        row=1,
+        col=2,
+    )
+    figure.update_xaxes(title="window", type="category", showgrid=False, row=1, col=1)
+    figure.update_yaxes(title="sinks", type="category", showgrid=False, row=1, col=1)
+    figure.update_xaxes(title="cache (MB)", row=1, col=2)
+    figure.update_yaxes(title="perplexity ÷ dense", type="log", row=1, col=2)
+    return figure.update_layout(legend={"x": 1, "xanchor": "right"})

@@ -1,0 +1,121 @@
+"""What a policy's evictions cost, measured against the dense model on the same text."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from plotly.graph_objects import Figure
+
+from explorer import checks
+from explorer.core.model import Model
+from explorer.core.policies import Dense, Policy, Sink
+from explorer.core.stream import Stream
+from explorer.plots.eviction import eviction_figure
+from explorer.record.step import Step
+from explorer.studies import base
+
+_MISSED = 8  # evicted tokens remembered for each step
+_BLOCK_BYTES = 128e6  # of dense attention held at a time
+
+
+@dataclass(repr=False, eq=False)
+class EvictionCost(base.Result):
+    """Arrays are indexed by step: step i is where token i + 1 is predicted."""
+
+    summary: str
+    lost: np.ndarray  # [steps, layers, heads]: dense attention that falls on evicted tokens
+    kl: np.ndarray  # [steps]: KL(dense ‖ policy) between the predictions, in nats
+    _tokens: pd.DataFrame
+    _missed: list[list[tuple[int, float]]]
+    _first: int
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row per token, with the figures of the step that predicted it."""
+        return self._tokens.assign(
+            kl=np.append(np.nan, self.kl[:-1]),
+            lost_attention=np.append(np.nan, self.lost[:-1].mean((1, 2))),
+        )
+
+    def heads(self) -> pd.DataFrame:
+        """The heads, ranked by the attention that they lose once eviction has begun."""
+        mean = self.lost[self._first :].mean(0)
+        layer, head = np.indices(mean.shape).reshape(2, -1)
+        frame = pd.DataFrame({"layer": layer, "head": head, "lost_attention": mean.ravel()})
+        return frame.sort_values("lost_attention", ascending=False, ignore_index=True)
+
+    def missed(self, token: int) -> pd.DataFrame:
+        """The evicted tokens that the dense model attended to most as it predicted `token`."""
+        if checks.whole("token", token, 1) >= len(self._tokens):
+            raise ValueError(f"token must be below {len(self._tokens)}, not {token}")
+        rows = [(at, self._tokens["text"][at], share) for at, share in self._missed[token - 1]]
+        return pd.DataFrame(rows, columns=["token", "text", "attention"])
+
+    def figure(self) -> Figure:
+        return eviction_figure(self.to_frame(), self.heads(), self._first)
+
+
+@checks.known_keywords
+def eviction_cost(
+    model: Model,
+    text: base.Text,
+    policy: Policy = Sink(),
+    *,
+    max_tokens: int | None = None,
+    progress: base.Progress = None,
+) -> EvictionCost:
+    """Read `text` under `policy` and under Dense, side by side."""
+    ids = base.tokens_of(model, text, max_tokens)
+    layers, heads = len(model._anatomy.layers), model._anatomy.heads
+    step_bytes = 4 * layers * heads * len(ids) + 1024
+    block = int(np.clip(_BLOCK_BYTES // step_bytes, 1, 64))
+    # A step under a scoring policy also holds origins, positions and scores.
+    dense, bounded = (
+        Stream(model, each, memory_mb=4 * block * step_bytes / 1e6) for each in (Dense(), policy)
+    )
+    meter, prompt = base.Meter(progress, 2 * len(ids)), base.prompt_length(policy, ids)
+    lost, kl = np.zeros((len(ids), layers, heads), np.float32), np.zeros(len(ids))
+    missed: list[list[tuple[int, float]]] = [[] for _ in ids]
+    for stream in (dense, bounded):  # a prompt gets full attention, so nothing is lost in it
+        meter.feed(stream, ids[:prompt])
+
+    for start in range(prompt, len(ids), block):
+        chunk = ids[start : start + block]
+        ideal, actual = (_log_chances(stream, chunk) for stream in (dense, bounded))
+        kl[start : start + block] = (ideal.exp() * (ideal - actual)).sum(-1).clamp(min=0).numpy()
+        for index in range(start, start + len(chunk)):
+            on_evicted = _on_evicted(dense.trace[index], bounded.trace[index])
+            lost[index], by_token = on_evicted.sum(-1), on_evicted.mean((0, 1))
+            most = np.argsort(-by_token)[:_MISSED]
+            missed[index] = [(int(at), float(by_token[at])) for at in most if by_token[at] > 0]
+        meter.add(2 * len(chunk))
+
+    tokens = pd.DataFrame(
+        {
+            "token": np.arange(len(ids)),
+            "text": bounded.trace._texts,
+            "loss": bounded.trace._figures["loss"],
+            "dense_loss": dense.trace._figures["loss"],
+        }
+    )
+    first = base.first_eviction(policy, ids, layers)
+    summary = f"{policy.label} evicts nothing from this text."
+    if first:
+        summary = (
+            f"From step {first:,} on, {lost[first:].mean():.1%} of the dense model's attention "
+            f"falls on tokens that {policy.label} has evicted, and their predictions differ by "
+            f"{kl[first:].mean():.3f} nats (KL divergence)."
+        )
+    return EvictionCost(summary, lost, kl, tokens, missed, first or 0)
+
+
+def _log_chances(stream: Stream, ids: list[int]) -> torch.Tensor:
+    return torch.cat([tried.logits.cpu() for tried in stream._read(ids)]).double().log_softmax(-1)
+
+
+def _on_evicted(dense: Step, bounded: Step) -> np.ndarray:
+    """[layers, heads, tokens]: the dense model's attention, with that on kept tokens left out."""
+    attention = dense.attention.copy()
+    # Padding is -1, which names the query itself: that is always kept.
+    np.put_along_axis(attention, bounded.origins, 0, axis=-1)
+    return attention

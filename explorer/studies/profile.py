@@ -1,0 +1,84 @@
+"""Why sinks form: where attention collects, what marks the sinks' keys, and what they mean."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from explorer import checks
+from explorer.core.model import Model
+from explorer.core.policies import Dense, Sink, Window
+from explorer.core.stream import Stream
+from explorer.plots.profile import profile_figure
+from explorer.studies import base
+
+# The sink rate as defined by sail-sg/Attention-Sink.
+_RATE_QUERIES = 64
+_RATE_THRESHOLD = 0.3
+
+
+@dataclass(repr=False, eq=False)
+class SinkProfile(base.Result):
+    summary: str
+    sink_rate: float  # of the whole model
+    line_breaks: pd.DataFrame  # first_tokens, perplexity
+    _table: pd.DataFrame
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row per layer."""
+        return self._table.copy()
+
+    def figure(self) -> Figure:
+        return profile_figure(self._table, self.line_breaks)
+
+
+@checks.known_keywords
+def sink_profile(
+    model: Model,
+    text: base.Text,
+    policy: Sink = Sink(4, 124),
+    *,
+    max_tokens: int | None = None,
+    progress: base.Progress = None,
+) -> SinkProfile:
+    """Sink mass, sink rate and norms by layer, and the paper's test with line breaks.
+
+    If line breaks serve as well as the real first tokens, what makes a sink is its position
+    rather than its meaning.
+    """
+    if not isinstance(policy, Sink) or not policy.sinks:
+        raise ValueError(f"policy must be a Sink with at least one sink, not {policy!r}")
+    start, sinks = policy.budget + 1, policy.sinks
+    ids = base.tokens_of(model, text, max_tokens, least=max(start + 2, _RATE_QUERIES))
+    line_break = model._vocabulary.encode("\n", starts_stream=False)[0][-1]
+    meter = base.Meter(progress, 3 * len(ids) + _RATE_QUERIES)
+
+    opening = meter.feed(Stream(model, Dense()), ids[:_RATE_QUERIES])
+    is_sink_head = np.mean([step.attention[..., 0] for step in opening.trace], 0) > _RATE_THRESHOLD
+    runs = {
+        "evicted": meter.read(model, Window(policy.budget), ids),
+        "kept": meter.read(model, policy, ids),
+        "replaced by line breaks": meter.read(model, policy, [line_break] * sinks + ids[sinks:]),
+    }
+    figures = runs["kept"].trace._figures
+    table = pd.DataFrame(
+        {
+            "layer": np.arange(len(is_sink_head)),
+            "sink_mass": figures["sink_mass"][start:].mean((0, 2)),
+            "sink_rate": is_sink_head.mean(1),
+        }
+    )
+    groups = {"first": slice(1), "sinks": slice(sinks), "others": slice(sinks, None)}
+    for norm in ("key_norm", "value_norm"):
+        for name, tokens in groups.items():
+            table[f"{norm}_{name}"] = figures[norm][tokens].mean((0, 2))
+    scores = {name: base.perplexity(stream.nll[start:]) for name, stream in runs.items()}
+    summary = (
+        f"{is_sink_head.mean():.0%} of heads give the first token more than {_RATE_THRESHOLD:.0%} "
+        f"of their attention (the sink rate). Perplexity with the first {sinks} tokens "
+        + ", ".join(f"{name}: {score:.1f}" for name, score in scores.items())
+        + "."
+    )
+    line_breaks = pd.DataFrame(list(scores.items()), columns=["first_tokens", "perplexity"])
+    return SinkProfile(summary, float(is_sink_head.mean()), line_breaks, table)

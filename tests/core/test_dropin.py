@@ -1,0 +1,199 @@
+import threading
+
+import pytest
+import torch
+import transformers
+from numpy.testing import assert_allclose
+from transformers import GenerationConfig, TextIteratorStreamer, TextStreamer
+
+import explorer as ex
+from explorer import AutoModelForCausalLM, AutoTokenizer
+from tests import naive, tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+PROMPT = torch.tensor([tiny.ids(12)])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    tiny.build().save_pretrained(path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def roomy(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, attention_sink_window_size=200)
+
+
+@pytest.fixture(scope="module")
+def tight(folder):
+    sizes = {"attention_sink_size": 2, "attention_sink_window_size": 6}
+    return AutoModelForCausalLM.from_pretrained(
+        folder, **sizes, device_map="auto", torch_dtype=torch.float32
+    )
+
+
+class StopAt(transformers.StoppingCriteria):
+    def __init__(self, length):
+        self.length = length
+
+    def __call__(self, input_ids, scores, **_):
+        return torch.full((len(input_ids),), input_ids.shape[1] >= self.length)
+
+
+def test_it_is_a_real_transformers_model(tight, tmp_path):
+    assert isinstance(tight, transformers.LlamaForCausalLM)
+    assert AutoTokenizer is transformers.AutoTokenizer
+    tight.save_pretrained(tmp_path)
+    again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert torch.allclose(again(PROMPT[:, :8]).logits, tight(PROMPT[:, :8]).logits, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"max_length": 30},
+        {"max_new_tokens": 30, "repetition_penalty": 1.5, "no_repeat_ngram_size": 2},
+        {"max_new_tokens": 30, "do_sample": True, "temperature": 0.8, "top_p": 0.9},
+        {"max_new_tokens": 30, "do_sample": True, "top_k": 4, "suppress_tokens": [5, 6]},
+        {"max_new_tokens": 30, "eos_token_id": list(range(40))},
+        {"max_new_tokens": 30, "eos_token_id": list(range(40)), "min_new_tokens": 9},
+    ],
+)
+def test_generate_equals_stock_before_any_eviction(roomy, settings):
+    calls = [
+        lambda: tiny.model().hf_model.generate(PROMPT, **settings),
+        lambda: roomy.generate(input_ids=PROMPT, **settings),
+        lambda: roomy.generate(PROMPT, GenerationConfig(**settings)),
+    ]
+    results = []
+    for call in calls:
+        torch.manual_seed(1)
+        results.append(call().tolist())
+    assert results[0] == results[1] == results[2]
+
+
+def test_padded_batches_and_scores_equal_stock(roomy):
+    ids = torch.tensor([[0] * 5 + tiny.ids(7, 1), tiny.ids(12, 2)])
+    options = {"attention_mask": ids != 0, "max_new_tokens": 20, "eos_token_id": list(range(3, 12))}
+    options |= {"return_dict_in_generate": True, "output_scores": True, "repetition_penalty": 1.2}
+    ours, theirs = roomy.generate(ids, **options), tiny.model().hf_model.generate(ids, **options)
+    assert ours.sequences.tolist() == theirs.sequences.tolist()
+    assert 0 in ours.sequences[:, -1]
+    assert_allclose(ours.scores[0], theirs.scores[0], atol=2e-4)
+    logits = roomy(ids, attention_mask=ids != 0).logits
+    assert_allclose(
+        logits[0, 5:], naive.stock(tiny.model().hf_model, tiny.ids(7, 1)).logits[0], atol=2e-4
+    )
+
+
+@pytest.mark.parametrize("spelling", ["past_key_values", "cache"])
+def test_the_hand_written_loop_has_a_bounded_cache(tight, spelling):
+    ids = tiny.ids(40)
+    out = tight(torch.tensor([ids[:20]]), use_cache=True, **{spelling: None})
+    logits = list(out.logits[0])
+    for token in ids[20:]:
+        out = tight(torch.tensor([[token]]), use_cache=True, **{spelling: out.past_key_values})
+        logits.append(out.logits[0, -1])
+    assert out.past_key_values.get_seq_length() == 8
+    expected = naive.sink(tiny.model().hf_model, ids, 2, 6)
+    assert_allclose(torch.stack(logits), torch.stack(expected.logits), atol=2e-4)
+    whole = torch.tensor([ids])
+    assert float(tight(whole, labels=whole).loss) == pytest.approx(
+        expected.nll(ids).mean(), abs=1e-4
+    )
+    assert_allclose(tight(whole, logits_to_keep=2).logits[0], torch.stack(logits[-2:]), atol=2e-4)
+
+
+def test_generation_goes_on_from_its_cache(tight):
+    options = {"eos_token_id": None, "return_dict_in_generate": True}
+    whole = tight.generate(PROMPT, max_new_tokens=21, **options).sequences
+    first = tight.generate(PROMPT, max_new_tokens=10, **options)
+    second = tight.generate(
+        first.sequences, past_key_values=first.past_key_values, max_new_tokens=10, **options
+    )
+    last = tight(second.sequences[:, -1:], past_key_values=second.past_key_values).logits[0, -1]
+    assert [*second.sequences[0].tolist(), int(last.argmax())] == whole[0].tolist()
+
+
+@pytest.mark.parametrize(("sinks", "window"), [(4, 252), (16, 1024)])
+@pytest.mark.filterwarnings("ignore:The cache's")
+def test_the_endless_contrastive_script(folder, capsys, sinks, window):
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, attention_sink_size=sinks, attention_sink_window_size=window
+    )
+    prompt, eos = torch.tensor([tiny.ids(window)]), list(range(48))
+    config = GenerationConfig(
+        penalty_alpha=0.6,
+        top_k=5,
+        min_new_tokens=100_000,
+        max_new_tokens=10**12,
+        eos_token_id=eos,
+        use_cache=True,
+    )
+    tokenizer = AutoTokenizer.from_pretrained(tiny.SMOL)
+    out = model.generate(
+        prompt,
+        generation_config=config,
+        streamer=TextStreamer(tokenizer, skip_prompt=True),
+        stopping_criteria=[StopAt(window + 100)],
+        return_dict_in_generate=True,
+    )
+    new = out.sequences[0, window:].tolist()
+    assert len(new) == 100
+    assert not set(new) & set(eos)
+    assert capsys.readouterr().out.strip() == tokenizer.decode(new).strip()
+    cache = out.past_key_values.engines[0].cache
+    assert len(cache.hidden) == cache.slots == sinks + window
+
+
+def test_contrastive_settings_reach_the_decoder(roomy):
+    got = roomy.generate(PROMPT, penalty_alpha=0.6, top_k=4, max_new_tokens=10, eos_token_id=None)
+    assert got[0, 12:].tolist() == naive.contrastive(
+        tiny.model().hf_model, tiny.ids(12), 10, 4, 0.6
+    )
+
+
+def test_an_iterator_streamer_in_another_thread(tight):
+    tokenizer = AutoTokenizer.from_pretrained(tiny.SMOL)
+    streamer = TextIteratorStreamer(tokenizer, timeout=60)
+    thread = threading.Thread(target=tight.generate, args=(PROMPT,), kwargs={"streamer": streamer})
+    thread.start()
+    assert "".join(streamer) == tokenizer.decode(tight.generate(PROMPT)[0])
+    thread.join()
+
+
+def test_policy_and_decoder_with_a_penalty(tight):
+    options = {"max_new_tokens": 150, "eos_token_id": None, "policy": ex.Sink(1, 2)}
+    plain = tight.generate(PROMPT, **options)[0, 12:].tolist()
+    assert plain == tiny.written(tiny.run(tiny.model(), ex.Sink(1, 2), tiny.ids(12)), 150)
+    greedy, ahead = (
+        tight.generate(PROMPT, repetition_penalty=1.1, decoder=decoder, **options).tolist()
+        for decoder in (ex.Greedy(), ex.Lookahead())
+    )
+    assert greedy == ahead
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"num_beams": 3}, r"beam search \(num_beams=3\)"),
+        ({"generation_config": GenerationConfig(num_beams=2)}, "beam search"),
+        ({"num_return_sequences": 2}, "num_return_sequences"),
+        ({"assistant_model": object()}, "assistant_model"),
+        ({"output_attentions": True}, "output_attentions"),
+        ({"max_tokens": 5}, "max_tokens; it takes max_new_tokens"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(tight, options, words):
+    with pytest.raises(ValueError, match=words):
+        tight.generate(PROMPT, **options)
+
+
+def test_moving_the_model_after_loading(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, attention_sink_window_size=6).to(
+        torch.bfloat16
+    )
+    assert model(PROMPT).past_key_values.engines[0].cache.keys[0].dtype == torch.bfloat16

@@ -1,0 +1,195 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from distributed import Client
+from numpy.testing import assert_allclose
+
+import explorer as ex
+from explorer.studies.sweep import _verdict, block_bootstrap
+from tests import naive, tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+IDS = tiny.ids(50)
+
+
+def perplexity(losses):
+    return pytest.approx(np.exp(losses.mean()), rel=1e-3)
+
+
+def test_compare_scores_all_policies_on_the_same_tokens():
+    model, stock = tiny.model(), tiny.model().hf_model
+    policies = [ex.Dense(), ex.Window(8), ex.Recompute(10), ex.Sink(2, 8)]
+    result = ex.compare(model, IDS, policies, recompute_samples=5)
+    table = result.to_frame().set_index("policy")
+    sink = naive.sink(stock, IDS, 2, 8).nll(IDS)
+    assert table.loc["Sink(2, 8)", "perplexity"] == perplexity(sink[11:])
+    assert table.loc["Window(8)", "perplexity"] == perplexity(
+        naive.sink(stock, IDS, 0, 8).nll(IDS)[11:]
+    )
+    sample = result.tokens.query("policy == 'Recompute(10)'")["token"].to_numpy() - 1
+    assert table.loc["Recompute(10)", "perplexity_on_sample"] == perplexity(
+        naive.recompute(stock, IDS, 10).nll(IDS)[sample]
+    )
+    assert table.loc["Sink(2, 8)", "perplexity_on_sample"] == perplexity(sink[sample])
+    assert np.isnan(table.loc["Recompute(10)", "perplexity"])
+    assert table["cache_bytes"].tolist() == [256 * tokens for tokens in (49, 8, 10, 10)]
+    assert "a sample of 5" in result.summary
+
+
+def test_compare_marks_the_first_eviction_and_the_trained_length():
+    figure = ex.compare(tiny.model(), tiny.ids(300), [ex.Sink(2, 8)]).figure()
+    marks = {note.text: note.x for note in figure.layout.annotations}
+    assert (marks["first eviction"], marks["trained length"]) == (11, 256)
+
+
+@pytest.mark.parametrize(
+    ("policy", "make", "first"),
+    [
+        (ex.Sink(2, 8), lambda stock: naive.sink(stock, IDS, 2, 8), 11),
+        (ex.H2O(4, 6), lambda stock: naive.h2o(stock, IDS, 4, 6), 11),
+        (
+            ex.SnapKV(9, 3, 3, "avg"),
+            lambda stock: naive.snapkv(
+                stock, IDS, 25, capacity=9, window=3, kernel=3, pooling="avg"
+            ),
+            25,
+        ),
+    ],
+)
+def test_eviction_cost_equals_naive(policy, make, first):
+    stock, cost = tiny.model().hf_model, ex.eviction_cost(tiny.model(), IDS, policy)
+    dense, bounded = naive.stock(stock, IDS, output_attentions=True), make(stock)
+    ideal, actual = dense.logits[0].log_softmax(-1), torch.stack(bounded.logits).log_softmax(-1)
+    assert_allclose(cost.kl, (ideal.exp() * (ideal - actual)).sum(-1), atol=2e-4)
+    assert not cost.lost[:first].any()
+    assert cost.kl[:first].max() < 1e-9 < cost.kl[first:].min()
+
+    on_evicted = torch.cat(dense.attentions)[:, :, 48].numpy().copy()
+    origins = bounded.origins[-2]
+    for layer, head in np.ndindex(2, 4):
+        on_evicted[layer, head, origins if np.ndim(origins) == 1 else origins[layer][head // 2]] = 0
+    assert_allclose(cost.lost[48], on_evicted.sum(-1), atol=1e-4)
+    assert cost.missed(49)["token"].tolist() == np.argsort(-on_evicted.mean((0, 1)))[:8].tolist()
+    assert cost.heads()["lost_attention"][0] == cost.lost[first:].mean(0).max()
+
+
+def test_sweep_cells_equal_naive_and_trade_offs_are_unbeaten():
+    table = ex.sweep(tiny.model(), IDS, [0, 2], [4, 8, 12]).to_frame()
+    for cell in table.itertuples():
+        assert cell.perplexity == perplexity(
+            naive.sink(tiny.model().hf_model, IDS, cell.sinks, cell.window).nll(IDS)[15:]
+        )
+        assert cell.excess_low < cell.excess < cell.excess_high
+        beaten = (table["cache_bytes"] <= cell.cache_bytes) & (
+            table["perplexity"] < cell.perplexity
+        )
+        assert cell.best_trade_off == (not beaten.any())
+
+
+def test_the_interval_covers_the_truth_although_neighbours_are_alike():
+    noise = np.random.default_rng(0).normal(size=(200, 250)).repeat(8, axis=1)
+    low, high = block_bootstrap(noise)
+    assert 0.88 < ((low < 0) & (high > 0)).mean() < 0.99
+
+
+@pytest.mark.parametrize(
+    ("tolerance", "scored", "smallest", "words"),
+    [
+        (0.05, 999, ex.Sink(4, 64), "A smaller one may do too"),
+        (0.10, 999, ex.Sink(4, 32), "The smallest cache within 10% of dense is Sink(4, 32)"),
+        (0.10, 50, None, "too short to tell"),
+        (0.02, 999, None, "too short to tell"),
+        (0.00, 999, None, "None of these"),
+    ],
+)
+def test_the_verdict_follows_the_interval(tolerance, scored, smallest, words):
+    cells = {"sinks": 4, "window": [32, 64], "cache_bytes": [1, 2], "excess": [0.06, 0.02]}
+    table = pd.DataFrame({**cells, "excess_low": [0.04, 0.01], "excess_high": [0.08, 0.03]})
+    found, verdict = _verdict(table, tolerance, scored)
+    assert found == smallest
+    assert words in verdict
+
+
+def test_sweep_on_threads_and_on_a_dask_cluster(tmp_path):
+    tiny.build().save_pretrained(tmp_path)
+    model = ex.load(tmp_path, device="cpu")
+    expected = ex.sweep(model, IDS, [0, 2], [4, 8]).to_frame()
+    cluster = Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+    with cluster, ThreadPoolExecutor(2) as pool:
+        for executor in (pool, cluster.get_executor()):
+            got = ex.sweep(model, IDS, [0, 2], [4, 8], executor=executor).to_frame()
+            pd.testing.assert_frame_equal(got, expected, atol=1e-4)
+
+
+def test_sinks_keep_the_real_model_fluent_but_give_it_no_longer_memory():
+    policies = [ex.Dense(), ex.Window(64), ex.Sink(4, 60)]
+    table = (
+        ex.recall(tiny.real(), policies, [16, 128], trials=2)
+        .to_frame()
+        .set_index(["policy", "distance"])
+    )
+    assert table["success"]["Sink(4, 60)"].tolist() == [1, 0]
+    assert table["success"]["Dense"].tolist() == [1, 1]
+    far = table["filler_loss"][:, 128]
+    assert far["Sink(4, 60)"] < far["Dense"] + 0.5 < far["Window(64)"]
+
+
+def test_sink_profile_equals_stock():
+    model = tiny.real(tiny.PYTHIA)
+    ids = model.tokenizer(ex.sample_text())["input_ids"][:100]
+    result = ex.sink_profile(model, ids, ex.Sink(4, 28))
+    model.hf_model.set_attn_implementation("eager")
+    with torch.no_grad():
+        stock = model.hf_model(torch.tensor([ids[:64]]), output_attentions=True, use_cache=True)
+    rates = (torch.cat(stock.attentions)[..., 0].mean(-1) > 0.3).float()
+    assert result.to_frame()["sink_rate"].tolist() == rates.mean(1).tolist()
+    assert result.sink_rate > 0
+    values = [layer.values[0, :, :4].norm(dim=-1).mean() for layer in stock.past_key_values.layers]
+    assert_allclose(result.to_frame()["value_norm_sinks"], values, rtol=1e-2)
+    breaks = tiny.run(model, ex.Sink(4, 28), model.tokenizer("\n")["input_ids"] * 4 + ids[4:])
+    assert result.line_breaks["perplexity"].iloc[-1] == perplexity(breaks.nll[33:])
+
+
+TEXT = "=1+1 <b>x</b> $a_b$ " * 12
+STUDIES = {
+    "compare": lambda **options: ex.compare(
+        tiny.speaker(), TEXT, [ex.Sink(1, 9), ex.SnapKV(9, 3)], **options
+    ),
+    "eviction": lambda **options: ex.eviction_cost(tiny.speaker(), TEXT, ex.Sink(1, 9), **options),
+    "sweep": lambda **options: ex.sweep(tiny.speaker(), TEXT, [1], [4, 8], **options),
+    "recall": lambda **options: ex.recall(
+        tiny.speaker(), [ex.TOVA(9)], [16, 32], trials=1, **options
+    ),
+    "profile": lambda **options: ex.sink_profile(tiny.speaker(), TEXT, ex.Sink(1, 9), **options),
+}
+
+
+@pytest.mark.parametrize("study", STUDIES.values(), ids=STUDIES)
+def test_every_study_reports_progress_draws_exports_and_cancels(study, tmp_path):
+    shares = []
+    result = study(progress=shares.append)
+    assert shares == sorted(shares)
+    assert shares[0] < shares[-1] > 0.7
+    assert len(result.figure().data) > 1
+    result.to_csv(tmp_path / "result.csv")
+    assert pd.read_csv(tmp_path / "result.csv").shape == result.to_frame().shape
+
+    def cancel(_):
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        study(progress=cancel)
+    with pytest.raises(ValueError, match="no argument 'speed'"):
+        study(speed=1)
+
+
+def test_a_users_text_stays_text_in_figures_and_spreadsheets(tmp_path):
+    result = STUDIES["eviction"]()
+    assert not {"<", "$"} & set("".join(result.figure().data[0].text))
+    result.to_csv(tmp_path / "cost.csv")
+    cells = pd.read_csv(tmp_path / "cost.csv", keep_default_na=False)["text"]
+    assert cells[0] == "'="
+    assert not cells.str.lstrip().str.startswith(("=", "+")).any()
