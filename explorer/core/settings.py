@@ -17,6 +17,7 @@ class Knob:
     most: float = math.inf
     slider: float = 0  # where the page's slider ends
     step: float = 1  # below 1 the value is a real number
+    label: str = ""  # on the page, if the field's name would mislead
     choices: tuple[str, ...] = ()
     per_layer: bool = False
     optional: bool = False

@@ -31,6 +31,8 @@ def comparison_figure(
             run["seconds"] * 1000,
         ]
         for row, curve in enumerate(curves, 1):
+            if sampled and row == 2:
+                continue  # over other tokens than the rest, so not to be compared by eye
             shown = curve.iloc[:: max(1, len(curve) // _MOST_POINTS)]
             figure.add_scatter(
                 x=shown.index,
@@ -46,7 +48,9 @@ def comparison_figure(
                 hovertemplate="%{y:.3g}",
             )
     for row, (unit, kind) in enumerate([("nats", "-"), ("", "log"), ("MB", "-"), ("ms", "log")], 1):
-        figure.update_yaxes(title=unit, type=kind, row=row, col=1)
+        figure.update_yaxes(
+            title=unit, type=kind, dtick=1 if kind == "log" else None, row=row, col=1
+        )
     figure.update_xaxes(title="stream index", row=4, col=1)
     for number, eviction in enumerate(evictions):
         style.mark(figure, eviction, "" if number else "first eviction")

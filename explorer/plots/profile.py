@@ -37,6 +37,8 @@ def profile_figure(layers: pd.DataFrame, line_breaks: pd.DataFrame) -> Figure:
         x=line_breaks["first_tokens"],
         y=line_breaks["perplexity"],
         texttemplate="%{y:.1f}",
+        textposition="outside",
+        cliponaxis=False,
         marker_color=[style.WINDOW, style.SINK, style.GREY],
         showlegend=False,
         name="perplexity",

@@ -8,6 +8,7 @@ _HOVER = (
     "%{customdata[0]} sinks, window %{customdata[1]}<br>perplexity %{customdata[2]:.2f}"
     "<br>%{customdata[3]:+.1%} (%{customdata[4]:+.1%} to %{customdata[5]:+.1%})<extra></extra>"
 )
+_RATIOS = [0.5, 1, 1.25, 1.5, 2, 3, 5, 10, 20, 50, 100, 1000]
 _FACTS = ["sinks", "window", "perplexity", "excess", "excess_low", "excess_high"]
 
 
@@ -66,5 +67,5 @@ def sweep_figure(cells: pd.DataFrame, tolerance: float) -> Figure:
     figure.update_xaxes(title="window", type="category", showgrid=False, row=1, col=1)
     figure.update_yaxes(title="sinks", type="category", showgrid=False, row=1, col=1)
     figure.update_xaxes(title="cache (MB)", row=1, col=2)
-    figure.update_yaxes(title="perplexity ÷ dense", type="log", row=1, col=2)
+    figure.update_yaxes(title="perplexity ÷ dense", type="log", tickvals=_RATIOS, row=1, col=2)
     return figure.update_layout(legend={"x": 1, "xanchor": "right"})

@@ -80,6 +80,10 @@ def compare(
             }
         )
     table, summary = pd.DataFrame(rows), _summary(policies, first, len(ids), len(sample))
+    ranked = table.dropna().sort_values("perplexity")
+    if len(ranked):
+        scores = (f"{row.policy} {row.perplexity:.1f}" for row in ranked.itertuples())
+        summary = f"Perplexity: {', '.join(scores)}. {summary}"
     if not any(isinstance(policy, Recompute) for policy in policies):
         table = table.drop(columns="perplexity_on_sample")
     tokens = pd.concat(frames, ignore_index=True)
@@ -112,7 +116,7 @@ def _summary(policies: list[Policy], first: int, length: int, samples: int) -> s
     if any(isinstance(policy, Recompute) for policy in policies) and samples < length - first:
         parts.append(
             f"Recompute is slow, so it scores a sample of {samples} of them: compare it with the "
-            "others in perplexity_on_sample."
+            "others by perplexity on that sample."
         )
     if any(base.prompt_length(policy, [0, 0]) for policy in policies):
         parts.append("SnapKV's prompt is the first half of the text.")

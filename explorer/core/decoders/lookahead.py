@@ -29,7 +29,7 @@ class Lookahead(Decoder):
     summary = "Guesses ahead and verifies in one pass. The text is greedy's."
 
     level: int = knob(5, "Length of the n-grams", least=3, slider=8)
-    window: int = knob(7, "Columns guessed in parallel", least=1, slider=16)
+    window: int = knob(7, "Columns guessed in parallel", least=1, slider=16, label="Columns")
     guesses: int = knob(7, "N-grams kept per first token", least=1, slider=16)
 
     def check(self, policy: Policy) -> None:

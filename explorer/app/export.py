@@ -1,0 +1,105 @@
+"""One HTML file that replays a run with no Python and no network, drawn by the page's own code."""
+
+import base64
+import json
+import os
+from string import Template
+from typing import Any
+
+import numpy as np
+
+from explorer import checks
+from explorer.app import assets, parts, wire
+from explorer.app.shown import Shown
+from explorer.record.files import replacing
+from explorer.record.trace import Trace
+
+_MOST_BYTES = 14_500_000
+_MOST_STEPS = 512
+
+
+@checks.known_keywords
+def export_html(
+    trace: Trace, path: str | os.PathLike[str], *, layer: int | None = None, head: int = 0
+) -> None:
+    """Write the newest 512 steps as a page of at most 15 MB, which opens on `layer` and `head`.
+
+    It holds the attention of as many heads as fit, and says what it leaves out.
+    """
+    if not isinstance(trace, Trace) or not len(trace):
+        raise ValueError(f"trace must be a Trace with at least one step, not {trace!r}")
+    info = trace.info
+    layer = info.layers * 2 // 3 if layer is None else layer
+    for name, value, count in (("layer", layer, info.layers), ("head", head, info.heads)):
+        if checks.whole(name, value, 0) >= count:
+            raise ValueError(f"{name} must be below {count}, not {value}")
+    with replacing(path) as file:
+        file.write(page(Shown(trace), len(trace) - 1, layer, head))
+
+
+def page(shown: Shown, last: int, layer: int, head: int) -> bytes:
+    trace = shown.trace
+    template = Template((assets.STATIC / "export.html").read_text(encoding="utf-8"))
+    code = {
+        "style": assets.stylesheet(),
+        "script": assets.script("offline.js"),
+        "plotly": assets.plotly_js().decode(),
+    }
+    room = _MOST_BYTES - len(template.substitute(code, blocks="").encode())
+
+    count = min(_MOST_STEPS, last + 1)
+    while True:
+        steps = range(last + 1 - count, last + 1)
+        text = np.arange(max(0, steps[0] - 1200), last + 1)
+        text = np.union1d(text, np.arange(min(16, last + 1)))
+        common = {
+            "run": parts.run(shown),
+            "head": [layer, head],
+            "steps": [parts.step(shown, index) for index in steps],
+            "tokens": parts.tokens(trace, text),
+            "length": len(trace),
+        }
+        blocks = [_block("common", common), _head_block(shown, steps, text, layer, head)]
+        if sum(map(len, blocks)) <= room or count == 1:
+            break
+        count //= 2
+
+    room -= sum(map(len, blocks))
+    for other in _heads_by_interest(trace, last, layer):
+        if other != (layer, head):
+            block = _head_block(shown, steps, text, *other)
+            room -= len(block)
+            if room < 0:
+                break
+            blocks.append(block)
+    return template.substitute(code, blocks="".join(blocks)).encode()
+
+
+def _heads_by_interest(trace: Trace, last: int, layer: int) -> list[tuple[int, int]]:
+    """The chosen layer, then every layer's strongest sink head, then its weakest, and so on."""
+    ranked = np.argsort(-trace[last].sink_mass)
+    turns = [place // 2 if place % 2 == 0 else -1 - place // 2 for place in range(ranked.shape[1])]
+    heads = [(at, int(ranked[at, turn])) for turn in turns for at in range(len(ranked))]
+    return sorted(heads, key=lambda pair: pair[0] != layer)
+
+
+def _head_block(shown: Shown, steps: range, text: np.ndarray, layer: int, head: int) -> str:
+    trace = shown.trace
+    rows = (parts.row(trace, index, layer, head) for index in steps)
+    frame = {
+        "restart": [layer, head],
+        "rows": {"add": [row for row in rows if row], "drop": []},
+        "norms": parts.norms(trace, text, layer, head),
+        "series": parts.series(shown, steps[-1], layer, head),
+        "selection": parts.selection(trace, layer, head),
+    }
+    return _block(f"head-{layer}-{head}", frame)
+
+
+def _block(name: str, value: Any) -> str:
+    buffers: list[bytes] = []
+    content = wire.pack(value, buffers)
+    data = {"content": content, "buffers": [base64.b64encode(each).decode() for each in buffers]}
+    # With "<" escaped, no text of a user's can end the script element.
+    text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+    return f'<script type="application/json" id="{name}">{text}</script>\n'

@@ -1,0 +1,44 @@
+"""The command line's options, on their way to the dashboard's kernel.
+
+Voilà passes nothing to a kernel but the environment.
+"""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from explorer import reader
+from explorer.app.setup import MODELS, Document
+from explorer.app.widget import Explorer
+from explorer.core.policies import Sink
+
+_VARIABLE = "SINK_EXPLORER_LAUNCH"
+
+
+@dataclass(frozen=True)
+class Launch:
+    model: str = MODELS[0]
+    sinks: int = 4
+    window: int = 60
+    device: str = "auto"
+    text: str | None = None  # a path
+
+    def export(self) -> None:
+        os.environ[_VARIABLE] = json.dumps(asdict(self))
+
+
+def dashboard() -> Explorer:
+    launch = Launch(**json.loads(os.environ.get(_VARIABLE, "{}")))
+    explorer = Explorer(
+        launch.model, policy=Sink(launch.sinks, launch.window), device=launch.device
+    )
+    if launch.text:
+        try:
+            decoded = reader.read_file(launch.text)
+        except ValueError as error:  # it was readable at launch, but may have changed since
+            explorer._session.complain(str(error))
+        else:
+            document = Document(Path(launch.text).name, decoded.text, decoded.note)
+            explorer._session.change(document=document, imposed=True)
+    return explorer

@@ -1,0 +1,79 @@
+"""Loading for the page, where a visitor may type the name: no folders, pickles or remote code."""
+
+import io
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from huggingface_hub import errors, hf_hub_download
+from tqdm import tqdm
+
+from explorer.checks import size_text
+from explorer.core import loading
+from explorer.core.model import Model
+
+Report = Callable[[str, float | None], None]  # what is happening, and the share that is done
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_IN_USE: WeakValueDictionary[tuple[str, str], Model] = WeakValueDictionary()
+
+
+def open_model(name: str, device: str, trusted: bool, report: Report) -> Model:
+    """`trusted` names came from whoever started the page, and may be folders."""
+    if not trusted and (not _HUB_NAME.fullmatch(name) or Path(name).exists()):
+        raise ValueError(
+            f"{name!r} is not a model's name on huggingface.co, such as EleutherAI/pythia-70m. "
+            "To use a folder, give it at launch: sink-explorer --model FOLDER"
+        )
+    if (model := _IN_USE.get((name, device))) is not None:
+        return model  # a notebook's cell was run again
+    loading.find(name, {})
+    if not Path(name).is_dir():
+        _download(name, report)
+    elif not any(Path(name).glob("*.safetensors")):
+        raise _pickled(name)
+    report(f"Loading and checking {name}", None)
+    # Naming the attention overrides a config that would fetch a kernel's code from the Hub.
+    model = loading.load(name, device, use_safetensors=True, attn_implementation="eager")
+    if model.tokenizer is None:
+        raise ValueError(f"{name} has no tokenizer, so it cannot read a text")
+    _IN_USE[name, device] = model
+    return model
+
+
+def _download(name: str, report: Report) -> None:
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            kept = {key: options[key] for key in ("total", "initial") if key in options}
+            super().__init__(*args, **kept, file=io.StringIO())
+
+        def update(self, n: float | None = 1) -> None:
+            super().update(n)
+            share = self.n / self.total if self.total else None
+            report(f"Downloading {name}: {size_text(self.n)}", share)
+
+    def fetch(file: str) -> str | None:
+        try:
+            return hf_hub_download(name, file, tqdm_class=Bar)
+        except errors.EntryNotFoundError:
+            return None
+
+    if fetch("model.safetensors"):
+        return
+    index = fetch("model.safetensors.index.json")
+    if index is None:
+        raise _pickled(name)
+    for shard in sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values())):
+        if not re.fullmatch(r"[\w.-]+\.safetensors", shard):
+            raise _pickled(name)
+        fetch(shard)
+
+
+def _pickled(name: str) -> ValueError:
+    return ValueError(
+        f"No safetensors weights of {name} can be found. Pickled weights can run code, so the "
+        "page does not load them; if you trust them, use ex.Explorer(model=ex.load(name))"
+    )

@@ -1,0 +1,110 @@
+"""Serves one notebook with Voilà, behind a token, and nothing else."""
+
+import asyncio
+import errno
+import logging
+import os
+import secrets
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import webbrowser
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from jupyter_client.kernelspec import KernelSpecManager
+from tornado.httpserver import HTTPServer
+from tornado.netutil import bind_sockets
+from traitlets.config import Config
+from voila.app import Voila
+
+from explorer.app.downloads import UPLOAD_LIMIT
+
+# Voilà's page asks a CDN for icons that we do not use, and would wait for them with no network.
+_CONTENT_POLICY = "frame-ancestors 'self'; style-src 'self' 'unsafe-inline'"
+_IDLE_SECONDS = 120  # after which a kernel that has lost its tab is shut down
+
+
+class _OwnPython(KernelSpecManager):
+    """A user's own "python3" kernel may belong to an environment without this package."""
+
+    def _kernel_dirs_default(self) -> list[str]:
+        return []
+
+
+class _Server(Voila):
+    def listen(self) -> None:
+        """As Voilà's, but a busy port is an error and the printed address holds the token."""
+        try:
+            sockets = bind_sockets(self.port, self.ip)
+        except OSError as error:
+            shutil.rmtree(self.connection_dir)
+            if error.errno == errno.EADDRINUSE:
+                raise ValueError(
+                    f"port {self.port} is in use; choose another with --port, or 0 for any free one"
+                ) from error
+            raise ValueError(f"cannot listen on {self.ip}:{self.port}: {error.strerror}") from error
+        HTTPServer(self.app).add_sockets(sockets)
+        host = (
+            "127.0.0.1" if self.ip == "0.0.0.0" else f"[{self.ip}]" if ":" in self.ip else self.ip
+        )
+        url = f"http://{host}:{sockets[0].getsockname()[1]}/?token={quote(self.token, safe='')}"
+        print(f"Sink Explorer is at {url}\nPress Ctrl-C to stop.", flush=True)
+        if self.open_browser:
+            threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+
+        loop = asyncio.get_event_loop()
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            if hasattr(signal, name):
+                signal.signal(
+                    getattr(signal, name), lambda *_: loop.call_soon_threadsafe(loop.stop)
+                )
+        try:
+            loop.run_forever()
+        finally:
+            for name in ("SIGINT", "SIGTERM"):  # an impatient second one would orphan the kernels
+                signal.signal(getattr(signal, name), signal.SIG_IGN)
+            self.stop()
+
+
+def _set_xsrf_cookie(request: Any, **_: Any) -> None:
+    """Without the cookie, the request by which a closing tab frees its kernel is refused."""
+    _ = request.xsrf_token
+
+
+def serve(notebook: Path, host: str, port: int, token: str | None, open_browser: bool) -> None:
+    if token is not None and not token.strip():
+        raise ValueError("--token cannot be empty: the dashboard is never served without one")
+    if not host.strip():
+        raise ValueError("--host cannot be empty; 0.0.0.0 is every address of this machine")
+    logging.getLogger("tornado.general").setLevel(logging.ERROR)  # it warns of Jupyter's defaults
+    config = Config()
+    config.Voila.tornado_settings = {
+        "websocket_max_message_size": UPLOAD_LIMIT + 2**20,
+        "headers": {"Content-Security-Policy": _CONTENT_POLICY},
+    }
+    config.VoilaConfiguration.prelaunch_hook = _set_xsrf_cookie
+    config.VoilaConfiguration.kernel_spec_manager_class = _OwnPython
+    config.VoilaConfiguration.file_allowlist = []
+    config.VoilaConfiguration.allow_template_override = "NO"
+    config.VoilaConfiguration.extension_denylist = ["jupyterlab-plotly"]  # a second plotly.js
+    config.MappingKernelManager.cull_idle_timeout = _IDLE_SECONDS
+    config.MappingKernelManager.cull_interval = _IDLE_SECONDS // 4
+    config.MappingKernelManager.cull_busy = True
+    if sys.platform != "win32":
+        config.KernelManager.transport = "ipc"  # no port that other users of the machine can reach
+
+    # Kernels start in the notebook's folder. In an empty one, no model name is also a path.
+    with tempfile.TemporaryDirectory(prefix="sink-explorer-") as folder:
+        served = shutil.copy(notebook, Path(folder, "Sink Explorer.ipynb"))
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # the page has its own
+        asyncio.set_event_loop(asyncio.new_event_loop())
+        server = _Server(
+            config=config, ip=host, port=port, open_browser=open_browser, log_level="ERROR"
+        )
+        server.token = token or secrets.token_urlsafe(24)
+        server.initialize([str(served)])
+        server.start()

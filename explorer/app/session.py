@@ -1,0 +1,205 @@
+"""The page's state and the commands that change it: plain Python, with no widget and no torch.
+
+Commands return at once. The worker (worker.py) then catches up with what they ask for.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from explorer.app.catalogue import StudyRequest
+from explorer.app.setup import MODELS, Setup
+from explorer.app.shown import Shown
+from explorer.core.policies import POLICIES, Sink
+from explorer.record.trace import Trace
+
+
+@dataclass(frozen=True)
+class Activity:
+    text: str
+    share: float | None = None
+
+
+class Session:
+    def __init__(self, setup: Setup) -> None:
+        self.lock = threading.RLock()
+        self.listeners: list[Callable[[], None]] = []
+        self.setup = setup  # what is asked for
+        self.shown: Shown | None = None
+        self.shown_setup: Setup | None = None  # what `shown` answers
+        self.replaying = False
+        self.goal = 0  # the step asked for
+        self.opening = True  # the source is new, so the run will choose the goal
+        self.playing = False
+        self.speed = 20.0  # tokens a second
+        self.layer, self.head = 0, 0
+        self.tab = "Live"
+        self.activity: Activity | None = Activity(f"Loading {setup.model}")
+        self.error = ""
+        self.halted = False  # nothing could be shown, so wait for another wish
+        self.closed = False
+        self.imposed = 0  # counts changes of `setup` that no control made
+        self.study: StudyRequest | None = None
+        self.study_share = 0.0
+        self.results: dict[str, tuple[StudyRequest, Any]] = {}
+        self._size = setup.policy.size or 64
+        self._next_tick = 0.0
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        with self.lock:
+            yield
+        self._announce()
+
+    @property
+    def stale(self) -> bool:
+        """Whether the run on show was made with other settings than those asked for."""
+        if self.replaying:
+            return False
+        return self.shown_setup is None or self.shown_setup.key != self.setup.key
+
+    @property
+    def playhead(self) -> int:
+        """The step on show, or -1 if there is none."""
+        return min(self.goal, len(self.shown.trace) - 1) if self.shown else -1
+
+    @property
+    def size(self) -> int:
+        """The cache size in use, or the last that was."""
+        return self.setup.policy.size or self._size
+
+    def change(self, *, imposed: bool = False, **fields: Any) -> None:
+        with self.changing():
+            self._size, before = self.size, self.setup
+            self.setup = replace(before, **fields)
+            instruct = f"{self.setup.model}-Instruct"
+            if fields.get("mode") == "Chat" and instruct in MODELS:
+                self.setup, imposed = replace(self.setup, model=instruct), True
+            if self.setup.source != before.source or self.replaying:
+                self.opening, self.playing = True, self.setup.mode != "Read"
+            if self.replaying:
+                self.replaying, self.shown_setup, imposed = False, None, True
+            self.error, self.halted = "", False
+            self.imposed += imposed
+
+    def adjust(self, part: str, **values: Any) -> None:
+        """Change fields of the "policy" or the "decoder"."""
+        with self.lock:
+            current = getattr(self.setup, part)
+            try:
+                adjusted = replace(current, **values)
+            except (ValueError, TypeError) as error:
+                self.complain(str(error))
+            else:
+                self.change(**{part: adjusted})
+
+    def choose_policy(self, name: str) -> None:
+        with self.lock:
+            self.change(policy=POLICIES[name].sized(self.size), imposed=True)
+
+    def choose_cell(self, sinks: int, window: int) -> None:
+        self.change(policy=Sink(sinks, window), imposed=True)
+
+    def say(self, message: str) -> None:
+        with self.lock:
+            self.change(messages=(*self.setup.messages, message))
+
+    def replay(self, trace: Trace) -> None:
+        shown = Shown(trace)
+        with self.lock:
+            self.change(policy=shown.policy, mode="Read", imposed=True)
+            self.replaying, self.playing, self.opening = True, False, False
+            self.goal = max(len(trace) - 1, 0)
+            self.show(shown, self.setup)
+
+    def seek(self, index: int) -> None:
+        with self.changing():
+            self.goal = max(0, min(index, self._last_step()))
+
+    def step(self, by: int) -> None:
+        with self.lock:
+            self.playing = False
+            # Quick presses of Step add up, even while the model is still at the first of them.
+            self.seek((self.goal if by > 0 else self.playhead) + by)
+
+    def reset(self) -> None:
+        with self.changing():
+            self.playing, self.opening, self.goal = False, False, 0
+
+    def play(self, playing: bool) -> None:
+        with self.changing():
+            self.playing, self._next_tick = playing, time.monotonic()
+            if self.shown and not self.stale and not self.opening:
+                again = playing and self.shown.finished and self.playhead == self._last_step()
+                self.goal = 0 if again else max(self.playhead, 0)
+
+    def tick(self) -> float | None:
+        """Move the playhead on by the clock. Returns the seconds to the next step, if playing."""
+        with self.lock:
+            if not self.playing or self.stale or self.shown is None or self.opening:
+                return None
+            now, last = time.monotonic(), len(self.shown.trace) - 1
+            if self.goal >= last:
+                self._next_tick = now  # time spent waiting for the model is not made up for
+                if self.shown.finished:
+                    self.play(False)
+                return None
+            if now >= self._next_tick:
+                self._next_tick = max(self._next_tick, now - 0.1)
+                steps = 1 + int((now - self._next_tick) * self.speed)
+                self.goal = min(self.goal + steps, last)
+                self._next_tick += steps / self.speed
+                self._announce()
+            return max(self._next_tick - now, 0.001)
+
+    def pick_head(self, layer: int, head: int) -> None:
+        with self.changing():
+            if self.shown is not None:
+                info = self.shown.trace.info
+                self.layer = min(max(layer, 0), info.layers - 1)
+                self.head = min(max(head, 0), info.heads - 1)
+
+    def set(self, **fields: Any) -> None:
+        """For fields that need no more than storing: speed, tab, activity and the study's."""
+        with self.changing():
+            vars(self).update(fields)
+
+    def start_study(self, request: StudyRequest) -> None:
+        with self.lock:
+            self.play(False)
+            self.set(study=request, study_share=0.0, error="")
+
+    def complain(self, message: str) -> None:
+        """Show a problem, and put the controls back to the settings in force."""
+        with self.changing():
+            self.error = message
+            self.imposed += 1
+
+    def show(self, shown: Shown, setup: Setup) -> None:
+        with self.changing():
+            info, before = shown.trace.info, self.shown and self.shown.trace.info
+            if not before or (before.layers, before.heads) != (info.layers, info.heads):
+                self.layer, self.head = info.layers * 2 // 3, 0
+            self.shown, self.shown_setup, self.activity = shown, setup, None
+
+    def fail(self, message: str) -> None:
+        """What was asked for cannot be had, so go back to the run on show."""
+        with self.lock:
+            self.playing, self.activity, self.study = False, None, None
+            if self.shown_setup is None:
+                self.halted = True
+            else:
+                self.setup, self.opening = self.shown_setup, False
+                self.goal = max(self.playhead, 0)
+            self.complain(message)
+
+    def _announce(self) -> None:
+        for listener in self.listeners:
+            listener()
+
+    def _last_step(self) -> int:
+        bounded = self.shown and (self.shown.finished or self.setup.mode == "Read")
+        return max(self.shown.length - 1, 0) if self.shown and bounded else 2**31

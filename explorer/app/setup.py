@@ -1,0 +1,61 @@
+"""What the user has asked to see."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from explorer.bundle import SAMPLES, sample_text
+from explorer.core.decoders import Decoder, Greedy
+from explorer.core.policies import Policy, PromptPolicy, Sink
+
+MODELS = (
+    "HuggingFaceTB/SmolLM2-135M",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "EleutherAI/pythia-70m",
+    "EleutherAI/pythia-160m",
+    "openai-community/gpt2",
+)
+MODES = ("Read", "Generate", "Chat")
+
+
+@dataclass(frozen=True)
+class Document:
+    name: str
+    text: str = field(repr=False)
+    note: str = ""
+
+    @classmethod
+    def sample(cls, name: str = "story") -> "Document":
+        return cls(SAMPLES[name], sample_text(name))
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str = MODELS[0]
+    policy: Policy = field(default_factory=lambda: Sink(4, 60))
+    mode: str = "Read"
+    document: Document = field(default_factory=Document.sample)
+    prompt_tokens: int = 160  # how much of the document a PromptPolicy gets as its prompt
+    prompt: str = "The old lighthouse keeper opened the door and"
+    messages: tuple[str, ...] = ()
+    decoder: Decoder = field(default_factory=Greedy)
+
+    @property
+    def source(self) -> tuple[Any, ...]:
+        """What is read. While this stays the same, so does the playhead."""
+        given = {"Read": self.document, "Generate": self.prompt, "Chat": self.messages}
+        return self.model, self.mode, given[self.mode]
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Setups with the same key give the same run."""
+        if self.mode != "Read":
+            return *self.source, self.policy, self.decoder
+        return (
+            *self.source,
+            self.policy,
+            isinstance(self.policy, PromptPolicy) and self.prompt_tokens,
+        )
+
+    def continues(self, earlier: "Setup") -> bool:
+        """Whether this is the same run, or the same chat with more messages."""
+        return replace(self, messages=self.messages[: len(earlier.messages)]).key == earlier.key

@@ -1,0 +1,61 @@
+// Sink mass, loss and, where it grows, the cache's size over time. plotly draws these.
+
+import { card, el, setText, swatch } from "./dom.js";
+
+export const PLOT_CONFIG = { displayModeBar: false };
+
+export function chartsPanel({ store }) {
+  const plot = el(".plot");
+  const keys = [["sink", "sink mass"], ["run", "loss"], ["window", "window only"], ["dense", "dense"]];
+  const element = card("charts", "Over time", el(".legend", ...keys.map((key) => swatch(...key))), plot);
+  new ResizeObserver(() => plot.data && plot.offsetWidth && store.plotly.Plots.resize(plot)).observe(plot);
+
+  function draw(palette) {
+    const { series, run, plotly } = store;
+    setText(element.hint, `Thin: this head. Loss is a ${series.span}-token mean; lower is better.`);
+    if (!plotly) return;
+    const x = Array.from(series.x).filter((index) => index <= store.step.index);
+    const curve = (name, values, yaxis, color, line = {}) => ({
+      x, y: Array.from(values).slice(0, x.length), name, yaxis, mode: "lines",
+      line: { color, width: 1.75, ...line }, hovertemplate: yaxis === "y" ? "%{y:.1%}" : "%{y:.3f}",
+    });
+    const { window, dense } = series.baselines;
+    const data = [
+      curve("this head", series.headMass, "y", palette.sink, { width: 0.6 }),
+      curve("all heads", series.mass, "y", palette.sink, { width: 2 }),
+      window && curve("window only", window, "y2", palette.window),
+      curve("this run", series.loss, "y2", palette.accent, { width: 2.5 }),
+      dense && curve("dense", dense, "y2", palette.evicted, { width: 1 }),
+      series.megabytes && curve("cache", series.megabytes, "y3", palette.good),
+    ].filter(Boolean);
+
+    const axis = (text, domain, more) => ({
+      title: { text, standoff: 4, font: { size: 11 } }, domain, gridcolor: palette.line, zeroline: false,
+      fixedrange: true, rangemode: "tozero", nticks: 4, ...more,
+    });
+    const domains = series.megabytes ? [[0.74, 1], [0.32, 0.66], [0, 0.24]] : [[0.62, 1], [0, 0.54]];
+    const marks = [[run.firstEviction, "first eviction"], [run.trainedLength, "trained length"]]
+      .filter(([at]) => at && at <= x.at(-1));
+    const layout = {
+      margin: { l: 50, r: 8, t: 16, b: 20 },
+      font: { family: "Inter, system-ui, sans-serif", size: 11, color: palette.muted },
+      paper_bgcolor: "rgba(0,0,0,0)",
+      plot_bgcolor: "rgba(0,0,0,0)",
+      hovermode: "x unified",
+      hoverlabel: { bgcolor: palette.card, font: { color: palette.ink } },
+      showlegend: false,
+      xaxis: { anchor: series.megabytes ? "y3" : "y2", showgrid: false, zeroline: false, fixedrange: true },
+      yaxis: axis("sink mass", domains[0], { range: [0, 1.02], tickformat: ".0%", dtick: series.megabytes ? 1 : 0.5 }),
+      yaxis2: axis("loss", domains[1]),
+      ...(series.megabytes && { yaxis3: axis("MB", domains[2]) }),
+      shapes: marks.map(([at]) => ({
+        type: "line", x0: at, x1: at, y0: 0, y1: 1, yref: "paper", line: { color: palette.muted, width: 1, dash: "dot" },
+      })),
+      annotations: marks.map(([at, text]) => ({
+        x: at, y: 1, yref: "paper", text, showarrow: false, yanchor: "bottom", yshift: -3, font: { size: 10 },
+      })),
+    };
+    plotly.react(plot, data, layout, PLOT_CONFIG);
+  }
+  return { element, needs: ["series", "plotly"], late: true, draw };
+}

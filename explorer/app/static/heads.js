@@ -1,0 +1,56 @@
+// Sink mass of every layer and head at the current step. A click picks the head.
+
+import { card, exact, setText } from "./dom.js";
+import { box, niceStep, outline, shade, surface, write } from "./paint.js";
+
+export function headsPanel({ store, send, point }) {
+  const sheet = surface("Sink mass by layer and head", point, describe);
+  const element = card("heads", "Sink mass by head", sheet.element);
+  const [left, top] = [44, 2];
+  let cell = [1, 1];
+
+  function headAt(x, y) {
+    const [layer, head] = [Math.floor((x - left) / cell[0]), Math.floor((y - top) / cell[1])];
+    return layer >= 0 && layer < store.run.layers && head >= 0 && head < store.run.heads ? [layer, head] : null;
+  }
+  const available = (layer, head) => store.status.heads?.has(`${layer}-${head}`) ?? true;
+
+  function describe(x, y) {
+    const [layer, head] = headAt(x, y) ?? [];
+    if (layer === undefined) return null;
+    const lines = [["sink mass", exact(store.step.sinkMass[layer * store.run.heads + head])]];
+    if (!available(layer, head)) lines.push(["map", "not in this file"]);
+    return { title: `Layer ${layer}, head ${head}`, lines };
+  }
+  sheet.canvas.onclick = ({ offsetX, offsetY }) => {
+    const found = headAt(offsetX, offsetY);
+    if (found) send("head", ...found);
+  };
+
+  function draw(palette) {
+    const { run, step, status } = store;
+    setText(element.hint, status.heads ? "Click a dotted head to see its map." : "Click a head to see its map.");
+    const { pen, width, height } = sheet.begin();
+    const [wide, high] = [width - left - 50, height - top - 18];
+    cell = [wide / run.layers, high / run.heads];
+    const gap = Math.min(...cell) > 5 ? 1 : 0;
+    step.sinkMass.forEach((mass, i) => {
+      const [layer, head] = [Math.floor(i / run.heads), i % run.heads];
+      const [x, y] = [left + layer * cell[0], top + head * cell[1]];
+      box(pen, shade(palette.mass, mass), x, y, cell[0] - gap, cell[1] - gap);
+      if (status.heads && available(layer, head)) box(pen, palette.ink, x + cell[0] / 2 - 2, y + cell[1] / 2 - 2, 3, 3);
+    });
+    outline(pen, palette.ink, left + store.layer * cell[0] - 1, top + store.head * cell[1] - 1, cell[0] + 1, cell[1] + 1, 2);
+    for (let layer = 0; layer < run.layers; layer += niceStep(30 / cell[0])) {
+      write(pen, layer, left + (layer + 0.5) * cell[0], height - 7, palette.muted, "center");
+    }
+    for (let head = 0; head < run.heads; head += niceStep(13 / cell[1])) {
+      write(pen, head ? head : "head 0", left - 6, top + (head + 0.5) * cell[1], palette.muted, "right");
+    }
+    write(pen, "layer", left - 6, height - 7, palette.muted, "right");
+    for (let y = 0; y < high; y++) box(pen, shade(palette.mass, 1 - y / high), left + wide + 8, top + y, 8, 1.5);
+    write(pen, "100%", left + wide + 20, top + 5, palette.muted);
+    write(pen, "0%", left + wide + 20, top + high - 5, palette.muted);
+  }
+  return { element, needs: ["step", "restart"], draw };
+}

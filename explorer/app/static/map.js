@@ -1,0 +1,170 @@
+// The attention map of one head: a row for each query, a column for each key.
+
+import { card, checkbox, el, picker, setText } from "./dom.js";
+import { box, brokenAxis, drawLevels, hatch, niceStep, outline, shade, surface, write, writeUp } from "./paint.js";
+import { describeKey, tickLabel } from "./pointer.js";
+import { kindOf, slotOf } from "./store.js";
+
+const MAP_MARGIN = { left: 104, right: 62, top: 10, bottom: 66 };
+const DECADES = 4;
+
+export function mapPanel({ store, send, point, redraw }) {
+  const view = { bySlot: false, logits: false, log: true, withoutSinks: false, zoomed: false };
+  const set = (name) => (value) => ((view[name] = value === true || value === "1"), redraw("rows"));
+  const pick = () => send("head", +layers.select.value, +heads.select.value);
+  const [layers, heads] = [picker("Layer", [], pick), picker("Head", [], pick)];
+  const logScale = checkbox("Log scale", true, set("log"));
+  const tools = el(
+    ".tools",
+    layers,
+    heads,
+    picker("Keys by", [[0, "stream index"], [1, "cache slot"]], set("bySlot")),
+    picker("Show", [[0, "probabilities"], [1, "logits"]], set("logits")),
+    logScale,
+    checkbox("Scale without sinks", false, set("withoutSinks")),
+    checkbox("Zoom", false, set("zoomed")),
+  );
+  const sheet = surface("Attention map", point, describe);
+  const element = card("map", "Attention map", tools, sheet.element);
+  let drawn = null;
+
+  function describe(x, y) {
+    const row = drawn && store.rows.get(drawn.first + Math.floor((y - MAP_MARGIN.top) / drawn.rowHeight));
+    const column = row && row.index >= drawn.first && row.index <= store.step.index ? drawn.axis.at(x) : null;
+    const origin = view.bySlot ? row?.origins[column] : column;
+    return column === null || !(origin <= row.index) ? null : describeKey(store, origin, row);
+  }
+
+  function fillPicker({ select }, count, value) {
+    if (select.length !== count) select.replaceChildren(...Array.from({ length: count }, (_, i) => new Option(i)));
+    if (select.selectedIndex !== value) select.selectedIndex = value;
+  }
+
+  function draw(palette) {
+    const { run, step } = store;
+    fillPicker(layers, run.layers, store.layer);
+    fillPicker(heads, run.heads, store.head);
+    logScale.firstChild.disabled = view.logits;
+    setText(element.hint, "Each row is a token looking back, newest at the bottom. Striped cells were evicted.");
+    const { pen, width, height } = sheet.begin();
+    const { left, top, right, bottom } = MAP_MARGIN;
+    const area = { left, top, width: Math.floor(width - left - right), height: height - top - bottom };
+    const count = Math.min(view.zoomed ? 20 : run.mapRows, Math.max(step.index + 1, 20));
+    const first = Math.max(0, step.index + 1 - count);
+    const rows = Array.from({ length: count }, (_, i) => first + i <= step.index && store.rows.get(first + i));
+    const newest = rows[step.index - first];
+    drawn = null;
+    if (area.width < 50) return;
+    if (!newest) {
+      const words = `Step ${step.index} is older than the attention that is kept. Its sink mass and loss remain.`;
+      return write(pen, words, width / 2, height / 2, palette.muted, "center");
+    }
+
+    const held = rows.filter(Boolean);
+    const lead = run.massTokens;
+    const oldest = Math.min(...held.map((row) => row.origins.find((origin) => origin >= lead) ?? lead));
+    const last = view.bySlot ? Math.max(...held.map((row) => row.origins.length)) - 1 : step.index;
+    const axis = brokenAxis(left, area.width, lead, view.bySlot ? 0 : oldest, Math.max(last, 19));
+    const rowHeight = area.height / count;
+    const scale = colourScale(held, view, lead);
+    drawn = { axis, first, rowHeight };
+
+    if (!view.bySlot) drawEvicted(pen, palette, rows, axis, area, rowHeight);
+    const levels = rasterize(rows, axis, area, scale, view.bySlot);
+    drawLevels(pen, palette.attention, levels, area.width, left, top, area.width, area.height);
+    outline(pen, palette.line, left - 0.5, top - 0.5, area.width + 1, area.height + 1, 1);
+    if (axis.gap) box(pen, palette.card, axis.x(axis.resume) - axis.gap + 1, top - 2, axis.gap - 2, area.height + 4);
+
+    const every = niceStep(13 / rowHeight);
+    for (let index = Math.ceil(first / every) * every; index <= step.index; index += every) {
+      const y = top + (index - first + 0.5) * rowHeight;
+      write(pen, tickLabel(store, index, 10), left - 6, y, palette.ink, "right");
+      write(pen, index, 0, y, palette.muted);
+    }
+    drawKeyAxis(pen, palette, store, newest, axis, top + area.height, view.bySlot);
+    drawColourBar(pen, palette, scale, left + area.width + 12, top, area.height);
+    const column = store.pointed === null ? -1 : view.bySlot ? slotOf(newest, store.pointed) : store.pointed;
+    if (axis.has(column)) outline(pen, palette.ink, axis.x(column), top, axis.width(column), area.height, 1);
+  }
+  return { element, needs: ["rows", "step", "pointer"], draw };
+}
+
+/** `level(attention, normalizer)` is 0 to 255, and `label(share)` words a place on the bar. */
+function colourScale(rows, view, lead) {
+  let [low, high] = [Infinity, -Infinity];
+  for (const { attention, origins, normalizer } of rows) {
+    let [least, most] = [Infinity, 0];
+    for (let slot = 0; slot < attention.length; slot++) {
+      if ((view.withoutSinks && origins[slot] < lead) || !attention[slot]) continue;
+      if (attention[slot] < least) least = attention[slot];
+      if (attention[slot] > most) most = attention[slot];
+    }
+    if (!most) continue;
+    low = Math.min(low, Math.log(least) + normalizer);
+    high = Math.max(high, view.logits ? Math.log(most) + normalizer : most);
+  }
+  if (high === -Infinity) [low, high] = [0, 1];
+  const clamp = (share) => (share > 0 ? Math.round(255 * Math.min(share, 1)) : 0);
+  const worded = (value) => (value && value < 0.01 ? value.toExponential(0) : value.toFixed(2));
+  if (view.logits) {
+    const level = (share, normalizer) => clamp((Math.log(share) + normalizer - low) / (high - low));
+    return { level, label: (share) => (low + share * (high - low)).toFixed(1) };
+  }
+  if (!view.log) return { level: (share) => clamp(share / high), label: (share) => worded(share * high) };
+  return {
+    level: (share) => clamp(1 + Math.log10(share / high) / DECADES),
+    label: (share) => worded(high * 10 ** ((share - 1) * DECADES)),
+  };
+}
+
+/** One level per pixel column and query. Where keys share a pixel, the strongest shows. */
+function rasterize(rows, axis, area, scale, bySlot) {
+  const levels = new Int16Array(area.width * rows.length).fill(-1);
+  rows.forEach((row, line) => {
+    for (let slot = 0; row && slot < row.origins.length; slot++) {
+      const column = bySlot ? slot : row.origins[slot];
+      const x = axis.x(column) - area.left;
+      const start = Math.min(Math.round(x), area.width - 1);
+      const end = Math.min(Math.max(Math.round(x + axis.width(column)), start + 1), area.width);
+      const level = scale.level(row.attention[slot], row.normalizer);
+      for (let at = line * area.width + start; at < line * area.width + end; at++) {
+        if (level > levels[at]) levels[at] = level;
+      }
+    }
+  });
+  return levels;
+}
+
+function drawEvicted(pen, palette, rows, axis, area, rowHeight) {
+  pen.beginPath();
+  rows.forEach((row, line) => {
+    if (row) pen.rect(area.left, area.top + line * rowHeight, axis.x(row.index) - area.left, rowHeight);
+  });
+  pen.fillStyle = hatch(pen, palette);
+  pen.fill();
+}
+
+function drawKeyAxis(pen, palette, store, newest, axis, y, bySlot) {
+  newest.origins.forEach((origin, slot) => {
+    const column = bySlot ? slot : origin;
+    box(pen, palette[kindOf(store, origin, newest)], axis.x(column), y + 3, axis.width(column) + 0.5, 4);
+  });
+  const leading = Array.from({ length: axis.width(0) >= 10 ? axis.lead : 1 }, (_, i) => i);
+  for (const column of [...leading, ...axis.ticks(13)]) {
+    const origin = bySlot ? newest.origins[column] : column;
+    if (!(origin <= newest.index) || !store.tokens.has(origin)) continue;
+    const colour = origin < store.run.sinks ? palette.ink : palette.muted;
+    writeUp(pen, tickLabel(store, origin, 6), axis.x(column) + axis.width(column) / 2, y + 11, colour);
+  }
+  for (const column of [0, ...axis.ticks(60)]) {
+    write(pen, column, axis.x(column) + axis.width(column) / 2, y + 59, palette.ink, "center");
+  }
+  write(pen, bySlot ? "slot" : "stream index", MAP_MARGIN.left - 10, y + 59, palette.muted, "right");
+}
+
+function drawColourBar(pen, palette, scale, x, top, height) {
+  const gradient = pen.createLinearGradient(0, top + height, 0, top);
+  for (let i = 0; i <= 8; i++) gradient.addColorStop(i / 8, shade(palette.attention, i / 8));
+  box(pen, gradient, x, top, 10, height);
+  for (let i = 0; i <= 4; i++) write(pen, scale.label(i / 4), x + 14, top + height * (1 - i / 4), palette.muted);
+}

@@ -1,0 +1,75 @@
+// The exported page's entry point: a player that makes frames from the data in the file.
+
+import { button, el, setText, whole } from "./dom.js";
+import { createPage } from "./page.js";
+import { unpack } from "./wire.js";
+
+function readBlock(id) {
+  const { content, buffers } = JSON.parse(document.getElementById(id).textContent);
+  return unpack(content, buffers.map((text) => Uint8Array.from(atob(text), (char) => char.charCodeAt(0))));
+}
+
+const common = readBlock("common");
+const savedHeads = new Set([...document.querySelectorAll('[id^="head-"]')].map(({ id }) => id.slice(5)));
+const [firstStep, lastStep] = [common.steps[0].index, common.steps.at(-1).index];
+const player = { index: lastStep, speed: 20, timer: null, head: null, error: "" };
+const playButton = button("Play", () => commands.toggle());
+
+const commands = {
+  seek(index) {
+    player.index = Math.max(firstStep, Math.min(lastStep, index));
+    if (player.index === lastStep) setPlaying(false);
+    showStep();
+  },
+  step(by) {
+    setPlaying(false);
+    commands.seek(player.index + by);
+  },
+  toggle() {
+    if (!player.timer && player.index === lastStep) player.index = firstStep;
+    setPlaying(!player.timer);
+    showStep();
+  },
+  speed(speed) {
+    player.speed = speed;
+    setPlaying(Boolean(player.timer));
+    showStep();
+  },
+  head(layer, head) {
+    const saved = savedHeads.has(`${layer}-${head}`);
+    player.error = saved ? "" : `Layer ${layer}, head ${head} is not in this file. Dotted heads are.`;
+    if (saved) player.head = readBlock(`head-${layer}-${head}`);
+    showStep({ ...player.head, tokens: common.tokens });
+  },
+  dismiss() {
+    player.error = "";
+    showStep();
+  },
+};
+
+function setPlaying(playing) {
+  clearInterval(player.timer);
+  player.timer = playing ? setInterval(() => commands.seek(player.index + 1), 1000 / player.speed) : null;
+  setText(playButton, playing ? "Pause" : "Play");
+}
+
+function showStep(more = {}) {
+  const { index, speed, error, timer } = player;
+  const status = { tab: "Live", first: firstStep, length: lastStep + 1, speed, error, heads: savedHeads, stale: false };
+  const chart = !timer || index % speed === 0 ? { series: player.head.series } : {};
+  offlinePage.show({ status, step: common.steps[index - firstStep], ...chart, ...more });
+}
+
+const { run } = common;
+const leftOut =
+  `This file holds steps ${whole(firstStep)} to ${whole(lastStep)} of a run of ${whole(common.length)} tokens, and the ` +
+  `attention maps of ${savedHeads.size} of ${run.layers * run.heads} heads. Left out: any other steps and maps, ` +
+  "the comparison of what heads keep, and the model, so settings cannot be changed.";
+const offlinePage = createPage((name, ...values) => commands[name]?.(...values), []);
+playButton.classList.add("sx-primary");
+const transport = [button("Reset", () => commands.step(-Infinity)), button("Back", () => commands.step(-1)), button("Step", () => commands.step(1))];
+const heading = el(".line.header", el("span.title", "Sink Explorer"), el("span", `${run.model} · ${run.policy}`), el(".transport", ...transport, playButton));
+document.body.append(el(".root", heading, el("p.hint.left-out", leftOut), offlinePage.element));
+offlinePage.show({ run });
+offlinePage.usePlotly(globalThis.Plotly);
+commands.head(...common.head);

@@ -1,0 +1,53 @@
+// How the kept tokens differ between heads: a row for each key-value head of each layer.
+
+import { card, percent, setText } from "./dom.js";
+import { box, brokenAxis, hatch, niceStep, outline, surface, write } from "./paint.js";
+
+export function retentionPanel({ store, send, point }) {
+  const sheet = surface("Kept tokens by head", point, describe);
+  const element = card("retention", "What each head keeps", sheet.element);
+  const left = 46;
+  let [axis, rowHeight] = [null, 1];
+
+  function headAt(y) {
+    const { layers, groups, heads } = store.run;
+    const line = Math.floor(y / rowHeight);
+    return line < layers * groups ? { line, layer: Math.floor(line / groups), head: ((line % groups) * heads) / groups } : null;
+  }
+
+  function describe(x, y) {
+    const [found, column, { retention }] = [headAt(y), axis?.at(x) ?? null, store];
+    if (!found || column === null || !retention) return null;
+    const origin = column * retention.width;
+    const tokens = retention.width > 1 ? `${origin} to ${origin + retention.width - 1}` : origin;
+    const lines = [["stream index", tokens], ["kept", percent(retention.held[found.line * retention.columns + column] / 255)]];
+    return { title: `Layer ${found.layer}, head ${found.head}`, lines, origin };
+  }
+  sheet.canvas.onclick = ({ offsetY }) => {
+    const found = headAt(offsetY);
+    if (found) send("head", found.layer, found.head);
+  };
+
+  function draw(palette) {
+    const { retention, run } = store;
+    setText(element.hint, "One row per key-value head. Click a row to pick it.");
+    const { pen, width, height } = sheet.begin();
+    const [wide, high] = [width - left - 8, height - 20];
+    axis = brokenAxis(left, wide, 0, 0, retention.columns - 1);
+    rowHeight = high / (run.layers * run.groups);
+    box(pen, hatch(pen, palette), left, 0, wide, high);
+    retention.held.forEach((share, i) => {
+      if (!share) return;
+      pen.globalAlpha = share / 255;
+      box(pen, palette.window, axis.x(i % retention.columns), Math.floor(i / retention.columns) * rowHeight, axis.narrow + 0.4, rowHeight + 0.4);
+    });
+    pen.globalAlpha = 1;
+    const line = store.layer * run.groups + Math.floor((store.head * run.groups) / run.heads);
+    outline(pen, palette.ink, left - 2, line * rowHeight - 0.5, wide + 4, rowHeight + 1, 1);
+    for (let layer = 0; layer < run.layers; layer += niceStep(16 / (rowHeight * run.groups))) {
+      write(pen, layer ? layer : "layer 0", left - 6, Math.max(6, (layer + 0.5) * run.groups * rowHeight), palette.muted, "right");
+    }
+    for (const tick of axis.ticks(50)) write(pen, tick * retention.width, axis.x(tick), height - 8, palette.ink, "center");
+  }
+  return { element, needs: ["retention", "restart"], applies: () => store.retention, draw };
+}

@@ -1,0 +1,51 @@
+// What the browser knows of the run. Frames change it, and panels only draw it.
+
+const WHOLE_PARTS = ["status", "run", "step", "plan", "series", "selection", "retention", "study"];
+
+export function createStore() {
+  return { tokens: new Map(), norms: new Map(), rows: new Map(), layer: 0, head: 0, pointed: null };
+}
+
+export function applyFrame(store, frame) {
+  if (frame.restart) {
+    [store.layer, store.head] = frame.restart;
+    for (const known of [store.tokens, store.norms, store.rows]) known.clear();
+  }
+  for (const name of WHOLE_PARTS) if (name in frame) store[name] = frame[name];
+  const { tokens, norms, rows } = frame;
+  tokens?.drop?.forEach((index) => (store.tokens.delete(index), store.norms.delete(index)));
+  tokens?.index.forEach((index, i) => {
+    const [text, label, loss] = [tokens.text[i], tokens.label[i], tokens.loss[i]];
+    store.tokens.set(index, { text, label, loss, generated: tokens.generated[i] > 0 });
+  });
+  norms?.index.forEach((index, i) => store.norms.set(index, [norms.key[i], norms.value[i]]));
+  rows?.drop.forEach((index) => store.rows.delete(index));
+  rows?.add.forEach((row) => store.rows.set(row.index, row));
+}
+
+/** The current step's keys in the chosen head, unless its attention is no longer kept. */
+export const currentRow = (store) => store.rows.get(store.step.index);
+
+/** The cache to draw: while a slider's run is being computed, the one that it will have. */
+export const currentCache = (store) => store.plan ?? currentRow(store);
+
+export function kindOf(store, origin, cache) {
+  if (origin === cache.index) return "query";
+  return origin < (cache.sinks ?? store.run.sinks) ? "sink" : "window";
+}
+
+/** The slot that holds a stream index, or -1. */
+export function slotOf(cache, origin) {
+  let [low, high] = [0, cache.origins.length - 1];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if (cache.origins[middle] < origin) low = middle + 1;
+    else high = middle;
+  }
+  return cache.origins[low] === origin ? low : -1;
+}
+
+export function normsOf(store, row, slot) {
+  if (row.keyNorms) return [row.keyNorms[slot], row.valueNorms[slot]];
+  return store.norms.get(row.origins[slot]) ?? [NaN, NaN];
+}

@@ -1,0 +1,128 @@
+"""Remembers what one view in one browser has been sent, and makes frames of only what changed."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from explorer.app import parts, study_part
+from explorer.app.catalogue import STUDIES
+from explorer.app.parts import Part
+from explorer.app.session import Session
+from explorer.app.shown import Shown
+from explorer.core.policies import ScoringPolicy
+
+_IN_FLIGHT = 2  # frames that a view may owe an acknowledgement for; later changes are merged
+_SILENCE_SECONDS = 5  # after which one more is sent anyway, in case messages were lost
+_CHART_SECONDS = {True: 1.0, False: 0.15}  # by whether it is playing: charts are slow to draw
+_NONE = np.empty(0, int)
+
+
+class Viewer:
+    def __init__(self) -> None:
+        self.sent = self.painted = 0  # frames are numbered from 1
+        self._sent_at = 0.0
+        self.retry: float | None = None  # seconds until a part that was held back is due
+        self._keys: dict[str, Any] = {}
+        self._tokens = _NONE
+        self._rows: set[int] = set()
+        self._charted = 0.0
+
+    def frame(self, session: Session) -> Part | None:
+        """The next frame; None if there is no news, or the view has not caught up."""
+        self.retry = None
+        silent = time.monotonic() - self._sent_at > _SILENCE_SECONDS
+        if self.sent - self.painted >= _IN_FLIGHT and not silent:
+            return None
+        frame: Part = {}
+
+        def offer(name: str, key: Any, make: Callable[[], Any]) -> None:
+            if name not in self._keys or self._keys[name] != key:
+                self._keys[name], frame[name] = key, make()
+
+        with session.lock:
+            status = _status(session)
+            shown, index, setup = session.shown, session.playhead, session.setup
+            head = session.layer, session.head
+            result = session.results.get(session.tab)
+            plans = session.stale and not session.opening and setup.mode == "Read"
+        offer("status", status, lambda: status)
+        offer("study", result, lambda: result and study_part.study(*result))
+
+        planned = None
+        if shown and index >= 0 and plans:
+            shiftable = shown.policy_as_run == shown.policy.as_run(shiftable=True)
+            planned = setup.policy.as_run(shiftable)
+        offer("plan", planned and (planned, index), lambda: planned and parts.plan(planned, index))
+        if shown and index >= 0:
+            scattered = isinstance(shown.policy, ScoringPolicy)
+            reach = index if scattered else shown.policy.budget or index
+            reach = max(reach, (planned and planned.budget) or 0)
+            self._add_run(frame, offer, shown, index, head, reach, status["playing"])
+        else:
+            offer("run", None, lambda: None)
+        if not frame:
+            return None
+        self.sent, self._sent_at = self.sent + 1, time.monotonic()
+        return {**frame, "number": self.sent}
+
+    def _add_run(
+        self,
+        frame: Part,
+        offer: Callable[[str, Any, Callable[[], Any]], None],
+        shown: Shown,
+        index: int,
+        head: tuple[int, int],
+        reach: int,
+        playing: bool,
+    ) -> None:
+        trace, described = shown.trace, parts.run(shown)
+        offer("run", (shown, described), lambda: described)
+        offer("restart", (shown, head), lambda: head)
+        if "restart" in frame:
+            self._tokens, self._rows = _NONE, set()
+        covered = [(name, min(len(other), index + 1)) for name, other in shown.baselines.items()]
+        offer("step", (shown, index, covered), lambda: parts.step(shown, index))
+        chosen = trace.selection is not None
+        offer("selection", (shown, head, chosen), lambda: parts.selection(trace, *head))
+
+        needed = parts.tokens_needed(shown, index, *head, reach)
+        new, old = np.setdiff1d(needed, self._tokens), np.setdiff1d(self._tokens, needed)
+        if len(new) or len(old):
+            frame["tokens"] = {**parts.tokens(trace, new), "drop": old}
+            frame["norms"] = parts.norms(trace, new, *head)
+        self._tokens = needed
+
+        wanted = set(range(max(0, index - parts.MAP_ROWS + 1), index + 1))
+        if wanted != self._rows:
+            rows = (parts.row(trace, at, *head) for at in sorted(wanted - self._rows))
+            frame["rows"] = {"add": [row for row in rows if row], "drop": [*self._rows - wanted]}
+        self._rows = wanted
+
+        charts = (shown, index, head, covered)
+        wait = self._charted + _CHART_SECONDS[playing] - time.monotonic()
+        if self._keys.get("series") != charts and wait > 0 and "restart" not in frame:
+            self.retry = wait
+        elif self._keys.get("series") != charts:
+            self._charted = time.monotonic()
+            offer("series", charts, lambda: parts.series(shown, index, *head))
+            offer("retention", (shown, index), lambda: parts.retention(trace, index))
+
+
+def _status(session: Session) -> Part:
+    shown, activity, setup = session.shown, session.activity, session.setup
+    study = STUDIES.get(session.tab)
+    return {
+        "mode": setup.mode,
+        "tab": session.tab,
+        "question": study and study.question,
+        "studyShare": session.study_share if session.study else None,
+        "playing": session.playing,
+        "speed": session.speed,
+        "stale": session.stale,
+        "length": shown.length if shown else 0,
+        "activity": activity and vars(activity),
+        "error": session.error,
+        "note": setup.document.note if setup.mode == "Read" and not session.replaying else "",
+    }

@@ -1,0 +1,200 @@
+"""Does all of a session's model work on one thread, always the most urgent piece first."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from explorer.app.catalogue import StudyRequest
+from explorer.app.loop import Loop
+from explorer.app.session import Activity, Session
+from explorer.app.setup import Setup
+
+if TYPE_CHECKING:  # these import torch, which must not hold up the first paint
+    from explorer.app.run import Run
+    from explorer.core.model import Model
+
+Task = Callable[[], None]
+_AHEAD = 192  # steps computed beyond the playhead in Read mode
+_RUNS_REMEMBERED = 6
+
+
+class _SupersededError(Exception):
+    """The work in hand is no longer wanted."""
+
+
+class Worker:
+    def __init__(
+        self, session: Session, model: "Model | None", device: str, memory_mb: float
+    ) -> None:
+        self._session, self._device, self._memory_mb = session, device, memory_mb
+        self._given = model
+        self._trusted = session.setup.model
+        self._runs: list[Run] = []  # the most recently wanted comes last
+        self.loop = Loop("sink-explorer-worker", self._turn)
+
+    def forget(self) -> None:
+        """Free the runs that are not on show."""
+        with self._session.lock:
+            self._runs = [run for run in self._runs if run is self._session.shown]
+
+    def _turn(self) -> float | None:
+        return 0 if self._work(with_study=True) else None
+
+    def _work(self, with_study: bool) -> bool:
+        session = self._session
+        setup = session.setup
+        try:
+            with session.lock:
+                setup, task = session.setup, self._choose(with_study)
+            if task is None:
+                return False
+            task()
+        except _SupersededError:
+            pass
+        except Exception as error:
+            with session.lock:
+                if session.setup == setup:
+                    self._runs = [run for run in self._runs if run is session.shown]
+                    session.fail(_explain(error))
+        return True
+
+    def _choose(self, with_study: bool) -> Task | None:
+        session, setup = self._session, self._session.setup
+        if session.closed or session.halted or session.replaying:
+            return None
+        run = self._run_for(setup)
+        if run is None:
+            return partial(self._start, setup)
+        run.setup = setup
+
+        goal = run.opening if session.opening else session.goal
+        if not run.finished and (goal is None or len(run.trace) <= goal):
+            self._report_reading(run, goal)
+            return partial(self._advance, run, 2**31 if goal is None else goal)
+        if session.shown is not run or session.stale or session.opening or session.activity:
+            session.goal = max(0, min(goal or 0, len(run.trace) - 1))
+            session.opening = False
+            session.show(run, setup)
+        if session.study:
+            return partial(self._study, run.model, session.study) if with_study else None
+        return self._spare_task(run)
+
+    def _spare_task(self, run: "Run") -> Task | None:
+        """With the playhead served, keep ahead of it and bring the baselines along."""
+        goal, playing = self._session.goal, self._session.playing
+        if run.setup.mode == "Read":
+            lead = max(1, min(_AHEAD, run.steps_kept // 3))
+        else:
+            lead = 2 if playing else 0
+        short = not run.finished and len(run.trace) <= goal + (lead + 1) // 2
+        if short and playing:
+            return partial(self._advance, run, goal + lead)
+        reads = playing and run.setup.mode == "Read"
+        slack = 16 if playing and not reads else 0  # a chunk costs little more than one token
+        if baseline := run.lagging_baseline(goal + (lead // 4 if reads else 0), slack):
+            return partial(self._advance, baseline, goal + (lead if reads else 0))
+        return partial(self._advance, run, goal + lead) if short else None
+
+    def _run_for(self, setup: Setup) -> "Run | None":
+        run = next((run for run in self._runs if setup.continues(run.setup)), None)
+        if run and run is not self._runs[-1]:
+            self._runs.remove(run)
+            self._runs.append(run)
+        return run
+
+    def _start(self, setup: Setup) -> None:
+        def report(text: str, share: float | None) -> None:
+            if self._session.setup.model != setup.model or self._session.closed:
+                raise _SupersededError
+            self._session.set(activity=Activity(text, share))
+
+        known = [run.model for run in self._runs if run.setup.model == setup.model]
+        model = self._given if setup.model == self._trusted else None
+        model = model or next(iter(known), None)
+        if model is None:
+            report(f"Loading {setup.model}", None)
+            from explorer.app.models import open_model
+
+            model = open_model(setup.model, self._device, setup.model == self._trusted, report)
+        from explorer.app.run import Run
+
+        alike = (run.script for run in self._runs if run.setup.source == setup.source)
+        script = next(alike, None) if setup.mode == "Read" else None
+        if script is None:
+            report("Cutting the text into tokens", None)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # shown as notes
+            run = Run(model, setup, self._memory_mb, script)
+        with self._session.lock:
+            self._runs = [*self._worth_keeping(setup), run]
+
+    def _worth_keeping(self, setup: Setup) -> list["Run"]:
+        """The run on show, and the latest others on this model that fit in one memory budget."""
+        kept: list[Run] = []
+        room = self._memory_mb * 1e6
+        for run in reversed(self._runs):
+            if run is not self._session.shown:
+                room -= run.nbytes
+                if run.setup.model != setup.model or room < 0 or len(kept) >= _RUNS_REMEMBERED:
+                    continue
+            kept.insert(0, run)
+        return kept
+
+    def _advance(self, run: "Run", until: int) -> None:
+        session, setup = self._session, self._session.setup
+        wanted = run in self._runs
+
+        def checkpoint() -> None:
+            if session.closed or (session.setup is not setup and session.setup.key != setup.key):
+                raise _SupersededError
+
+        if wanted and not setup.continues(run.setup):
+            raise _SupersededError
+        try:
+            run.advance(until, checkpoint)
+        except _SupersededError:
+            raise
+        except Exception:
+            run.give_up()
+            if wanted:  # a baseline that fails just ends there
+                raise
+        session.set()
+
+    def _report_reading(self, run: "Run", goal: int | None) -> None:
+        session, done = self._session, len(run.trace)
+        if session.shown is run and not session.stale and goal is not None and goal - done < 8:
+            return
+        if goal is None:
+            session.set(activity=Activity("Working through the chat"))
+        else:
+            verb = "Reading" if session.opening or session.shown is run else "Recomputing"
+            session.set(activity=Activity(f"{verb} up to token {goal:,}", done / (goal + 1)))
+
+    def _study(self, model: "Model", request: StudyRequest) -> None:
+        session = self._session
+
+        def progress(share: float) -> None:
+            while self._work(with_study=False):  # sliders do not wait for a study
+                pass
+            if session.study is not request or session.closed:
+                raise _SupersededError
+            session.set(study_share=share)
+
+        try:
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                result = request.run(model, progress)
+        except (ValueError, MemoryError) as error:
+            session.complain(_explain(error))
+        else:
+            session.set(results={**session.results, request.tab: (request, result)})
+        finally:
+            with session.changing():
+                session.study = None if session.study is request else session.study
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, ValueError | MemoryError):
+        return str(error)
+    logging.getLogger("explorer").error("Unexpected failure", exc_info=error)
+    return f"Unexpected failure: {error!r}. The log has the details"

@@ -1,0 +1,36 @@
+"""`sink-explorer bench`: speed and memory on this machine. docs/performance.md gives the method."""
+
+import platform
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+from explorer import checks, reader
+from explorer.bench.measure import Row
+
+
+def report(groups: list[str], model: str, device: str, book: Path | None) -> None:
+    """Print a Markdown table, a row at a time."""
+    import torch
+
+    from explorer.bench import endurance, page, steps
+    from explorer.core.loading import pick_device
+
+    text = reader.read_text(book) if book else None
+    measures: dict[str, Callable[[], Iterator[Row]]] = {
+        "step": lambda: steps.plain(model, device),
+        "compiled": lambda: steps.compiled(model, device),
+        "book": lambda: endurance.book(device, text),
+        "endless": lambda: endurance.endless(device),
+        "page": lambda: page.dashboard(model, device),
+    }
+    chosen = [checks.one_of("a group", name, measures) for name in groups or measures]
+    target = pick_device(device)
+    machine = f"{platform.machine()} {target.type}, {torch.get_num_threads()} threads"
+    print(torch.cuda.get_device_name(target) if target.type == "cuda" else machine, end="; ")
+    print(f"{model}; torch {version('torch')}, transformers {version('transformers')}\n")
+    print("| Work | Measured | Target | Met |\n|---|---|---|---|")
+    for name in chosen:
+        for row in measures[name]():
+            met = "" if row.met is None else "yes" if row.met else "no"
+            print(f"| {row.work} | {row.measured} | {row.target} | {met} |", flush=True)

@@ -1,0 +1,70 @@
+"""Starts the dashboard and drives it in Chromium, for the benchmark and the browser tests."""
+
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+STORE = "document.querySelector('.sx-page')?.store"
+_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+DASHBOARD = [sys.executable, "-m", "explorer.cli", "--no-browser", "--port", "0"]
+
+
+@contextmanager
+def serving(command: list[str], **options: Any) -> Iterator[tuple[str, subprocess.Popen[str]]]:
+    """Run a command that prints an address with a token, and stop it as Ctrl-C would."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
+        try:
+            found = (re.search(r"http://127\S+token=\S+", line) for line in process.stdout or ())
+            address = next(filter(None, found), None)
+            if address is None:
+                raise ValueError(f"{command[0]} ended without printing an address")
+            yield address[0], process
+        finally:
+            process.send_signal(signal.SIGINT)
+            process.wait(60)
+
+
+@contextmanager
+def chromium() -> Iterator[Any]:
+    """The Chromium on the PATH, or else Playwright's own."""
+    try:
+        from playwright.sync_api import sync_playwright
+    except ImportError as error:
+        raise ValueError("this needs Chromium and Playwright: pip install playwright") from error
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=_QUIET)
+        try:
+            yield browser
+        finally:
+            browser.close()
+
+
+def until(page: Any, condition: str, seconds: float = 120) -> None:
+    """Wait for a JavaScript condition on `s`, the page's store."""
+    test = f"() => {{ const s = {STORE}; return s?.status && ({condition}); }}"
+    page.wait_for_function(test, timeout=1000 * seconds)
+
+
+def settled(page: Any, condition: str = "true") -> None:
+    until(page, f"s.run && !s.status.stale && !s.status.activity && ({condition})")
+
+
+def slider(page: Any, name: str) -> Any:
+    label = page.get_by_text(name, exact=True)
+    return page.locator(".widget-slider:visible").filter(has=label).last
+
+
+def set_slider(page: Any, name: str, value: int) -> None:
+    readout = slider(page, name).locator(".widget-readout")
+    readout.fill(str(value))
+    readout.press("Enter")
+
+
+def press(page: Any, name: str) -> None:
+    page.locator(".sx-root button:visible").filter(has_text=re.compile(rf"^\s*{name}\s*$")).click()

@@ -1,0 +1,29 @@
+"""Timing that a busy machine cannot bias: the contenders take turns, and medians are reported."""
+
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    work: str
+    measured: str
+    target: str = ""
+    met: bool | None = None
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def interleaved(rounds: int, *works: Callable[[], object]) -> list[float]:
+    """Median seconds of each work, after one round to warm up."""
+    times = [[seconds(work) for work in works] for _ in range(rounds + 1)]
+    return [median(column) for column in zip(*times[1:], strict=True)]
+
+
+def milliseconds(*times: float) -> str:
+    return " against ".join(f"{1000 * each:,.{1 if each < 0.1 else 0}f}" for each in times) + " ms"
