@@ -51,7 +51,7 @@ class Controls(Form):
         with session.lock:
             setup, imposed, replaying = session.setup, session.imposed, session.replaying
             tab, playing, studying = session.tab, session.playing, session.study is not None
-            can_study = not (replaying or session.halted)
+            can_study = not replaying and session.shown_setup is not None
         if imposed != self._imposed:
             self._imposed = imposed
             self.source.show(setup)

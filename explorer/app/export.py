@@ -97,9 +97,9 @@ def _head_block(shown: Shown, steps: range, text: np.ndarray, layer: int, head: 
 
 
 def _block(name: str, value: Any) -> str:
-    buffers: list[bytes] = []
-    content = wire.pack(value, buffers)
-    data = {"content": content, "buffers": [base64.b64encode(each).decode() for each in buffers]}
+    buffer = bytearray()
+    content = wire.pack(value, buffer)
+    data = {"content": content, "buffer": base64.b64encode(buffer).decode()}
     # With "<" escaped, no text of a user's can end the script element.
     text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     return f'<script type="application/json" id="{name}">{text}</script>\n'

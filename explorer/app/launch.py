@@ -3,6 +3,7 @@
 Voilà passes nothing to a kernel but the environment.
 """
 
+import atexit
 import json
 import os
 from dataclasses import asdict, dataclass
@@ -29,6 +30,9 @@ class Launch:
 
 
 def dashboard() -> Explorer:
+    if _VARIABLE in os.environ:
+        # This kernel has nothing to save, and taking its widgets down one by one prints errors.
+        atexit.register(os._exit, 0)
     launch = Launch(**json.loads(os.environ.get(_VARIABLE, "{}")))
     explorer = Explorer(
         launch.model, policy=Sink(launch.sinks, launch.window), device=launch.device

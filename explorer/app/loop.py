@@ -33,7 +33,8 @@ class Loop:
             try:
                 with self._changed:
                     self._woken = False
-                delay = self._turn()
+                if threading.main_thread().is_alive():  # or else Python is shutting down
+                    delay = self._turn()
             except BaseException:
                 self._woken = False
                 raise

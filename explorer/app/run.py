@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from explorer.app.setup import Setup
 from explorer.app.shown import Shown
@@ -65,6 +66,7 @@ class Run(Shown):
         self._ending: str | None = ""  # how the last reply ended; None while it goes on
         self._writer: Iterator[Step] | None = None
         self._greedy: Run | None = None
+        self.spoilt = False  # a prompt that votes was abandoned half way, and its votes with it
 
     @property
     def length(self) -> int:
@@ -127,16 +129,18 @@ class Run(Shown):
     def _read(self, until: int, checkpoint: Callable[[], None]) -> None:
         done, prompt = len(self.trace), self._prompt_length()
         end = prompt if done < prompt else min(self.length, done + _CHUNK, max(until, done) + 1)
-        # A prompt that votes is read in one piece, and cannot be taken up again half way.
-        self._stream._engine.checkpoint = None if done < prompt else checkpoint
+        chunks = self._stream._read(self.script.ids[done:end], self.script.texts[done:end])
+        self._stream._engine.checkpoint = checkpoint
         try:
-            deque(self._stream._read(self.script.ids[done:end], self.script.texts[done:end]), 0)
+            deque(chunks if done < prompt else islice(chunks, 1), maxlen=0)
         finally:
             self._stream._engine.checkpoint = None
+            self.spoilt = len(self.trace) < prompt
 
     def _write(self) -> None:
-        self._writer = self._writer or self._stream.generate(limits.ENDLESS, self.setup.decoder)
-        step = next(self._writer)
+        writer = self._writer or self._stream.generate(limits.ENDLESS, self.setup.decoder)
+        self._writer = None  # one that has raised is of no more use
+        step, self._writer = next(writer), writer
         self.script.texts.append(step.text)
         self.script.ids.append(step.token_id)
         if self.setup.mode == "Chat":
@@ -185,7 +189,7 @@ class Run(Shown):
         if (size := self.policy.size) and limits.fits_table(self.model._anatomy, size + 1):
             wanted["window"] = self._reading(Window(size), limits.ENDLESS)
         if isinstance(self.setup.decoder, Lookahead) and self.setup.mode == "Generate":
-            if self._greedy is None:
+            if self._greedy is None or self._greedy.spoilt:
                 self._greedy = Run(self.model, replace(self.setup, decoder=Greedy()), 1)
                 self._greedy._end = min(self._end, self._given + _GREEDY_BASELINE)
             wanted["greedy"] = self._greedy

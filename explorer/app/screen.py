@@ -46,8 +46,8 @@ class Screen(anywidget.AnyWidget):
         return min((viewer.retry for _, viewer in viewers if viewer.retry), default=None)
 
     def _post(self, view: str, **content: Any) -> None:
-        buffers: list[bytes] = []
-        self.send({"view": view, **wire.pack(content, buffers)}, buffers)
+        buffer = bytearray()
+        self.send({"view": view, **wire.pack(content, buffer)}, [buffer])
 
     def _receive(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
         session, view = self._session, message["view"]

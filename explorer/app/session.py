@@ -39,7 +39,7 @@ class Session:
         self.tab = "Live"
         self.activity: Activity | None = Activity(f"Loading {setup.model}")
         self.error = ""
-        self.halted = False  # nothing could be shown, so wait for another wish
+        self.halted = False  # after a failure that would only repeat, until the next command
         self.closed = False
         self.imposed = 0  # counts changes of `setup` that no control made
         self.study: StudyRequest | None = None
@@ -117,7 +117,7 @@ class Session:
 
     def seek(self, index: int) -> None:
         with self.changing():
-            self.goal = max(0, min(index, self._last_step()))
+            self.goal, self.halted = max(0, min(index, self._last_step())), False
 
     def step(self, by: int) -> None:
         with self.lock:
@@ -131,7 +131,7 @@ class Session:
 
     def play(self, playing: bool) -> None:
         with self.changing():
-            self.playing, self._next_tick = playing, time.monotonic()
+            self.playing, self.halted, self._next_tick = playing, False, time.monotonic()
             if self.shown and not self.stale and not self.opening:
                 again = playing and self.shown.finished and self.playhead == self._last_step()
                 self.goal = 0 if again else max(self.playhead, 0)
@@ -189,9 +189,8 @@ class Session:
         """What was asked for cannot be had, so go back to the run on show."""
         with self.lock:
             self.playing, self.activity, self.study = False, None, None
-            if self.shown_setup is None:
-                self.halted = True
-            else:
+            self.halted = self.shown_setup is None or not self.stale
+            if self.shown_setup is not None:
                 self.setup, self.opening = self.shown_setup, False
                 self.goal = max(self.playhead, 0)
             self.complain(message)

@@ -1,22 +1,23 @@
-"""How arrays travel to the browser: as binary buffers beside the JSON. See static/wire.js."""
+"""How arrays travel to the browser: in one binary buffer beside the JSON. See static/wire.js."""
 
 from typing import Any
 
 import numpy as np
 
 
-def pack(value: Any, buffers: list[bytes]) -> Any:
-    """Move the arrays inside `value` to `buffers`, and leave references in their place."""
+def pack(value: Any, buffer: bytearray) -> Any:
+    """Move the arrays inside `value` to `buffer`, and leave references in their place."""
     if isinstance(value, np.ndarray):
         kind = "f4" if value.dtype.kind == "f" else "u1" if value.itemsize == 1 else "i4"
-        buffers.append(value.astype(f"<{kind}").tobytes())
-        return {"$": kind, "at": len(buffers) - 1}
+        start = len(buffer)
+        buffer += value.astype(f"<{kind}").tobytes()
+        return {"$": kind, "from": start, "to": len(buffer)}
     if isinstance(value, bytes):
-        return pack(np.frombuffer(value, np.uint8), buffers)
+        return pack(np.frombuffer(value, np.uint8), buffer)
     if isinstance(value, dict):
-        return {key: pack(item, buffers) for key, item in value.items()}
+        return {key: pack(item, buffer) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [pack(item, buffers) for item in value]
+        return [pack(item, buffer) for item in value]
     if isinstance(value, float) and not np.isfinite(value):
         return None
     return value

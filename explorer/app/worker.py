@@ -1,6 +1,8 @@
 """Does all of a session's model work on one thread, always the most urgent piece first."""
 
 import logging
+import sys
+import time
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -98,6 +100,7 @@ class Worker:
         return partial(self._advance, run, goal + lead) if short else None
 
     def _run_for(self, setup: Setup) -> "Run | None":
+        self._runs = [run for run in self._runs if not run.spoilt]
         run = next((run for run in self._runs if setup.continues(run.setup)), None)
         if run and run is not self._runs[-1]:
             self._runs.remove(run)
@@ -115,6 +118,8 @@ class Worker:
         model = model or next(iter(known), None)
         if model is None:
             report(f"Loading {setup.model}", None)
+            if "torch" not in sys.modules:
+                time.sleep(0.25)  # importing it hogs the interpreter, so let the first frame out
             from explorer.app.models import open_model
 
             model = open_model(setup.model, self._device, setup.model == self._trusted, report)
@@ -156,9 +161,9 @@ class Worker:
         except _SupersededError:
             raise
         except Exception:
-            run.give_up()
-            if wanted:  # a baseline that fails just ends there
+            if wanted:
                 raise
+            run.give_up()  # a baseline that fails just ends there
         session.set()
 
     def _report_reading(self, run: "Run", goal: int | None) -> None:
@@ -182,8 +187,7 @@ class Worker:
             session.set(study_share=share)
 
         try:
-            with warnings.catch_warnings(action="ignore", category=UserWarning):
-                result = request.run(model, progress)
+            result = request.run(model, progress)
         except (ValueError, MemoryError) as error:
             session.complain(_explain(error))
         else:

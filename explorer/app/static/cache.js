@@ -3,7 +3,7 @@
 import { card, setText } from "./dom.js";
 import { box, brokenAxis, outline, surface, write, writeUp } from "./paint.js";
 import { describeKey, tickLabel } from "./pointer.js";
-import { currentCache, kindOf, normsOf, slotOf } from "./store.js";
+import { currentCache, normsOf, slotOf, stretches } from "./store.js";
 
 export function cachePanel({ store, point }) {
   const sheet = surface("Cache contents", point, describe);
@@ -26,7 +26,6 @@ export function cachePanel({ store, point }) {
     axis = brokenAxis(left, width - left - 48, lead, 0, Math.max(count - 1, 23), 24);
     const middle = (slot) => axis.x(slot) + axis.width(slot) / 2;
     const label = (text, y) => write(pen, text, left - 10, y, palette.muted, "right");
-    const colour = (slot) => palette[kindOf(store, cache.origins[slot], cache)];
     // Where columns are narrow only some are labelled: counted from the newest, which always is.
     const spaced = (room) => {
       const slots = [];
@@ -42,8 +41,8 @@ export function cachePanel({ store, point }) {
     for (const slot of spaced(12)) {
       writeUp(pen, tickLabel(store, cache.origins[slot], 8), middle(slot), 50, palette.ink, "left");
     }
-    for (let slot = 0; slot < count; slot++) {
-      box(pen, colour(slot), axis.x(slot), 55, axis.width(slot) + (axis.width(slot) > 4 ? -1 : 0.5), 6);
+    for (const [kind, from, to] of stretches(store, cache)) {
+      box(pen, palette[kind], axis.x(from), 55, Math.max(1, axis.x(to) + axis.width(to) - axis.x(from) - 1), 6);
     }
     const numbered = spaced(14 + 7 * String(cache.index).length);
     const numbers = [["slot", (slot) => slot], ["stream index", (s) => cache.origins[s]], ["position id", (s) => cache.positions[s]]];
@@ -55,16 +54,21 @@ export function cachePanel({ store, point }) {
     const bars = [["attention, log", (slot) => cache.attention[slot]], ["key norm", (s) => normsOf(store, cache, s)[0]], ["value norm", (s) => normsOf(store, cache, s)[1]]];
     const band = (height - 116) / bars.length;
     bars.forEach(([name, value], line) => {
-      const base = 116 + band * (line + 1) - 2;
+      const base = Math.round(116 + band * (line + 1) - 2);
       label(name, base - band / 2 + 4);
       box(pen, palette.line, left, base, width - left - 48, 1);
       if (!cache.attention) return;
       const values = Array.from(cache.origins, (_, slot) => value(slot) || 0);
       const most = values.reduce((a, b) => Math.max(a, b), 1e-9);
-      values.forEach((size, slot) => {
-        const tall = (band - 8) * (line ? size / most : Math.max(0, 1 + Math.log10(size / most) / 4));
-        box(pen, colour(slot), axis.x(slot), base - tall, Math.max(1, axis.width(slot) - 1), tall);
-      });
+      for (const [kind, from, to] of stretches(store, cache)) {
+        pen.fillStyle = palette[kind];
+        for (let slot = from; slot <= to; slot++) {
+          const share = values[slot] / most;
+          const tall = Math.round((band - 8) * (line ? share : Math.max(0, 1 + Math.log10(share) / 4)));
+          const x = Math.round(axis.x(slot));
+          pen.fillRect(x, base - tall, Math.max(1, Math.round(axis.x(slot + 1)) - x - (axis.width(slot) > 3)), tall);
+        }
+      }
       write(pen, most.toPrecision(most < 100 ? 2 : 4), width - 40, base - band + 12, palette.muted);
     });
     const pointed = store.pointed === null ? -1 : slotOf(cache, store.pointed);

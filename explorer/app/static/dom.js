@@ -40,7 +40,7 @@ export function card(name, title, ...body) {
 
 export const swatch = (kind, text) => el("span.key", el(`i.swatch.is-${kind}`), text);
 export const percent = (share) => `${(100 * share).toFixed(share > 0 && share < 0.0995 ? 1 : 0)}%`;
-export const whole = (number) => number.toLocaleString("en-US");
+export const whole = new Intl.NumberFormat("en-US").format;
 export const exact = (number) => (Number.isFinite(number) ? number.toPrecision(5) : "–");
 export const visible = (label) => label.replaceAll("\n", "↵").replaceAll("\t", "⇥").replace(/^ +$/, "␣");
 

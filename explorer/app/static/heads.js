@@ -1,7 +1,7 @@
 // Sink mass of every layer and head at the current step. A click picks the head.
 
 import { card, exact, setText } from "./dom.js";
-import { box, niceStep, outline, shade, surface, write } from "./paint.js";
+import { box, gradient, niceStep, outline, shade, surface, write } from "./paint.js";
 
 export function headsPanel({ store, send, point }) {
   const sheet = surface("Sink mass by layer and head", point, describe);
@@ -36,8 +36,9 @@ export function headsPanel({ store, send, point }) {
     const gap = Math.min(...cell) > 5 ? 1 : 0;
     step.sinkMass.forEach((mass, i) => {
       const [layer, head] = [Math.floor(i / run.heads), i % run.heads];
-      const [x, y] = [left + layer * cell[0], top + head * cell[1]];
-      box(pen, shade(palette.mass, mass), x, y, cell[0] - gap, cell[1] - gap);
+      const [x, y] = [Math.round(left + layer * cell[0]), Math.round(top + head * cell[1])];
+      const [right, bottom] = [Math.round(left + (layer + 1) * cell[0]), Math.round(top + (head + 1) * cell[1])];
+      box(pen, shade(palette.mass, mass), x, y, right - x - gap, bottom - y - gap);
       if (status.heads && available(layer, head)) box(pen, palette.ink, x + cell[0] / 2 - 2, y + cell[1] / 2 - 2, 3, 3);
     });
     outline(pen, palette.ink, left + store.layer * cell[0] - 1, top + store.head * cell[1] - 1, cell[0] + 1, cell[1] + 1, 2);
@@ -48,7 +49,7 @@ export function headsPanel({ store, send, point }) {
       write(pen, head ? head : "head 0", left - 6, top + (head + 0.5) * cell[1], palette.muted, "right");
     }
     write(pen, "layer", left - 6, height - 7, palette.muted, "right");
-    for (let y = 0; y < high; y++) box(pen, shade(palette.mass, 1 - y / high), left + wide + 8, top + y, 8, 1.5);
+    box(pen, gradient(pen, palette.mass, top, high), left + wide + 8, top, 8, high);
     write(pen, "100%", left + wide + 20, top + 5, palette.muted);
     write(pen, "0%", left + wide + 20, top + high - 5, palette.muted);
   }

@@ -32,7 +32,7 @@ function render({ model, el: host }) {
 
   function receive(message, buffers) {
     if (message.view !== view) return;
-    const { frame, plotly, file } = unpack(message, buffers);
+    const { frame, plotly, file } = unpack(message, buffers[0]);
     if (frame && frame.number !== 1 && frame.number !== received + 1) send("open"); // one was lost
     else if (frame) {
       received = frame.number;

@@ -1,9 +1,9 @@
 // The attention map of one head: a row for each query, a column for each key.
 
 import { card, checkbox, el, picker, setText } from "./dom.js";
-import { box, brokenAxis, drawLevels, hatch, niceStep, outline, shade, surface, write, writeUp } from "./paint.js";
+import { box, brokenAxis, drawLevels, gradient, niceStep, outline, surface, write, writeUp } from "./paint.js";
 import { describeKey, tickLabel } from "./pointer.js";
-import { kindOf, slotOf } from "./store.js";
+import { slotOf, stretches } from "./store.js";
 
 const MAP_MARGIN = { left: 104, right: 62, top: 10, bottom: 66 };
 const DECADES = 4;
@@ -89,66 +89,85 @@ export function mapPanel({ store, send, point, redraw }) {
   return { element, needs: ["rows", "step", "pointer"], draw };
 }
 
-/** `level(attention, normalizer)` is 0 to 255, and `label(share)` words a place on the bar. */
+/** A row's log probabilities, with their range over all keys and over those after the sinks. */
+function logsOf(row, lead) {
+  if (row.logs) return row.logs;
+  const values = row.attention.map(Math.log);
+  const [all, others] = [[Infinity, -Infinity], [Infinity, -Infinity]];
+  values.forEach((log, slot) => {
+    if (log === -Infinity) return;
+    widen(all, log);
+    if (row.origins[slot] >= lead) widen(others, log);
+  });
+  return (row.logs = { values, all, others });
+}
+
+function widen(range, value) {
+  if (value < range[0]) range[0] = value;
+  if (value > range[1]) range[1] = value;
+}
+
+/** A cell's place on the colour bar is `(value + offset) / span`; `label` words such a place. */
 function colourScale(rows, view, lead) {
   let [low, high] = [Infinity, -Infinity];
-  for (const { attention, origins, normalizer } of rows) {
-    let [least, most] = [Infinity, 0];
-    for (let slot = 0; slot < attention.length; slot++) {
-      if ((view.withoutSinks && origins[slot] < lead) || !attention[slot]) continue;
-      if (attention[slot] < least) least = attention[slot];
-      if (attention[slot] > most) most = attention[slot];
-    }
-    if (!most) continue;
-    low = Math.min(low, Math.log(least) + normalizer);
-    high = Math.max(high, view.logits ? Math.log(most) + normalizer : most);
+  for (const row of rows) {
+    const [least, most] = logsOf(row, lead)[view.withoutSinks ? "others" : "all"];
+    const shift = view.logits ? row.normalizer : 0;
+    [low, high] = [Math.min(low, least + shift), Math.max(high, most + shift)];
   }
-  if (high === -Infinity) [low, high] = [0, 1];
-  const clamp = (share) => (share > 0 ? Math.round(255 * Math.min(share, 1)) : 0);
+  if (high === -Infinity) high = 0;
+  if (!view.logits || !(low < high)) low = high - DECADES * Math.LN10;
   const worded = (value) => (value && value < 0.01 ? value.toExponential(0) : value.toFixed(2));
-  if (view.logits) {
-    const level = (share, normalizer) => clamp((Math.log(share) + normalizer - low) / (high - low));
-    return { level, label: (share) => (low + share * (high - low)).toFixed(1) };
+  if (!view.logits && !view.log) {
+    const span = Math.exp(high);
+    return { values: (row) => row.attention, offset: () => 0, span, label: (place) => worded(place * span) };
   }
-  if (!view.log) return { level: (share) => clamp(share / high), label: (share) => worded(share * high) };
+  const at = (place) => low + place * (high - low);
   return {
-    level: (share) => clamp(1 + Math.log10(share / high) / DECADES),
-    label: (share) => worded(high * 10 ** ((share - 1) * DECADES)),
+    values: (row) => row.logs.values,
+    offset: (row) => (view.logits ? row.normalizer : 0) - low,
+    span: high - low,
+    label: (place) => (view.logits ? at(place).toFixed(1) : worded(Math.exp(at(place)))),
   };
 }
 
 /** One level per pixel column and query. Where keys share a pixel, the strongest shows. */
 function rasterize(rows, axis, area, scale, bySlot) {
-  const levels = new Int16Array(area.width * rows.length).fill(-1);
+  const { width } = area;
+  const skipped = axis.resume - axis.lead;
+  const columns = Array.from({ length: axis.last + 1 - skipped }, (_, i) => (i < axis.lead ? i : i + skipped));
+  const starts = Int32Array.from(columns, (column) => Math.min(Math.round(axis.x(column) - area.left), width - 1));
+  const ends = Int32Array.from(columns, (column, i) => Math.max(Math.round(axis.x(column) + axis.width(column) - area.left), starts[i] + 1));
+  const levels = new Int16Array(width * rows.length).fill(-1);
   rows.forEach((row, line) => {
-    for (let slot = 0; row && slot < row.origins.length; slot++) {
-      const column = bySlot ? slot : row.origins[slot];
-      const x = axis.x(column) - area.left;
-      const start = Math.min(Math.round(x), area.width - 1);
-      const end = Math.min(Math.max(Math.round(x + axis.width(column)), start + 1), area.width);
-      const level = scale.level(row.attention[slot], row.normalizer);
-      for (let at = line * area.width + start; at < line * area.width + end; at++) {
-        if (level > levels[at]) levels[at] = level;
-      }
+    if (!row) return;
+    const [values, offset, gain, { origins }, { lead }] = [scale.values(row), scale.offset(row), 255 / scale.span, row, axis];
+    for (let slot = 0; slot < values.length; slot++) {
+      const i = bySlot ? slot : origins[slot] < lead ? origins[slot] : origins[slot] - skipped;
+      const level = Math.max(0, Math.min(255, (values[slot] + offset) * gain + 0.5)) | 0;
+      for (let at = line * width + starts[i]; at < line * width + ends[i]; at++) if (level > levels[at]) levels[at] = level;
     }
   });
   return levels;
 }
 
+/** Stripes under everything that lies before the diagonal; held keys are then painted over them. */
 function drawEvicted(pen, palette, rows, axis, area, rowHeight) {
+  const [first, last] = [rows.findIndex(Boolean), rows.findLastIndex(Boolean)];
+  const [top, bottom] = [area.top + first * rowHeight, area.top + (last + 1) * rowHeight];
   pen.beginPath();
-  rows.forEach((row, line) => {
-    if (row) pen.rect(area.left, area.top + line * rowHeight, axis.x(row.index) - area.left, rowHeight);
-  });
-  pen.fillStyle = hatch(pen, palette);
+  pen.moveTo(area.left, top);
+  pen.lineTo(axis.x(rows[first].index), top);
+  pen.lineTo(axis.x(rows[last].index), bottom);
+  pen.lineTo(area.left, bottom);
+  pen.fillStyle = palette.stripes;
   pen.fill();
 }
 
 function drawKeyAxis(pen, palette, store, newest, axis, y, bySlot) {
-  newest.origins.forEach((origin, slot) => {
-    const column = bySlot ? slot : origin;
-    box(pen, palette[kindOf(store, origin, newest)], axis.x(column), y + 3, axis.width(column) + 0.5, 4);
-  });
+  for (const [kind, from, to] of stretches(store, newest, bySlot ? null : newest.origins)) {
+    box(pen, palette[kind], axis.x(from), y + 3, Math.max(1, axis.x(to) + axis.width(to) - axis.x(from)), 4);
+  }
   const leading = Array.from({ length: axis.width(0) >= 10 ? axis.lead : 1 }, (_, i) => i);
   for (const column of [...leading, ...axis.ticks(13)]) {
     const origin = bySlot ? newest.origins[column] : column;
@@ -163,8 +182,6 @@ function drawKeyAxis(pen, palette, store, newest, axis, y, bySlot) {
 }
 
 function drawColourBar(pen, palette, scale, x, top, height) {
-  const gradient = pen.createLinearGradient(0, top + height, 0, top);
-  for (let i = 0; i <= 8; i++) gradient.addColorStop(i / 8, shade(palette.attention, i / 8));
-  box(pen, gradient, x, top, 10, height);
+  box(pen, gradient(pen, palette.attention, top, height), x, top, 10, height);
   for (let i = 0; i <= 4; i++) write(pen, scale.label(i / 4), x + 14, top + height * (1 - i / 4), palette.muted);
 }

@@ -5,8 +5,8 @@ import { createPage } from "./page.js";
 import { unpack } from "./wire.js";
 
 function readBlock(id) {
-  const { content, buffers } = JSON.parse(document.getElementById(id).textContent);
-  return unpack(content, buffers.map((text) => Uint8Array.from(atob(text), (char) => char.charCodeAt(0))));
+  const { content, buffer } = JSON.parse(document.getElementById(id).textContent);
+  return unpack(content, Uint8Array.from(atob(buffer), (char) => char.charCodeAt(0)));
 }
 
 const common = readBlock("common");

@@ -18,10 +18,11 @@ import { studyPanel } from "./study.js";
 import { textPanel } from "./text.js";
 import { timelinePanel } from "./timeline.js";
 
+// In drawing order. Canvases come first: writing on one after markup has changed forces a restyle.
 const PANELS = {
-  notices: noticesPanel, study: studyPanel, timeline: timelinePanel, figures: figuresPanel, text: textPanel,
-  lookahead: lookaheadPanel, map: mapPanel, heads: headsPanel, charts: chartsPanel, cache: cachePanel,
-  positions: positionsPanel, reasons: reasonsPanel, retention: retentionPanel,
+  map: mapPanel, heads: headsPanel, cache: cachePanel, positions: positionsPanel, reasons: reasonsPanel,
+  retention: retentionPanel, lookahead: lookaheadPanel, text: textPanel, figures: figuresPanel,
+  timeline: timelinePanel, notices: noticesPanel, study: studyPanel, charts: chartsPanel,
 };
 const KEYS = { ArrowRight: ["step", 1], ArrowLeft: ["step", -1], " ": ["toggle"] };
 

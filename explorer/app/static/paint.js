@@ -3,30 +3,40 @@
 import { el } from "./dom.js";
 
 const COLOUR_NAMES = ["ink", "muted", "line", "card", "sink", "window", "evicted", "query", "accent", "good"];
-export const FONT = "11px Inter, system-ui, sans-serif";
+const FONT = "11px Inter, system-ui, sans-serif";
 
 export function readPalette(element) {
   const style = getComputedStyle(element);
   const read = (name) => style.getPropertyValue(`--sx-${name}`).trim();
   const palette = Object.fromEntries(COLOUR_NAMES.map((name) => [name, read(name)]));
-  return { ...palette, attention: ramp(read("attention-ramp")), mass: ramp(read("mass-ramp")) };
+  const ramps = { attention: ramp(read("attention-ramp")), mass: ramp(read("mass-ramp")) };
+  return { ...palette, ...ramps, stripes: stripes(palette.evicted) };
 }
 
-/** 256 [r, g, b] colours through evenly spaced hex stops. */
+/** 256 colours through evenly spaced hex stops, as CSS and as pixels. */
 function ramp(text) {
   const stops = text.split(/\s+/).map((hex) => [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16)));
-  return Array.from({ length: 256 }, (_, level) => {
+  const colours = Array.from({ length: 256 }, (_, level) => {
     const place = (level / 255) * (stops.length - 1);
     const below = Math.min(Math.floor(place), stops.length - 2);
     return stops[below].map((from, i) => Math.round(from + (stops[below + 1][i] - from) * (place - below)));
   });
+  const pixels = new Uint32Array(Uint8Array.from(colours.flatMap((rgb) => [...rgb, 255])).buffer);
+  return { css: colours.map((rgb) => `rgb(${rgb})`), pixels };
 }
 
-export const shade = (colours, share) => `rgb(${colours[Math.round(255 * Math.max(0, Math.min(1, share)))]})`;
+export const shade = (colours, share) => colours.css[Math.round(255 * Math.max(0, Math.min(1, share)))];
+
+export function gradient(pen, colours, top, height) {
+  const fill = pen.createLinearGradient(0, top + height, 0, top);
+  for (let i = 0; i <= 8; i++) fill.addColorStop(i / 8, shade(colours, i / 8));
+  return fill;
+}
 
 /** A canvas that fills its box. `describe(x, y)` says what is under the pointer, for `point`. */
 export function surface(label, point, describe) {
   const canvas = el("canvas");
+  const pen = canvas.getContext("2d");
   canvas.setAttribute("role", "img");
   canvas.setAttribute("aria-label", label);
   const element = el(".surface", canvas);
@@ -44,18 +54,21 @@ export function surface(label, point, describe) {
 
   function begin() {
     const size = [width, height].map((length) => Math.max(1, Math.round(length * devicePixelRatio)));
-    if (canvas.width !== size[0] || canvas.height !== size[1]) [canvas.width, canvas.height] = size;
-    const pen = canvas.getContext("2d");
-    pen.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
+    if (canvas.width !== size[0] || canvas.height !== size[1]) {
+      [canvas.width, canvas.height] = size;
+      // Only here, because setting a font makes the browser work out the page's styles.
+      Object.assign(pen, { font: FONT, textBaseline: "middle", imageSmoothingEnabled: false });
+      pen.scale(devicePixelRatio, devicePixelRatio);
+    }
     pen.clearRect(0, 0, width, height);
-    Object.assign(pen, { font: FONT, textBaseline: "middle", imageSmoothingEnabled: false });
     return { pen, width, height };
   }
   return { element, canvas, begin };
 }
 
 export function write(pen, text, x, y, colour, align = "left") {
-  Object.assign(pen, { fillStyle: colour, textAlign: align });
+  pen.fillStyle = colour;
+  pen.textAlign = align;
   pen.fillText(text, x, y);
 }
 
@@ -79,23 +92,25 @@ export function outline(pen, colour, x, y, width, height, thickness = 1.5) {
 }
 
 /** Stripes, so that evicted cells cannot be taken for cells near zero. */
-export function hatch(pen, palette) {
+function stripes(colour) {
   const tile = new OffscreenCanvas(6, 6).getContext("2d");
-  tile.fillStyle = palette.evicted;
+  tile.fillStyle = colour;
   tile.globalAlpha = 0.55;
   for (let i = 0; i < 6; i++) tile.fillRect(i, 5 - i, 1, 1);
-  return pen.createPattern(tile.canvas, "repeat");
+  return tile.createPattern(tile.canvas, "repeat");
 }
+
+const scratch = new OffscreenCanvas(1, 1).getContext("2d");
 
 /** Draw `levels` (0 to 255, or -1 for nothing) as a stretched image. */
 export function drawLevels(pen, colours, levels, columns, x, y, width, height) {
   const image = new ImageData(columns, levels.length / columns);
   const pixels = new Uint32Array(image.data.buffer);
-  const packed = new Uint32Array(Uint8Array.from(colours.flatMap((rgb) => [...rgb, 255])).buffer);
-  for (let i = 0; i < levels.length; i++) if (levels[i] >= 0) pixels[i] = packed[levels[i]];
-  const sheet = new OffscreenCanvas(image.width, image.height);
-  sheet.getContext("2d").putImageData(image, 0, 0);
-  pen.drawImage(sheet, x, y, width, height);
+  for (let i = 0; i < levels.length; i++) if (levels[i] >= 0) pixels[i] = colours.pixels[levels[i]];
+  const { canvas } = scratch;
+  if (canvas.width !== columns || canvas.height !== image.height) [canvas.width, canvas.height] = [columns, image.height];
+  scratch.putImageData(image, 0, 0);
+  pen.drawImage(canvas, x, y, width, height);
 }
 
 /**

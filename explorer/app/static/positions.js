@@ -1,9 +1,9 @@
 // Stream index → position id: a line from where each cached token stood to where the model sees it.
 
 import { card, setText, whole } from "./dom.js";
-import { box, hatch, surface, write } from "./paint.js";
+import { box, surface, write } from "./paint.js";
 import { describeKey } from "./pointer.js";
-import { currentCache, kindOf, slotOf } from "./store.js";
+import { currentCache, kindOf, slotOf, stretches } from "./store.js";
 
 const POSITION_HINTS = {
   shifted: "The window slides up to the sinks, so ids never outgrow the cache.",
@@ -35,7 +35,7 @@ export function positionsPanel({ store, point }) {
     geometry = { x, top, bottom };
     const count = cache.origins.length;
     const unit = Math.max(1.5, x(1) - x(0));
-    box(pen, hatch(pen, palette), left, top - 8, x(cache.index) - left, 8);
+    box(pen, palette.stripes, left, top - 8, x(cache.index) - left, 8);
     box(pen, palette.line, left, bottom, right - left, 8);
 
     function link(slot, colour, thickness) {
@@ -46,11 +46,14 @@ export function positionsPanel({ store, point }) {
       pen.bezierCurveTo(from, (top + bottom) / 2, to, (top + bottom) / 2, to, bottom);
       pen.stroke();
     }
+    for (const [places, y] of [[cache.origins, top - 8], [cache.positions, bottom]]) {
+      for (const [kind, from, to] of stretches(store, cache, places).reverse()) {
+        box(pen, palette[kind], x(from) - unit / 2, y, x(to) - x(from) + unit, 8);
+      }
+    }
     const every = Math.ceil(count / 24);
     for (let slot = count - 1; slot >= 0; slot--) {
       const kind = kindOf(store, cache.origins[slot], cache);
-      box(pen, palette[kind], x(cache.origins[slot]) - unit / 2, top - 8, unit + 0.5, 8);
-      box(pen, palette[kind], x(cache.positions[slot]) - unit / 2, bottom, unit + 0.5, 8);
       if (kind !== "window" || (count - 1 - slot) % every === 0) link(slot, palette[kind], kind === "window" ? 0.8 : 1.5);
     }
     const pointed = store.pointed === null ? -1 : slotOf(cache, store.pointed);

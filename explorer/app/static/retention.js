@@ -1,7 +1,7 @@
 // How the kept tokens differ between heads: a row for each key-value head of each layer.
 
 import { card, percent, setText } from "./dom.js";
-import { box, brokenAxis, hatch, niceStep, outline, surface, write } from "./paint.js";
+import { box, brokenAxis, niceStep, outline, surface, write } from "./paint.js";
 
 export function retentionPanel({ store, send, point }) {
   const sheet = surface("Kept tokens by head", point, describe);
@@ -35,7 +35,7 @@ export function retentionPanel({ store, send, point }) {
     const [wide, high] = [width - left - 8, height - 20];
     axis = brokenAxis(left, wide, 0, 0, retention.columns - 1);
     rowHeight = high / (run.layers * run.groups);
-    box(pen, hatch(pen, palette), left, 0, wide, high);
+    box(pen, palette.stripes, left, 0, wide, high);
     retention.held.forEach((share, i) => {
       if (!share) return;
       pen.globalAlpha = share / 255;

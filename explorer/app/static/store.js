@@ -34,6 +34,17 @@ export function kindOf(store, origin, cache) {
   return origin < (cache.sinks ?? store.run.sinks) ? "sink" : "window";
 }
 
+/** Stretches of neighbouring `places` of one kind, as [kind, first, last], to draw in one stroke. */
+export function stretches(store, cache, places) {
+  const found = [];
+  cache.origins.forEach((origin, slot) => {
+    const [kind, place, open] = [kindOf(store, origin, cache), places ? places[slot] : slot, found.at(-1)];
+    if (open?.[0] === kind && place - open[2] <= 1) open[2] = place;
+    else found.push([kind, place, place]);
+  });
+  return found;
+}
+
 /** The slot that holds a stream index, or -1. */
 export function slotOf(cache, origin) {
   let [low, high] = [0, cache.origins.length - 1];

@@ -23,17 +23,24 @@ export function textPanel({ store, point }) {
   };
   reading.onpointerleave = () => point(null);
 
-  /** Make `parent` hold the tokens from `first` to `last`, touching only those that changed. */
-  function arrange(parent, first, last) {
-    for (const span of [...parent.children]) {
-      if (span.index >= first && span.index <= last && span.token === store.tokens.get(span.index)) continue;
-      span.remove();
-      if (spans.get(span.index) === span) spans.delete(span.index);
+  /** Make the panel hold the `lead` first tokens, and those from `first` to `last`. */
+  function arrange(lead, first, last) {
+    const wanted = (index) => index < lead || (index >= first && index <= last);
+    const outdated = (span) => span.token !== store.tokens.get(span.index) || span.index < lead !== (span.parentNode === opening);
+    const moved = first < (flow.firstChild?.firstChild.index ?? 0) || [...spans.values()].some((span) => wanted(span.index) && outdated(span));
+    for (const [index, span] of spans) {
+      if (wanted(index) && !moved) continue;
+      (span.parentNode !== opening && span.parentNode.childNodes.length === 1 ? span.parentNode : span).remove();
+      spans.delete(index);
     }
-    let next = parent.firstChild;
-    for (let index = first; index <= last; index++) {
-      if (next?.index === index) next = next.nextSibling;
-      else parent.insertBefore(makeSpan(index, parent === opening), next);
+    for (let index = opening.childNodes.length; index < lead; index++) opening.append(makeSpan(index, true));
+    // In paragraphs, so that a new token lays out only the last, and those out of sight cost nothing.
+    for (let index = (flow.lastChild?.lastChild.index ?? first - 1) + 1; index <= last; index++) {
+      const [block, { text }] = [flow.lastChild, store.tokens.get(index)];
+      const size = block?.childNodes.length;
+      const afterBreak = block?.lastChild.token.text.includes("\n") && !text.includes("\n");
+      if (!block || (size > 80 && afterBreak) || (size > 240 && text.startsWith(" "))) flow.append(el(".paragraph"));
+      flow.lastChild.append(makeSpan(index, false));
     }
   }
 
@@ -53,8 +60,7 @@ export function textPanel({ store, point }) {
     const lead = Math.min(cache?.sinks || run.massTokens, 16, step.index + 1);
     let first = step.index + 1;
     while (first > lead && store.tokens.has(first - 1) && step.index - first < MOST_SPANS) first--;
-    arrange(opening, 0, lead - 1);
-    arrange(flow, first, step.index);
+    arrange(lead, first, step.index);
     setText(gap, first > lead ? `the first ${lead} tokens; ${whole(first - lead)} more are not shown` : `the first ${lead} tokens`);
 
     // Sinks would drown out the rest, so shading is relative to the strongest other key.
@@ -66,7 +72,7 @@ export function textPanel({ store, point }) {
       const share = slot < 0 || !cache.attention ? 0 : Math.min(1, cache.attention[slot] / strongest);
       const marks = `${span.token.generated ? " sx-generated" : ""}${index === store.pointed ? " sx-pointed" : ""}`;
       const name = `sx-is-${kind} sx-level-${Math.round(5 * Math.sqrt(share))}${marks}`;
-      if (span.className !== name) span.className = name;
+      if (span.look !== name) span.className = span.look = name;
     }
     step.likeliest.forEach(([label, chance], i) => {
       setText(choices[i][0], visible(label));

@@ -2,15 +2,12 @@
 
 const ARRAY_TYPES = { f4: Float32Array, i4: Int32Array, u1: Uint8Array };
 
-export function unpack(value, buffers) {
+export function unpack(value, bytes) {
   if (value === null || typeof value !== "object") return value;
-  if (Array.isArray(value)) return value.map((item) => unpack(item, buffers));
+  if (Array.isArray(value)) return value.map((item) => unpack(item, bytes));
   if (value.$ === "runs") return expandRuns(value);
-  if (value.$) {
-    const { buffer, byteOffset, byteLength } = buffers[value.at];
-    return new ARRAY_TYPES[value.$](buffer.slice(byteOffset, byteOffset + byteLength));
-  }
-  return Object.fromEntries(Object.entries(value).map(([key, item]) => [key, unpack(item, buffers)]));
+  if (value.$) return new ARRAY_TYPES[value.$](bytes.buffer.slice(bytes.byteOffset + value.from, bytes.byteOffset + value.to));
+  return Object.fromEntries(Object.entries(value).map(([key, item]) => [key, unpack(item, bytes)]));
 }
 
 function expandRuns({ steps, counts }) {

@@ -1,0 +1,24 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: dashboard lab test lint
+
+dashboard: .venv/.ready
+	$(BIN)/sink-explorer $(ARGS)
+
+lab: .venv/.ready
+	$(BIN)/jupyter lab notebooks $(ARGS)
+
+test: .venv/.ready
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,28 @@
+# From the repository's root: conda env create -f environment.yml
+name: sink-explorer
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11,<3.14
+  - accelerate>=1.10
+  - anywidget>=0.11
+  - charset-normalizer>=3.4
+  - filetype>=1.2
+  - huggingface_hub>=1.5
+  - ipywidgets>=8.1
+  - jupyterlab>=4.4
+  - numpy>=2
+  - packaging>=24
+  - pandas>=2.2
+  - plotly>=7.1
+  - psutil>=6
+  - pytorch>=2.13
+  - rapidfuzz>=3
+  - rouge-score>=0.1.2
+  - tqdm>=4.66
+  - transformers>=5.17,<6
+  - voila>=0.5.11
+  - pip
+  - pip:
+      - .

@@ -1,0 +1,60 @@
+import subprocess
+from urllib.parse import urlsplit
+
+import psutil
+
+from explorer.bench import driver
+from explorer.bench.driver import set_slider, settled
+from tests.browser.screen import read
+
+
+def kernels(process):
+    return [
+        child
+        for child in psutil.Process(process.pid).children()
+        if "ipykernel_launcher" in child.cmdline()
+    ]
+
+
+def test_serving_two_visitors(browser, page, tiny_folder):
+    with driver.serving([*driver.DASHBOARD, "--model", str(tiny_folder)]) as (url, process):
+        address = urlsplit(url)
+        assert {each.laddr.ip for each in psutil.Process(process.pid).net_connections()} == {
+            "127.0.0.1"
+        }
+        for guess in ("", "?token=", "?token=wrong"):
+            assert (
+                "/login"
+                in page.request.get(f"http://{address.netloc}/{guess}", max_redirects=0).headers[
+                    "location"
+                ]
+            )
+        assert not kernels(process)
+
+        busy = subprocess.run(
+            [*driver.DASHBOARD, "--port", str(address.port)],
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
+        assert (busy.returncode, f"port {address.port} is in use" in busy.stderr) == (2, True)
+
+        page.goto(url)
+        [first] = kernels(process)
+        other = browser.new_page()
+        other.goto(url)
+        settled(page)
+        set_slider(page, "Sinks", 9)
+        settled(page, "s.run.sinks === 9")
+        settled(other)
+        assert read(other, "s.run.sinks") == 4
+        for path in ("voila/files/Sink Explorer.ipynb", f"voila/files/{tiny_folder}/config.json"):
+            assert page.request.get(f"http://{address.netloc}/{path}").status in (403, 404)
+
+        page.goto("about:blank")
+        assert not psutil.wait_procs([first], timeout=30)[1]
+        left = psutil.Process(process.pid).children(recursive=True)
+        assert len(kernels(process)) == 1
+    assert process.returncode == 0
+    assert not psutil.wait_procs(left, timeout=10)[1]
+    other.close()
