@@ -7,7 +7,7 @@ dependencies:
   - python>=3.11,<3.14
   - accelerate>=1.10
   - anywidget>=0.11
-  - charset-normalizer>=3.4
+  - chardet>=7.4
   - filetype>=1.2
   - huggingface_hub>=1.5
   - ipywidgets>=8.1

@@ -110,7 +110,6 @@ def check_length(text: str) -> None:
 
 def _encoding(data: bytes, name: str) -> tuple[str, bool]:
     """The encoding, and whether it is a guess."""
-    import charset_normalizer
     import filetype
 
     for mark, encoding in _MARKS:
@@ -127,17 +126,26 @@ def _encoding(data: bytes, name: str) -> tuple[str, bool]:
         raise _not_text(name, _KINDS.get(kind.extension, f"a binary file ({kind.mime})"))
     if plain:
         return "utf-8", False
-    matches = charset_normalizer.from_bytes(data)
-    best = matches.best()
-    if best is None:
-        raise _not_text(name, "a binary file, or in an encoding that cannot be told")
-    # A few accents fit many code pages equally well. Prefer those that most such files are in.
-    for likely in ("cp1252", "gb18030"):
-        for match in matches:
-            fits = match.chaos <= best.chaos + 0.02 and match.coherence >= best.coherence - 0.1
-            if likely in match.could_be_from_charset and fits:
-                return likely.replace("cp", "windows-"), True
-    return best.encoding, True
+    return _guess(data, name), True
+
+
+def _guess(data: bytes, name: str) -> str:
+    import chardet
+
+    # Only the start of its input is looked at, so begin near the first byte that is not ASCII.
+    foreign = None if b"\0" in data else re.search(rb"[\x80-\xff]", data)
+    start = max(0, foreign.start() - 1000) if foreign else 0
+    guesses = chardet.detect_all(
+        data[start:], ignore_threshold=True, encoding_era=chardet.EncodingEra.MODERN_WEB
+    )
+    best = guesses[0]
+    if best["encoding"] is None:
+        raise _not_text(name, "a binary file")
+    for guess in guesses:
+        # An accent or two fit many code pages about as well. Most such files are in this one.
+        if guess["encoding"] == "Windows-1252" and guess["confidence"] >= 0.8 * best["confidence"]:
+            return "windows-1252"
+    return best["encoding"].lower()
 
 
 def _announce(decoded: Decoded) -> str:

@@ -73,7 +73,11 @@ def test_the_first_format_still_opens_with_no_torch():
     assert_allclose(trace.nll, fresh.nll, atol=0.05)
     assert_allclose(trace[8].attention, fresh[8].attention, atol=0.02)
     assert_allclose(trace.selection.pooled, fresh.selection.pooled, atol=0.02)
-    code = "import sys, explorer as ex; ex.Explorer(trace=ex.open_trace(sys.argv[1])); assert 'torch' not in sys.modules"
+    code = """
+import sys, explorer as ex
+ex.Explorer(trace=ex.open_trace(sys.argv[1]))
+assert "torch" not in sys.modules
+"""
     assert subprocess.run([sys.executable, "-c", code, FIXTURE]).returncode == 0
 
 

@@ -1,4 +1,4 @@
-"""The browser's code. The files in static/ are ES modules, joined here so that no build is needed."""
+"""The browser's code. The ES modules in static/ are joined here, so that no build is needed."""
 
 import re
 from importlib.resources import files

@@ -32,7 +32,7 @@ def download(session: Session, kind: str) -> tuple[str, bytes]:
         if room < 0:
             break
         details[at] = contents.details[at]
-    cut = {"figures": contents.figures[: index + 1], "texts": contents.texts[: index + 1]}
+    figures, texts = contents.figures[: index + 1], contents.texts[: index + 1]
     file = io.BytesIO()
-    archive.write(replace(contents, **cut, details=details), file)
+    archive.write(replace(contents, figures=figures, texts=texts, details=details), file)
     return "run.sinktrace", file.getvalue()

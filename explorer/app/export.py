@@ -90,7 +90,7 @@ def _head_block(shown: Shown, steps: range, text: np.ndarray, layer: int, head: 
         "restart": [layer, head],
         "rows": {"add": [row for row in rows if row], "drop": []},
         "norms": parts.norms(trace, text, layer, head),
-        "series": parts.series(shown, steps[-1], layer, head),
+        "series": parts.series(shown, steps, layer, head),
         "selection": parts.selection(trace, layer, head),
     }
     return _block(f"head-{layer}-{head}", frame)

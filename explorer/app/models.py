@@ -30,25 +30,25 @@ def open_model(name: str, device: str, trusted: bool, report: Report) -> Model:
         )
     if (model := _IN_USE.get((name, device))) is not None:
         return model  # a notebook's cell was run again
-    loading.find(name, {})
+    offline = loading.find(name, {})[1].get("local_files_only", False)
     if not Path(name).is_dir():
-        _download(name, report)
+        _download(name, offline, report)
     elif not any(Path(name).glob("*.safetensors")):
         raise _pickled(name)
     report(f"Loading and checking {name}", None)
     # Naming the attention overrides a config that would fetch a kernel's code from the Hub.
-    model = loading.load(name, device, use_safetensors=True, attn_implementation="eager")
+    options = {"use_safetensors": True, "attn_implementation": "eager", "local_files_only": offline}
+    model = loading.load(name, device, **options)
     if model.tokenizer is None:
         raise ValueError(f"{name} has no tokenizer, so it cannot read a text")
     _IN_USE[name, device] = model
     return model
 
 
-def _download(name: str, report: Report) -> None:
+def _download(name: str, offline: bool, report: Report) -> None:
     class Bar(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            kept = {key: options[key] for key in ("total", "initial") if key in options}
-            super().__init__(*args, **kept, file=io.StringIO())
+        def __init__(self, total: int | None = None, initial: int = 0, **_: Any) -> None:
+            super().__init__(total=total, initial=initial, file=io.StringIO())
 
         def update(self, n: float | None = 1) -> None:
             super().update(n)
@@ -57,7 +57,7 @@ def _download(name: str, report: Report) -> None:
 
     def fetch(file: str) -> str | None:
         try:
-            return hf_hub_download(name, file, tqdm_class=Bar)
+            return hf_hub_download(name, file, local_files_only=offline, tqdm_class=Bar)
         except errors.EntryNotFoundError:
             return None
 

@@ -1,5 +1,6 @@
 """Pure functions from a run to the parts of a frame. The live page and the export both use them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -151,9 +152,13 @@ def norms(trace: Trace, indices: np.ndarray, layer: int, head: int) -> Part:
     }
 
 
-def series(shown: Shown, index: int, layer: int, head: int) -> Part:
-    """Curves up to a step. Each point of a loss curve is the mean of the `span` tokens up to it."""
-    x = np.unique(np.linspace(0, index, _POINTS).round().astype(int))
+def series(shown: Shown, steps: Sequence[int], layer: int, head: int) -> Part:
+    """Curves up to the last of `steps`, with a point at each of them and others spread evenly.
+
+    A point of a loss curve is the mean of the `span` tokens up to it.
+    """
+    index = steps[-1]
+    x = np.union1d(np.linspace(0, index, _POINTS).round().astype(int), steps)
     span = max(_SMOOTHING, index // _POINTS)
 
     def smoothed(trace: Trace) -> np.ndarray:

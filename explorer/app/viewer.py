@@ -106,7 +106,7 @@ class Viewer:
             self.retry = wait
         elif self._keys.get("series") != charts:
             self._charted = time.monotonic()
-            offer("series", charts, lambda: parts.series(shown, index, *head))
+            offer("series", charts, lambda: parts.series(shown, [index], *head))
             offer("retention", (shown, index), lambda: parts.retention(trace, index))
 
 

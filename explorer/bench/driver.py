@@ -45,7 +45,7 @@ def chromium() -> Iterator[Any]:
             browser.close()
 
 
-def until(page: Any, condition: str, seconds: float = 120) -> None:
+def until(page: Any, condition: str, seconds: float = 90) -> None:
     """Wait for a JavaScript condition on `s`, the page's store."""
     test = f"() => {{ const s = {STORE}; return s?.status && ({condition}); }}"
     page.wait_for_function(test, timeout=1000 * seconds)

@@ -56,7 +56,7 @@ def endless(device: str) -> Iterator[Row]:
     yield _flat("100,000 generated", stream, lambda: deque(stream.generate(10_000), 0))
 
     stream = Stream(model, Sink(4, 60), memory_mb=8)
-    yield _flat("4 million read", stream, lambda: [stream.feed(passage) for _ in range(400)])
+    yield _flat("4 million read", stream, lambda: deque(map(stream.feed, [passage] * 400)))
     losses = stream.nll
     drift = float(np.abs(losses[-_PASSAGE:] - losses[_PASSAGE - 1 : 2 * _PASSAGE - 1]).max())
     work = "A passage's losses in its 4,000th repeat, against its second"

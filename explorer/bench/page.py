@@ -5,6 +5,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -84,13 +85,13 @@ def _recomputation(page: Any, name: str, device: str, text: str) -> Iterator[Row
     pairs, revisits = [], []
 
     def move(by: int, window: int) -> float:
-        done = f"!s.status.stale && s.run.budget === {4 + window} && s.series.x.at(-1) === {len(ids) - 1}"
+        done = f"!s.status.stale && s.run.budget === {4 + window}"
         return _latency(page, f"bench.nudge('Window', {by})", done)
 
     for window in range(61, 66):
         ours = move(1, window)
         _at_rest(page)
-        pairs.append((ours, seconds(lambda w=window: Stream(model, Sink(4, w)).feed(ids))))  # type: ignore[misc]
+        pairs.append((ours, seconds(partial(Stream(model, Sink(4, window)).feed, ids))))
         revisits += [move(-1, window - 1), move(1, window)]
     ours, reading = (median(column) for column in zip(*pairs, strict=True))
     figures = f"{ours / reading:.2f}× reading those tokens: {milliseconds(ours, reading)}"

@@ -43,7 +43,7 @@ class AutoModelForCausalLM:
 
         # A second face on the same submodules. The stock one stays, for the core to wrap.
         model = copy.copy(stock)
-        model.__class__ = _streaming_class(type(stock))
+        model.__class__ = _streaming_class(stock.__class__)
         vars(model).pop("forward", None)  # Accelerate's, which is bound to the stock face
         model._sink = _Backend(stock, policy)
         Engine(model._sink.model(), policy)  # so that a refusal or a warning comes now

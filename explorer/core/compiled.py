@@ -83,10 +83,11 @@ class CompiledStep:
     ) -> None:
         try:
             network = Network(self._hf_model)
-            options = {"triton.cudagraphs": self._device.type == "cuda"}
-            through = torch.compile(
-                _through, fullgraph=True, dynamic=False, options=options, isolate_recompiles=True
-            )
+            settings: dict[str, Any] = {
+                "options": {"triton.cudagraphs": self._device.type == "cuda"},
+                "isolate_recompiles": True,  # each model has its own allowance
+            }
+            through = torch.compile(_through, fullgraph=True, dynamic=False, **settings)
             for layer in (*_layers(network), network.twin.get_output_embeddings()):
                 speed_up(layer, SummedLinear)
                 layer.forward = partial(through, layer)

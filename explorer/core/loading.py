@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import errors as hub
-from huggingface_hub import hf_hub_download
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from explorer import checks
@@ -90,6 +90,8 @@ def find(name: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     check_version()
     source = {key: options[key] for key in _SOURCE_OPTIONS if key in options}
     if not Path(name).is_dir():
+        if source.get("local_files_only") or not _hub_answers(name):
+            source["local_files_only"] = True  # or each file would be tried for half a minute
         _reach(name, source)
     elif not Path(name, source.get("subfolder", ""), "config.json").is_file():
         raise ValueError(f"the folder {name} holds no model: it has no config.json")
@@ -105,6 +107,16 @@ def find(name: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         ) from error
     check_kind(name, config)
     return config, source
+
+
+def _hub_answers(name: str) -> bool:
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "config.json"))
+    except (hub.HfHubHTTPError, hub.HFValidationError):
+        pass  # `_reach` will say what is wrong
+    except Exception:  # the HTTP client and its errors differ between versions
+        return False
+    return True
 
 
 def _reach(name: str, source: dict[str, Any]) -> None:

@@ -260,6 +260,8 @@ def test_a_random_walk_over_all_controls(seed, monkeypatch):
     view = views[-1]
     view.controls.study.cancel.click()
     view.session.play(False)
+    if view.rest().session.shown is None:  # its only model failed to load
+        view.controls.source.model.value = tiny.speaker().name
     if view.rest().session.setup.mode == "Chat":
         view.controls.source.mode.value = "Read"
     view.assert_equals_fresh_run(

@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from explorer.bench.driver import STORE, until
 
+CURVES = "document.querySelector('.sx-charts .sx-plot').data"
 PANELS = ["figures", "text", "map", "heads", "charts", "cache", "positions"]
 
 
@@ -45,12 +46,13 @@ def tooltip(page):
 
 
 def assert_shows(page, trace):
-    """The playhead's step as drawn: the map's rows and pixels, the figures, the tooltip, the chart."""
+    """The playhead's step as drawn: the map's rows, the figures, the tooltip and the chart."""
     index, layer, head = read(page, "[s.step.index, s.layer, s.head]")
     step = trace[index]
     for row in read(
         page,
-        "[...s.rows.values()].map((r) => [r.index, [...r.origins], [...r.positions], [...r.attention]])",
+        "[...s.rows.values()]"
+        ".map((r) => [r.index, [...r.origins], [...r.positions], [...r.attention]])",
     ):
         assert row[1] == trace[row[0]].origins[layer, head].tolist()
         assert row[2] == trace[row[0]].positions[layer, head].tolist()
@@ -76,10 +78,10 @@ def assert_shows(page, trace):
     page.mouse.move(0, 0)
     until(page, "s.pointed === null")
 
-    until(page, f"document.querySelector('.sx-charts .sx-plot').data?.[0].x.at(-1) === {index}")
+    until(page, f"{CURVES}?.[0].x.at(-1) === {index}")
     loss = read(
         page,
-        "document.querySelector('.sx-charts .sx-plot').data.find((c) => c.name === 'this run').y.at(-1)",
+        f"{CURVES}.find((c) => c.name === 'this run').y.at(-1)",
     )
     assert loss == pytest.approx(trace.nll[index - 16 : index].mean(), abs=1e-3)
 
@@ -92,13 +94,12 @@ def assert_map_pixels(page, step):
     assert_all_change(page, before, ["map"])
     attention = step.attention[layer, head]
     script = """() => {
-        const canvas = document.querySelector(".sx-map canvas");
-        return [...canvas.getContext("2d").getImageData(104, canvas.height - 67, canvas.width - 166, 1).data];
+        const pen = document.querySelector(".sx-map canvas").getContext("2d");
+        return [...pen.getImageData(104, pen.canvas.height - 68, pen.canvas.width - 166, 1).data];
     }"""
     green = np.array(page.evaluate(script))[1::4]
-    sinks = 4 * max(12, len(green) / len(attention))
-    centres = sinks + (np.arange(len(attention) - 4) + 0.5) * (len(green) - sinks) / (
-        len(attention) - 4
-    )
-    assert np.corrcoef(green[centres.astype(int)], np.log(attention[4:].clip(1e-4)))[0, 1] < -0.95
+    sinks = read(page, "s.run.sinks")
+    start, window = sinks * max(12, len(green) / len(attention)), attention[sinks:]
+    centres = start + (np.arange(len(window)) + 0.5) * (len(green) - start) / len(window)
+    assert np.corrcoef(green[centres.astype(int)], np.log(window.clip(1e-4)))[0, 1] < -0.95
     page.get_by_label("Keys by").select_option(label="stream index")

@@ -91,7 +91,8 @@ def test_in_voila(voila, page):
     assert box["y"] + box["height"] - top <= 900
     page.set_viewport_size({"width": 1280, "height": 800})
     page.wait_for_function(
-        "[...document.querySelectorAll('.sx-root, .sx-card, #rendered_cells')].every((e) => e.scrollWidth <= e.clientWidth)"
+        "[...document.querySelectorAll('.sx-root, .sx-card, #rendered_cells')]"
+        ".every((e) => e.scrollWidth <= e.clientWidth)"
     )
     before = looks(page, ["map"])
     page.get_by_label("Show", exact=True).select_option(label="logits")
@@ -110,7 +111,7 @@ def test_the_scoring_policies_and_lookahead(voila, page):
     trace = fresh(page, ex.SnapKV(48, 16, 7), prompt=160)
     screen.assert_shows(page, trace)
     kept = set(trace[-1].origins[20, 0].tolist())
-    evicted = page.locator(".sx-text .sx-is-evicted").evaluate_all(
+    evicted = page.locator(".sx-reading .sx-is-evicted").evaluate_all(
         "(all) => all.map((e) => +e.dataset.index)"
     )
     assert set(evicted) == set(range(200)) - kept
@@ -119,9 +120,7 @@ def test_the_scoring_policies_and_lookahead(voila, page):
     assert float(shown["pooled vote"]) == pytest.approx(
         trace.selection.pooled[20, 0, int(shown["stream index"])], rel=1e-2
     )
-    megabytes = read(
-        page, "document.querySelector('.sx-charts .sx-plot').data.find((c) => c.name === 'cache').y"
-    )
+    megabytes = read(page, f"{screen.CURVES}.find((c) => c.name === 'cache').y")
     assert megabytes[160] < megabytes[199] == pytest.approx(trace[-1].cache_bytes / 1e6)
     expect(page.locator(".sx-text .sx-hint")).to_contain_text("the cache grows again")
 

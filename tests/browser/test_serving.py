@@ -40,7 +40,7 @@ def test_serving_two_visitors(browser, page, tiny_folder):
         assert (busy.returncode, f"port {address.port} is in use" in busy.stderr) == (2, True)
 
         page.goto(url)
-        [first] = kernels(process)
+        first = kernels(process)
         other = browser.new_page()
         other.goto(url)
         settled(page)
@@ -51,10 +51,10 @@ def test_serving_two_visitors(browser, page, tiny_folder):
         for path in ("voila/files/Sink Explorer.ipynb", f"voila/files/{tiny_folder}/config.json"):
             assert page.request.get(f"http://{address.netloc}/{path}").status in (403, 404)
 
-        page.goto("about:blank")
-        assert not psutil.wait_procs([first], timeout=30)[1]
+        [second] = set(kernels(process)) - set(first)
+        other.close(run_before_unload=True)
+        assert not psutil.wait_procs([second], timeout=30)[1]
         left = psutil.Process(process.pid).children(recursive=True)
-        assert len(kernels(process)) == 1
+        assert kernels(process) == first
     assert process.returncode == 0
     assert not psutil.wait_procs(left, timeout=10)[1]
-    other.close()

@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -45,7 +46,7 @@ def hub(folders, tmp_path, monkeypatch):
             else:
                 status, headers, self.body = (
                     200,
-                    {"ETag": f'"{name}{file.name}"'},
+                    {"ETag": sha1(file.read_bytes()).hexdigest()},
                     file.read_bytes(),
                 )
             self.send_response(status)

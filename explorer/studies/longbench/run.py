@@ -34,7 +34,11 @@ def run(
     """Write `out`/TASK.jsonl, and return each task's score."""
     if model.tokenizer is None:
         raise ValueError(f"{model.name} has no tokenizer")
-    settings = {"model": model.name, "dtype": model.dtype, "policy": policy.describe()}
+    settings: dict[str, Any] = {
+        "model": model.name,
+        "dtype": model.dtype,
+        "policy": policy.describe(),
+    }
     settings |= {"max_length": max_length}
     done = {}
     for name, rows in tasks.items():
