@@ -41,7 +41,7 @@ def test_serving_two_visitors(browser, page, tiny_folder):
 
         page.goto(url)
         first = kernels(process)
-        other = browser.new_page()
+        other = browser.new_context().new_page()
         other.goto(url)
         settled(page)
         set_slider(page, "Sinks", 9)
@@ -58,3 +58,4 @@ def test_serving_two_visitors(browser, page, tiny_folder):
         assert kernels(process) == first
     assert process.returncode == 0
     assert not psutil.wait_procs(left, timeout=10)[1]
+    other.context.close()
