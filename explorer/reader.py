@@ -86,7 +86,7 @@ def decode(data: bytes, name: str, limit: int = TEXT_LIMIT) -> Decoded:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         raise ValueError(f"{name} is cut off or damaged at byte {error.start}") from error
-    if len(_CONTROLS.findall(text[:10_000])) > len(text[:10_000]) / 100:
+    if len(_CONTROLS.findall(text[:10_000])) > len(text[:10_000]) / 50:
         raise _not_text(name, "a binary file")
     note = f"{name} is not UTF-8. It was read as {encoding}, which is a guess." if guessed else ""
     return Decoded(clean(text, name), note)
@@ -116,7 +116,7 @@ def _encoding(data: bytes, name: str) -> tuple[str, bool]:
         if data.startswith(mark):
             return encoding, False
     try:
-        plain = "\0" not in data.decode("utf-8")
+        plain = data.decode("utf-8").count("\0") <= len(data) // 50  # UTF-16 is full of them
     except UnicodeDecodeError as error:
         # Only the last character is broken, after others that only UTF-8 explains.
         plain = error.reason == "unexpected end of data" and not data[: error.start].isascii()

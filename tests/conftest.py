@@ -1,6 +1,26 @@
+import pytest
 from hypothesis import settings
 from transformers.utils import logging
+
+from tests import tiny
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def bare_folder(tmp_path_factory):
+    """The weights of `tiny.model()`, with no tokenizer."""
+    path = tmp_path_factory.mktemp("bare")
+    tiny.build().save_pretrained(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """`tiny.speaker()`, saved."""
+    path = tmp_path_factory.mktemp("speaker")
+    for part in (tiny.speaker().hf_model, tiny.speaker().tokenizer):
+        part.save_pretrained(path)
+    return path

@@ -7,7 +7,6 @@ import pytest
 
 from explorer import bundle
 from explorer.bench import driver
-from tests import tiny
 
 
 @pytest.fixture(scope="package")
@@ -35,14 +34,6 @@ def page(browser):
 def voila():
     with driver.serving(driver.DASHBOARD) as (url, _):
         yield url
-
-
-@pytest.fixture(scope="package")
-def tiny_folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("tiny")
-    tiny.speaker().hf_model.save_pretrained(path)
-    tiny.speaker().tokenizer.save_pretrained(path)
-    return path
 
 
 @pytest.fixture

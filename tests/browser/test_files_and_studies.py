@@ -15,9 +15,9 @@ AWKWARD = (
 
 
 @pytest.fixture(scope="module")
-def served(tiny_folder):
+def served(model_folder):
     with driver.serving(
-        [*driver.DASHBOARD, "--model", str(tiny_folder), "--sinks", "2", "--window", "30"]
+        [*driver.DASHBOARD, "--model", str(model_folder), "--sinks", "2", "--window", "30"]
     ) as (url, _):
         yield url
 

@@ -16,8 +16,8 @@ def kernels(process):
     ]
 
 
-def test_serving_two_visitors(browser, page, tiny_folder):
-    with driver.serving([*driver.DASHBOARD, "--model", str(tiny_folder)]) as (url, process):
+def test_serving_two_visitors(browser, page, model_folder):
+    with driver.serving([*driver.DASHBOARD, "--model", str(model_folder)]) as (url, process):
         address = urlsplit(url)
         assert {each.laddr.ip for each in psutil.Process(process.pid).net_connections()} == {
             "127.0.0.1"
@@ -48,7 +48,7 @@ def test_serving_two_visitors(browser, page, tiny_folder):
         settled(page, "s.run.sinks === 9")
         settled(other)
         assert read(other, "s.run.sinks") == 4
-        for path in ("voila/files/Sink Explorer.ipynb", f"voila/files/{tiny_folder}/config.json"):
+        for path in ("voila/files/Sink Explorer.ipynb", f"voila/files/{model_folder}/config.json"):
             assert page.request.get(f"http://{address.netloc}/{path}").status in (403, 404)
 
         [second] = set(kernels(process)) - set(first)

@@ -9,20 +9,13 @@ from explorer.core import loading
 from tests import tiny
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("model")
-    tiny.build().save_pretrained(path)
-    return path
-
-
 def expected(policy=None):
     return tiny.run(tiny.model(), policy or ex.Sink(2, 9), tiny.ids(60))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.1), ("float16", 0.02)])
-def test_half_precision_is_close_and_halves_the_cache(folder, dtype, tolerance):
-    model = ex.load(folder, device="cpu", dtype=dtype)
+def test_half_precision_is_close_and_halves_the_cache(bare_folder, dtype, tolerance):
+    model = ex.load(bare_folder, device="cpu", dtype=dtype)
     stream = tiny.run(model, ex.Sink(2, 9), tiny.ids(60))
     assert model.dtype == dtype
     assert abs(stream.nll - expected().nll).mean() < tolerance
@@ -55,8 +48,8 @@ def test_the_best_device_is_chosen(monkeypatch, cuda, mps, kind):
     assert loading.pick_device("auto").type == kind
 
 
-def test_models_travel_to_other_processes(folder):
-    by_name = pickle.dumps(ex.load(folder, device="cpu"))
+def test_models_travel_to_other_processes(bare_folder):
+    by_name = pickle.dumps(ex.load(bare_folder, device="cpu"))
     assert len(by_name) < 1000
     for data in (by_name, pickle.dumps(ex.wrap(tiny.build()))):
         assert_allclose(
@@ -70,23 +63,23 @@ class TestOnGpu:
     @pytest.mark.parametrize(
         "policy", [ex.Sink(2, 9), ex.H2O(4, 5), ex.SnapKV(9, 3, 3), ex.Recompute(9)]
     )
-    def test_float32_equals_the_cpu(self, folder, policy):
-        model = ex.load(folder, dtype="float32")
+    def test_float32_equals_the_cpu(self, bare_folder, policy):
+        model = ex.load(bare_folder, dtype="float32")
         assert not model.device.startswith("cpu")
         assert_allclose(tiny.run(model, policy, tiny.ids(60)).nll, expected(policy).nll, atol=2e-3)
 
-    def test_half_precision_is_the_default(self, folder):
-        assert ex.load(folder).dtype in ("bfloat16", "float16")
+    def test_half_precision_is_the_default(self, bare_folder):
+        assert ex.load(bare_folder).dtype in ("bfloat16", "float16")
 
     @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA")
-    def test_the_step_runs_as_cuda_graphs(self, folder):
-        model = ex.load(folder, dtype="float32", compile=True)
+    def test_the_step_runs_as_cuda_graphs(self, bare_folder):
+        model = ex.load(bare_folder, dtype="float32", compile=True)
         stream = tiny.run(model, ex.Sink(2, 9), *([token] for token in tiny.ids(60)))
         assert model._compiled.ready
         assert_allclose(stream.nll, expected().nll, atol=2e-3)
 
     @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU")
-    def test_each_layers_cache_lives_with_its_layer(self, folder):
+    def test_each_layers_cache_lives_with_its_layer(self, bare_folder):
         parts = [
             "model.embed_tokens",
             "model.rotary_emb",
@@ -96,7 +89,9 @@ class TestOnGpu:
             "lm_head",
         ]
         model = ex.load(
-            folder, dtype="float32", device_map=dict(zip(parts, [0, 0, 0, 1, 1, 1], strict=True))
+            bare_folder,
+            dtype="float32",
+            device_map=dict(zip(parts, [0, 0, 0, 1, 1, 1], strict=True)),
         )
         stream = tiny.run(model, ex.Sink(2, 9), tiny.ids(60))
         assert [keys.device.index for keys in stream._engine.cache.keys] == [0, 1]

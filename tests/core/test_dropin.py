@@ -15,22 +15,15 @@ PROMPT = torch.tensor([tiny.ids(12)])
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("model")
-    tiny.build().save_pretrained(path)
-    return path
+def roomy(bare_folder):
+    return AutoModelForCausalLM.from_pretrained(bare_folder, attention_sink_window_size=200)
 
 
 @pytest.fixture(scope="module")
-def roomy(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, attention_sink_window_size=200)
-
-
-@pytest.fixture(scope="module")
-def tight(folder):
+def tight(bare_folder):
     sizes = {"attention_sink_size": 2, "attention_sink_window_size": 6}
     return AutoModelForCausalLM.from_pretrained(
-        folder, **sizes, device_map="auto", torch_dtype=torch.float32
+        bare_folder, **sizes, device_map="auto", torch_dtype=torch.float32
     )
 
 
@@ -120,9 +113,9 @@ def test_generation_goes_on_from_its_cache(tight):
 
 @pytest.mark.parametrize(("sinks", "window"), [(4, 252), (16, 1024)])
 @pytest.mark.filterwarnings("ignore:The cache's")
-def test_the_endless_contrastive_script(folder, capsys, sinks, window):
+def test_the_endless_contrastive_script(bare_folder, capsys, sinks, window):
     model = AutoModelForCausalLM.from_pretrained(
-        folder, attention_sink_size=sinks, attention_sink_window_size=window
+        bare_folder, attention_sink_size=sinks, attention_sink_window_size=window
     )
     prompt, eos = torch.tensor([tiny.ids(window)]), list(range(48))
     config = GenerationConfig(
@@ -192,8 +185,8 @@ def test_what_is_not_supported_is_refused_by_name(tight, options, words):
         tight.generate(PROMPT, **options)
 
 
-def test_moving_the_model_after_loading(folder):
-    model = AutoModelForCausalLM.from_pretrained(folder, attention_sink_window_size=6).to(
+def test_moving_the_model_after_loading(bare_folder):
+    model = AutoModelForCausalLM.from_pretrained(bare_folder, attention_sink_window_size=6).to(
         torch.bfloat16
     )
     assert model(PROMPT).past_key_values.engines[0].cache.keys[0].dtype == torch.bfloat16

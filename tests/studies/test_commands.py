@@ -11,14 +11,6 @@ from explorer.studies.longbench.tasks import TASKS
 from tests import tiny
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("model")
-    tiny.speaker().hf_model.save_pretrained(path)
-    tiny.speaker().tokenizer.save_pretrained(path)
-    return path
-
-
 @pytest.fixture
 def rows(tmp_path):
     path = tmp_path / "hotpotqa.jsonl"
@@ -84,7 +76,7 @@ def test_a_prediction_equals_stock_on_a_prompt_without_its_middle(task):
 
 
 def test_an_interrupted_run_resumes_with_no_row_lost_or_doubled(
-    folder, rows, tmp_path, monkeypatch, capsys
+    model_folder, rows, tmp_path, monkeypatch, capsys
 ):
     def command(out, *more):
         return main(
@@ -92,7 +84,7 @@ def test_an_interrupted_run_resumes_with_no_row_lost_or_doubled(
                 "longbench",
                 str(rows),
                 "--model",
-                str(folder),
+                str(model_folder),
                 "--out",
                 str(tmp_path / out),
                 "--policy",
@@ -132,7 +124,7 @@ def test_an_interrupted_run_resumes_with_no_row_lost_or_doubled(
     assert "made with another policy" in capsys.readouterr().err
 
 
-def test_the_authors_settings_and_prompt_files(folder, rows, tmp_path, capsys):
+def test_the_authors_settings_and_prompt_files(model_folder, rows, tmp_path, capsys):
     settings = {
         "window_sizes": [4, 8],
         "max_capacity_prompts": 24,
@@ -151,12 +143,21 @@ def test_the_authors_settings_and_prompt_files(folder, rows, tmp_path, capsys):
         str(tmp_path / "prompts.json"),
     ]
     assert (
-        main(["longbench", str(rows), "--model", str(folder), "--out", str(tmp_path), *files]) == 2
+        main(["longbench", str(rows), "--model", str(model_folder), "--out", str(tmp_path), *files])
+        == 2
     )
     assert "another" in capsys.readouterr().err  # the input file is never taken for predictions
     assert (
         main(
-            ["longbench", str(rows), "--model", str(folder), "--out", str(tmp_path / "out"), *files]
+            [
+                "longbench",
+                str(rows),
+                "--model",
+                str(model_folder),
+                "--out",
+                str(tmp_path / "out"),
+                *files,
+            ]
         )
         == 0
     )
@@ -176,7 +177,7 @@ def test_a_broken_row_is_named_before_any_model_runs(rows, capsys, row, words):
     assert words in capsys.readouterr().err
 
 
-def test_the_sweep_command(folder, tmp_path, capsys):
+def test_the_sweep_command(model_folder, tmp_path, capsys):
     (tmp_path / "a.txt").write_text(ex.sample_text(), encoding="utf-16")
     sizes = ["--sinks", "0", "2", "--windows", "8", "--max-tokens", "60"]
     assert (
@@ -185,7 +186,7 @@ def test_the_sweep_command(folder, tmp_path, capsys):
                 "sweep",
                 str(tmp_path / "a.txt"),
                 "--model",
-                str(folder),
+                str(model_folder),
                 *sizes,
                 "--csv",
                 str(tmp_path / "a.csv"),
