@@ -10,7 +10,7 @@ lab: .venv/.ready
 	$(BIN)/jupyter lab notebooks $(ARGS)
 
 test: .venv/.ready
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

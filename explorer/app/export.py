@@ -29,7 +29,7 @@ def export_html(
     if not isinstance(trace, Trace) or not len(trace):
         raise ValueError(f"trace must be a Trace with at least one step, not {trace!r}")
     info = trace.info
-    layer = info.layers * 2 // 3 if layer is None else layer
+    layer = info.showcase_layer if layer is None else layer
     for name, value, count in (("layer", layer, info.layers), ("head", head, info.heads)):
         if checks.whole(name, value, 0) >= count:
             raise ValueError(f"{name} must be below {count}, not {value}")
@@ -50,7 +50,7 @@ def page(shown: Shown, last: int, layer: int, head: int) -> bytes:
     count = min(_MOST_STEPS, last + 1)
     while True:
         steps = range(last + 1 - count, last + 1)
-        text = np.arange(max(0, steps[0] - 1200), last + 1)
+        text = np.arange(max(0, steps[0] - parts.TEXT_TOKENS), last + 1)
         text = np.union1d(text, np.arange(min(16, last + 1)))
         common = {
             "run": parts.run(shown),

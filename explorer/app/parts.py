@@ -8,14 +8,15 @@ import numpy as np
 from explorer.app.shown import Shown
 from explorer.app.wire import runs
 from explorer.core.decoders.base import lineage
-from explorer.core.policies import Policy, ScoringPolicy
+from explorer.core.policies import Policy, Recompute, ScoringPolicy
 from explorer.core.policies.base import STAND_IN_SINKS
 from explorer.record.parts import EMPTY, Guesses
 from explorer.record.trace import Trace
 
 Part = dict[str, Any]
 MAP_ROWS = 128
-_TEXT_TOKENS = 1200
+MOST_KEYS = 16_384  # beyond this a step takes too long, and too much, to be watched
+TEXT_TOKENS = 1200
 _EVICTED_SHOWN = 96
 _POINTS = 240
 _SMOOTHING = 16
@@ -44,6 +45,7 @@ def run(shown: Shown) -> Part:
         "protected": scoring and scoring.protected,
         "notes": [*info.notes, *shown.notes],
         "mapRows": MAP_ROWS,
+        "textTokens": TEXT_TOKENS,
     }
 
 
@@ -105,9 +107,9 @@ def plan(policy: Policy, index: int) -> Part | None:
     if isinstance(policy, ScoringPolicy) or policy.size != policy.budget:
         return None
     at, origins = np.array(index), np.arange(index + 1)
-    origins = origins[policy.sees(at, origins)][-16_384:]
+    origins = origins[policy.sees(at, origins)][-MOST_KEYS:]
     positions = policy.position_ids(at, origins)
-    if policy.no_guessing:  # Recompute counts from the start of its window
+    if isinstance(policy, Recompute):  # it counts from the start of its window
         positions = positions - positions[0]
     return {
         "index": index,
@@ -120,7 +122,7 @@ def plan(policy: Policy, index: int) -> Part | None:
 def tokens_needed(shown: Shown, index: int, layer: int, head: int, reach: int) -> np.ndarray:
     """The stream indices whose text the screen may show. `reach` is the widest window in play."""
     trace, group = shown.trace, _group(shown.trace, head)
-    back = min(_TEXT_TOKENS, max(reach + _EVICTED_SHOWN, MAP_ROWS))
+    back = min(TEXT_TOKENS, max(reach + _EVICTED_SHOWN, MAP_ROWS))
     spans = [np.arange(min(16, index + 1)), np.arange(max(0, index - back), index + 1)]
     # Any key of a row in the map was held by its oldest row, or has come since.
     for at in (max(0, index - MAP_ROWS + 1), index):

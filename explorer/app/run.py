@@ -1,10 +1,9 @@
 """One setup being computed, a little at a time, so that the worker can turn to newer wishes."""
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
 
+from explorer.app.parts import MOST_KEYS
 from explorer.app.setup import Setup
 from explorer.app.shown import Shown
 from explorer.checks import size_text
@@ -15,7 +14,6 @@ from explorer.core.policies import Dense, Policy, PromptPolicy, Window
 from explorer.core.stream import Stream
 from explorer.record.step import Step
 
-_MOST_KEYS = 16_384  # beyond this a step takes too long, and too much, to be watched
 _DENSE_BASELINE = 4096
 _GREEDY_BASELINE = 64  # generated tokens on which Lookahead is timed against greedy
 _LONGEST_REPLY = 160
@@ -53,7 +51,6 @@ class Run(Shown):
         self.model, self.setup, self._memory_mb = model, setup, memory_mb
         self._stream = Stream(model, setup.policy, memory_mb=memory_mb)
         super().__init__(self._stream.trace)
-        self.policy_as_run = self._stream._engine.policy
         self.status, self.self_check = "self-check passed", model.self_check
 
         self.script = script or Script()
@@ -66,7 +63,6 @@ class Run(Shown):
         self._ending: str | None = ""  # how the last reply ended; None while it goes on
         self._writer: Iterator[Step] | None = None
         self._greedy: Run | None = None
-        self.spoilt = False  # a prompt that votes was abandoned half way, and its votes with it
 
     @property
     def length(self) -> int:
@@ -97,9 +93,11 @@ class Run(Shown):
     @property
     def steps_kept(self) -> int:
         """About how many steps' attention fits in the memory budget."""
-        info = self.trace.info
+        newest = self.trace._details.get(len(self.trace) - 1)
+        if newest is None:
+            return 0
         keys = self.policy.budget or len(self.trace) + _CHUNK
-        return int(self._memory_mb * 1e6 / (4 * info.layers * info.heads * keys))
+        return int(self._memory_mb * 1e6 / (newest.nbytes / newest.origins.shape[-1] * (keys + 1)))
 
     def advance(self, until: int, checkpoint: Callable[[], None]) -> None:
         """Read a chunk or write a token, towards step `until`. `checkpoint` may abandon a chunk."""
@@ -132,10 +130,9 @@ class Run(Shown):
         chunks = self._stream._read(self.script.ids[done:end], self.script.texts[done:end])
         self._stream._engine.checkpoint = checkpoint
         try:
-            deque(chunks if done < prompt else islice(chunks, 1), maxlen=0)
+            next(chunks)
         finally:
             self._stream._engine.checkpoint = None
-            self.spoilt = len(self.trace) < prompt
 
     def _write(self) -> None:
         writer = self._writer or self._stream.generate(limits.ENDLESS, self.setup.decoder)
@@ -172,13 +169,13 @@ class Run(Shown):
         keys = min(tokens, policy.budget or tokens)
         if self._memory_mb:  # a baseline is cut short instead
             limits.check_memory(anatomy, policy, 0, tokens)
-            if keys > _MOST_KEYS:
+            if keys > MOST_KEYS:
                 raise ValueError(
                     f"{self.policy.label} would hold {keys:,} tokens, about "
                     f"{size_text(keys * anatomy.token_bytes)}, and the page takes at most "
-                    f"{_MOST_KEYS:,}. Choose a policy with a smaller cache, or a shorter text"
+                    f"{MOST_KEYS:,}. Choose a policy with a smaller cache, or a shorter text"
                 )
-        end = limits.ENDLESS if policy.budget else _MOST_KEYS
+        end = limits.ENDLESS if policy.budget else MOST_KEYS
         if anatomy.trained_length and not limits.fits_table(anatomy, policy.reach(limits.ENDLESS)):
             end = anatomy.trained_length
             self.notes = [f"The run stops after {end:,} tokens: the model has no more positions."]
@@ -189,7 +186,7 @@ class Run(Shown):
         if (size := self.policy.size) and limits.fits_table(self.model._anatomy, size + 1):
             wanted["window"] = self._reading(Window(size), limits.ENDLESS)
         if isinstance(self.setup.decoder, Lookahead) and self.setup.mode == "Generate":
-            if self._greedy is None or self._greedy.spoilt:
+            if self._greedy is None:
                 self._greedy = Run(self.model, replace(self.setup, decoder=Greedy()), 1)
                 self._greedy._end = min(self._end, self._given + _GREEDY_BASELINE)
             wanted["greedy"] = self._greedy
@@ -201,7 +198,9 @@ class Run(Shown):
             return self
         known = self.script.baselines
         if (run := known.pop(policy, None)) is None:
-            run = Run(self.model, replace(self.setup, mode="Read", policy=policy), 0, self.script)
+            # The same lists in another Script: a cycle would keep the model in memory.
+            tokens = Script(self.script.ids, self.script.texts)
+            run = Run(self.model, replace(self.setup, mode="Read", policy=policy), 0, tokens)
             run._end = min(run._end, end)
         known[policy] = run  # the most recently used come last
         if len(known) > 5:

@@ -182,7 +182,7 @@ class Session:
         with self.changing():
             info, before = shown.trace.info, self.shown and self.shown.trace.info
             if not before or (before.layers, before.heads) != (info.layers, info.heads):
-                self.layer, self.head = info.layers * 2 // 3, 0
+                self.layer, self.head = info.showcase_layer, 0
             self.shown, self.shown_setup, self.activity = shown, setup, None
 
     def fail(self, message: str) -> None:

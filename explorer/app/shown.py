@@ -13,7 +13,7 @@ class Shown:
         fields = dict(trace.info.policy)
         name = checks.one_of("the run's policy", fields.pop("name", None), POLICIES)
         self.policy: Policy = POLICIES[name](**fields)
-        self.policy_as_run = self.policy.as_run(shiftable=True)
+        self.policy_as_run = self.policy.as_run(shiftable=not trace.info.learned_positions)
         self.status = "saved run"
         self.self_check = ""
         self.notes: list[str] = []

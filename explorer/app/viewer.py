@@ -52,8 +52,7 @@ class Viewer:
 
         planned = None
         if shown and index >= 0 and plans:
-            shiftable = shown.policy_as_run == shown.policy.as_run(shiftable=True)
-            planned = setup.policy.as_run(shiftable)
+            planned = setup.policy.as_run(shiftable=not shown.trace.info.learned_positions)
         offer("plan", planned and (planned, index), lambda: planned and parts.plan(planned, index))
         if shown and index >= 0:
             scattered = isinstance(shown.policy, ScoringPolicy)

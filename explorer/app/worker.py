@@ -40,6 +40,8 @@ class Worker:
         """Free the runs that are not on show."""
         with self._session.lock:
             self._runs = [run for run in self._runs if run is self._session.shown]
+            if self._session.closed:
+                self._given = None
 
     def _turn(self) -> float | None:
         return 0 if self._work(with_study=True) else None
@@ -79,6 +81,8 @@ class Worker:
             session.goal = max(0, min(goal or 0, len(run.trace) - 1))
             session.opening = False
             session.show(run, setup)
+        if any(other.model is not run.model for other in self._runs):
+            return self.forget
         if session.study:
             return partial(self._study, run.model, session.study) if with_study else None
         return self._spare_task(run)
@@ -100,7 +104,6 @@ class Worker:
         return partial(self._advance, run, goal + lead) if short else None
 
     def _run_for(self, setup: Setup) -> "Run | None":
-        self._runs = [run for run in self._runs if not run.spoilt]
         run = next((run for run in self._runs if setup.continues(run.setup)), None)
         if run and run is not self._runs[-1]:
             self._runs.remove(run)
@@ -109,7 +112,8 @@ class Worker:
 
     def _start(self, setup: Setup) -> None:
         def report(text: str, share: float | None) -> None:
-            if self._session.setup.model != setup.model or self._session.closed:
+            session = self._session
+            if session.setup.model != setup.model or session.closed or session.replaying:
                 raise _SupersededError
             self._session.set(activity=Activity(text, share))
 

@@ -28,6 +28,7 @@ class AutoModelForCausalLM:
         *,
         attention_sink_size: int = 4,
         attention_sink_window_size: int = 1020,
+        compile: bool = False,
         **options: Any,
     ) -> Any:
         """A transformers model of the usual class, with `forward` and `generate` overridden."""
@@ -45,14 +46,14 @@ class AutoModelForCausalLM:
         model = copy.copy(stock)
         model.__class__ = _streaming_class(stock.__class__)
         vars(model).pop("forward", None)  # Accelerate's, which is bound to the stock face
-        model._sink = _Backend(stock, policy)
+        model._sink = _Backend(stock, policy, checks.one_of("compile", compile, (False, True)))
         Engine(model._sink.model(), policy)  # so that a refusal or a warning comes now
         return model
 
 
 class _Backend:
-    def __init__(self, stock: Any, policy: Policy) -> None:
-        self._stock, self.policy = stock, policy
+    def __init__(self, stock: Any, policy: Policy, compile: bool) -> None:
+        self._stock, self.policy, self._compile = stock, policy, compile
         self._wrapped: tuple[Any, Model] | None = None
 
     def model(self) -> Model:
@@ -60,7 +61,7 @@ class _Backend:
         weight = self._stock.get_input_embeddings().weight
         state = (weight.device, weight.dtype, weight.shape)
         if self._wrapped is None or self._wrapped[0] != state:
-            self._wrapped = state, wrap(self._stock)
+            self._wrapped = state, wrap(self._stock, compile=self._compile)
         return self._wrapped[1]
 
 

@@ -27,6 +27,7 @@ class _Sequences:
 
     def __init__(self, prompt: Tensor) -> None:
         self._buffer, self._length = prompt.cpu().clone(), prompt.shape[1]
+        self._scored: dict[int, tuple[int, np.ndarray]] = {}
 
     @property
     def ids(self) -> Tensor:
@@ -42,11 +43,15 @@ class _Sequences:
         self, processors: list[Any], row: int, start: int, following: list[int], logits: np.ndarray
     ) -> np.ndarray:
         """Processors see one row at a time, from where its padding ends."""
+        if not following and self._scored.get(row, (0,))[0] == self._length:
+            return self._scored[row][1]  # a processor with a state must run once per token
         history, scores = self.ids[row, None, start:], torch.tensor(logits)[None]
         if following and processors:
             history = torch.cat([history, torch.tensor([following])], 1)
         for process in processors:
             scores = process(history, scores)
+        if not following:
+            self._scored[row] = self._length, scores[0].numpy()
         return scores[0].numpy()
 
 
@@ -141,8 +146,9 @@ def _generate(
 
 def _read_prompts(past: BatchCache, rows: list[list[int]]) -> None:
     """With a cache, a prompt may be the whole conversation so far, or only what is new."""
-    past.ahead.clear()
     for number, row in enumerate(rows):
         seen = past.engines[number].tokens
         repeats = row[: len(seen)] == seen.tolist()
+        if repeats:
+            past.ahead.discard(number)
         deque(past.read(number, row[len(seen) :] if repeats else row), maxlen=0)

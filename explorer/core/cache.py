@@ -39,6 +39,11 @@ class Cache:
     def held(self) -> int:
         return int((self.origins != EMPTY).sum(-1).max())
 
+    def origins_with(self, index: np.ndarray) -> np.ndarray:
+        """The stream indices of the slots, followed by those of new tokens."""
+        new = np.broadcast_to(index, (*self.origins.shape[:2], len(index)))
+        return np.concatenate([self.origins, new], -1)
+
     @torch.inference_mode()
     def reserve(self, more: int) -> None:
         """Make room for `more` tokens. Running out of memory half way does no harm."""
@@ -71,13 +76,16 @@ class Cache:
         stays, enters = keep[..., : self.slots], keep[..., self.slots :]
         taken = ~stays & ((~stays).cumsum(-1) <= enters.sum(-1, keepdims=True))
         moves: dict[object, Tensor] = {}
+        writes = []  # gathered first, so that running out of memory changes nothing
         for layer, device in enumerate(tensor.device for tensor in self.keys):
             own = layer % len(keep)
             if (own, device) not in moves:
                 moves[own, device] = self._moves(taken[own], enters[own]).to(device)
             group, slot, token = moves[own, device]
-            self.keys[layer][group, slot] = keys[layer][group, token]
-            self.values[layer][group, slot] = values[layer][group, token]
+            for held, new in ((self.keys, keys), (self.values, values)):
+                writes.append((held[layer], (group, slot), new[layer][group, token]))
+        for tensor, places, vectors in writes:
+            tensor[places] = vectors
 
         origins = np.where(stays, self.origins, EMPTY)
         origins[taken] = np.broadcast_to(index, enters.shape)[enters]

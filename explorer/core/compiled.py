@@ -4,6 +4,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,10 @@ Outputs = tuple[Tensor, Tensor, list[Result]]
 # "auto" compiles once plain steps have cost about as much as compiling will.
 _PATIENCE_SECONDS = {"cpu": 60.0, "cuda": 5.0}
 _SINK_SPAN = 32  # the step is compiled for caches longer than this, with no more sinks than this
+
+
+# CUDA graphs belong to the thread that recorded them. This one starts when it is first used.
+_GRAPH_THREAD = ThreadPoolExecutor(1, "sink-explorer-graphs")
 
 
 def _through(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -68,11 +73,14 @@ class CompiledStep:
             self._at_once or self._plain_seconds > _PATIENCE_SECONDS[self._device.type]
         ):
             self._settled = True
+            # Compiling rewinds torch's random generator, which a script may be drawing from. So
+            # only other threads, such as the page's, leave it to the background.
+            waits = self._at_once or threading.current_thread() is threading.main_thread()
             # Copies, because the stream goes on writing to its cache meanwhile.
             with torch.inference_mode():
                 jobs = [j._replace(keys=j.keys.clone(), values=j.values.clone()) for j in jobs]
             work = partial(self._compile, tokens, positions, jobs, outputs[0])
-            if self._at_once:
+            if waits:
                 work()
             else:
                 threading.Thread(target=work, name="sink-explorer-compile").start()
@@ -106,13 +114,24 @@ class CompiledStep:
         for job in jobs:
             for tensor, axis in ((job.keys, 1), (job.values, 1), (job.is_sink, 3), (job.bias, 3)):
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)
-        torch.compiler.cudagraph_mark_step_begin()
+        if self._device.type == "cuda":
+            return _GRAPH_THREAD.submit(_replay, network, tokens, positions, jobs).result()
         return network.run(tokens, positions, jobs)
 
     def _give_up(self, error: Exception) -> None:
         self._network = None
         cause = (str(error).strip() or repr(error)).splitlines()[0]
         warnings.warn(f"The step is not compiled, so the plain one runs: {cause}", stacklevel=2)
+
+
+@torch.inference_mode()
+def _replay(
+    network: Network, tokens: Sequence[int], positions: Sequence[int], jobs: Sequence[Job]
+) -> Outputs:
+    torch.compiler.cudagraph_mark_step_begin()
+    logits, hidden, results = network.run(tokens, positions, jobs)
+    # The next step, perhaps another stream's, overwrites a graph's outputs.
+    return logits.clone(), hidden.clone(), [Result(*map(Tensor.clone, each)) for each in results]
 
 
 def _layers(network: Network) -> nn.ModuleList:

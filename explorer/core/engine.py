@@ -13,6 +13,7 @@ import numpy as np
 
 from explorer.core import limits
 from explorer.core.anatomy import stretched
+from explorer.core.ballot import Ballot
 from explorer.core.cache import Cache
 from explorer.core.decoders.base import Adjust, Decoder
 from explorer.core.forward import Pass
@@ -42,9 +43,11 @@ class Engine:
         self.logits = np.empty(0, np.float32)  # [vocabulary], for the next token
         self.selection: Selection | None = None
         self.notes = limits.review(self.anatomy, policy, self.policy)
-        self.on_accept: Callable[[Pass, slice], None] | None = None
+        # Prepares a record of tokens about to be accepted, and returns what commits it.
+        self.on_accept: Callable[[Pass, slice], Callable[[], None]] | None = None
         self.checkpoint: Callable[[], None] | None = None  # may raise, to abandon a pass
         self._recording = recording
+        self._ballot: Ballot | None = None
         self._prompt_is_read = False
         self._planned_reach = 0
 
@@ -53,6 +56,7 @@ class Engine:
 
     def read(self, tokens: Sequence[int]) -> Iterator[Pass]:
         """Accept `tokens` chunk by chunk, as the caller iterates."""
+        self._close_ballot()  # in case memory ran out at the last attempt
         if not self.tokens:
             self._fit_frequencies(len(tokens))
         self._check_positions(len(tokens))
@@ -63,6 +67,8 @@ class Engine:
             yield from self._read(tokens, self._recording)
 
     def generate(self, count: int, decoder: Decoder, adjust: Adjust | None = None) -> Iterator[int]:
+        self._close_ballot()
+        self._require_whole_prompt()
         for tried, row in islice(decoder.choose(self, adjust or (lambda _, same: same)), count):
             self._accept(tried, slice(row, row + 1))
             yield tried.tokens[row]
@@ -93,28 +99,33 @@ class Engine:
             del tried  # or two chunks' attention would be alive at once
 
     def _read_prompt(self, policy: PromptPolicy, tokens: Sequence[int]) -> Iterator[Pass]:
-        """Add up the votes of the last queries as they go by, then shrink the cache.
-
-        If the reading is interrupted, the prompt goes on with the next feed.
-        """
-        layers, prompt = len(self.anatomy.layers), len(self) + len(tokens)
-        voters = policy.voters(prompt, layers)
-        silent = max(0, len(tokens) - voters.max())
+        """After an interruption, the prompt goes on with the next feed."""
+        prompt = len(self) + len(tokens)
+        if self._ballot is None or self._ballot.prompt != prompt:
+            voters = policy.voters(prompt, len(self.anatomy.layers))
+            ballot = Ballot(prompt, voters, self.anatomy.heads)
+            if ballot.first_voter < len(self):
+                self._require_whole_prompt()
+            self._ballot = ballot
+        silent = max(0, self._ballot.first_voter - len(self))
         yield from self._read(tokens[:silent], self._recording)
-        votes = np.zeros((layers, self.anatomy.heads, prompt), np.float32)
-        for tried in self._read(tokens[silent:], recording=True):
-            origins = tried.layout.origins[0, 0]
-            for layer, result in enumerate(tried.results):
-                rows = int(np.searchsorted(tried.index, prompt - voters[layer]))
-                cast = result.attention[:, :, rows:].sum(2).flatten(0, 1).cpu().numpy()
-                votes[layer][:, origins[origins != EMPTY]] += cast[:, origins != EMPTY]
-            if len(self) == prompt:
-                with memory_advice(), uninterrupted():
-                    selection = policy.select(votes, self.anatomy.groups)
-                    self.cache.shrink(selection.kept)
-                    self.selection, self._prompt_is_read = selection, True
-            yield tried
-        self._prompt_is_read = True
+        yield from self._read(tokens[silent:], recording=True)
+
+    def _close_ballot(self) -> None:
+        ballot = self._ballot
+        if ballot and len(self) == ballot.prompt and isinstance(self.policy, PromptPolicy):
+            if ballot.first_voter < ballot.prompt:
+                selection = self.policy.select(ballot.votes, self.anatomy.groups)
+                self.cache.shrink(selection.kept)
+                self.selection = selection
+            self._ballot, self._prompt_is_read = None, True
+
+    def _require_whole_prompt(self) -> None:
+        if self._ballot:
+            raise ValueError(
+                f"the prompt was interrupted after {len(self)} of its {self._ballot.prompt} "
+                "tokens; feed the rest of it first"
+            )
 
     def _run(
         self, cache: Cache, index: int, tokens: list[int], parents: list[int] | None, record: bool
@@ -133,19 +144,24 @@ class Engine:
                     f"the model's output is not a number in {self.model.dtype}; "
                     "load it with dtype='float32' or 'bfloat16'"
                 )
-            if self.on_accept:
-                self.on_accept(tried, rows)
+            # All that can run out of memory comes before the first change.
+            commit = self.on_accept and self.on_accept(tried, rows)
+            votes = self._ballot and self._ballot.with_votes_of(tried)
             self._store(self.cache, tried, rows)
             self.tokens.extend(tried.tokens[rows])
             self.logits = logits
+            if commit:
+                commit()
+            if self._ballot and votes is not None:
+                self._ballot.votes = votes
+                self._close_ballot()
 
     def _store(self, cache: Cache, tried: Pass, rows: slice) -> None:
         index, sieve = tried.index[rows], tried.layout.sieve
         if sieve:
             keep, scores = sieve.alive, sieve.scores
         else:
-            new = np.broadcast_to(index, (*cache.origins.shape[:2], len(index)))
-            origins = np.concatenate([cache.origins, new], -1)
+            origins = cache.origins_with(index)
             keep, scores = (origins != EMPTY) & self.policy.sees(index[-1] + 1, origins), None
         keys = [result.keys[:, rows] for result in tried.results]
         values = [result.values[:, rows] for result in tried.results]

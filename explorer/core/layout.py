@@ -35,8 +35,7 @@ class Layout:
         follows = np.tri(tokens, dtype=bool) if parents is None else lineage(parents)
         self.index = first_index + follows.sum(1) - 1  # [tokens]
 
-        new = np.broadcast_to(self.index, (*kv.origins.shape[:2], tokens))
-        self.origins = np.concatenate([kv.origins, new], -1)  # [layers, groups, columns]
+        self.origins = kv.origins_with(self.index)  # [layers, groups, columns]
         origins = self.origins[:, :, None]
         # [layers, groups, tokens, columns]
         self.visible = (origins != EMPTY) & policy.sees(self.index[:, None], origins)

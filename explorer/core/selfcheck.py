@@ -44,6 +44,8 @@ def self_check(model: "Model") -> str:
     advice = "" if exact else "; try dtype='float32'"
 
     expected = _stock(stock, ids).logits[0].float().cpu()
+    if not expected.isfinite().all():
+        raise UnsupportedModelError(f"its attention overflows in stock transformers{advice}")
     centred = expected - expected.mean(-1, keepdim=True)
     gap = (logits - expected) - (logits - expected).mean(-1, keepdim=True)
     logit_error = float(gap.norm() / centred.norm())

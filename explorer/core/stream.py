@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from importlib.metadata import version
 from typing import TypeVar
 
@@ -17,7 +18,7 @@ from explorer.core.model import Model, require_model
 from explorer.core.policies import Policy, Sink
 from explorer.core.recorder import record
 from explorer.core.vocabulary import Speller
-from explorer.record.parts import RunInfo
+from explorer.record.parts import Detail, RunInfo
 from explorer.record.step import Step
 from explorer.record.trace import Trace
 
@@ -47,6 +48,7 @@ class Stream:
             heads=anatomy.heads,
             groups=anatomy.groups,
             trained_length=anatomy.trained_length,
+            learned_positions=anatomy.learned_positions,
             learned_sink=anatomy.learned_sink,
             policy=policy.describe(),
             versions=dict(_VERSIONS),
@@ -102,7 +104,6 @@ class Stream:
         """`feed`, one chunk each time the caller asks. `texts` are the tokens' own, if known."""
         chunks, start = self._engine.read(ids), len(self)
         while ids and (tried := self._advance(chunks, texts, start)) is not None:
-            self.trace.selection = self._engine.selection
             yield tried
             del tried
 
@@ -121,9 +122,15 @@ class Stream:
         """Let the engine take its next turn, and record the tokens that it accepts."""
         began = time.perf_counter()
 
-        def write(tried: Pass, rows: slice) -> None:
+        def prepare(tried: Pass, rows: slice) -> Callable[[], None]:
             figures, details = record(self._engine, tried, rows, self.trace._rows.dtype)
-            tokens = tried.tokens[rows]
+            figures["generated"] = decoder is not None
+            figures["starts_pass"][0] = rows.start == 0 or tried.guesses is None
+            figures["seconds"] = (time.perf_counter() - began) / len(figures)
+            self.trace._reserve(len(figures))
+            return partial(commit, tried.tokens[rows], figures, details)
+
+        def commit(tokens: list[int], figures: np.ndarray, details: dict[int, Detail]) -> None:
             if texts is None:
                 spelt = self._speller.spell(tokens)
             else:
@@ -132,16 +139,15 @@ class Stream:
                 self._speller.follow(tokens)
             if decoder:
                 self._note_decoder(decoder)
-            figures["generated"] = decoder is not None
-            figures["starts_pass"][0] = rows.start == 0 or tried.guesses is None
-            figures["seconds"] = (time.perf_counter() - began) / len(tokens)
             self.trace._append(figures, spelt, details)
 
-        self._engine.on_accept = write
+        self._engine.on_accept = prepare
         try:
             return next(work, None)
         finally:
             self._engine.on_accept = None
+            if self._engine.selection and not self.trace.selection:
+                self.trace._select(self._engine.selection, self._engine.anatomy.token_bytes)
 
     def _note_decoder(self, decoder: Decoder) -> None:
         used, settings = self.trace.info.decoders, decoder.describe()

@@ -23,11 +23,17 @@ class RunInfo:
     heads: int
     groups: int
     trained_length: int | None
+    learned_positions: bool
     learned_sink: bool
     policy: dict[str, Any]  # "name" and the policy's fields
     versions: dict[str, str]
     decoders: list[dict[str, Any]] = field(default_factory=list)  # as `policy`, plus "start"
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def showcase_layer(self) -> int:
+        """The layer shown first. Sinks are strongest in the later ones."""
+        return self.layers * 2 // 3
 
     def figure_type(self) -> np.dtype:
         """One token's small figures, which are kept for the whole run."""

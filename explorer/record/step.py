@@ -55,7 +55,7 @@ class Step:
 
     @property
     def attention(self) -> np.ndarray:
-        return self._detail.attention
+        return self._detail.attention.copy()
 
     @property
     def attention_logits(self) -> np.ndarray:
@@ -104,7 +104,7 @@ class Step:
     def _per_head(self, array: np.ndarray) -> np.ndarray:
         if array.shape[1] > 1:
             array = np.repeat(array, self._info.heads // array.shape[1], axis=1)
-        return np.broadcast_to(array, self.attention.shape)
+        return np.broadcast_to(array, self._detail.attention.shape)
 
     def _norms(self, name: str, part: int) -> np.ndarray:
         if self._detail.norms is not None:

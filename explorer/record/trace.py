@@ -4,7 +4,7 @@ import operator
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, overload
 
 import numpy as np
 
@@ -37,7 +37,13 @@ class Trace:
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, index: int) -> Step:
+    @overload
+    def __getitem__(self, index: int) -> Step: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Step]: ...
+    def __getitem__(self, index: int | slice) -> Step | list[Step]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
         length, index = self._length, operator.index(index)
         if not -length <= index < length:
             raise IndexError(f"the trace has {length} steps, so there is no step {index}")
@@ -108,12 +114,22 @@ class Trace:
         length = self._length  # read first: `_rows` is replaced as it grows
         return self._rows[:length]
 
-    def _append(self, figures: np.ndarray, texts: list[str], details: dict[int, Detail]) -> None:
-        end = self._length + len(figures)
+    def _reserve(self, more: int) -> None:
+        end = self._length + more
         if end > len(self._rows):
             rows = np.empty(end + end // 2, self._rows.dtype)
             rows[: self._length] = self._figures
             self._rows = rows
+
+    def _select(self, selection: Selection, token_bytes: int) -> None:
+        """The prompt was shrunk after its last step."""
+        last, held = selection.kept.shape[-1] - 1, int(selection.kept.sum(-1).max())
+        self._rows["cache_tokens"][last], self._rows["cache_bytes"][last] = held, held * token_bytes
+        self.selection = selection
+
+    def _append(self, figures: np.ndarray, texts: list[str], details: dict[int, Detail]) -> None:
+        self._reserve(len(figures))
+        end = self._length + len(figures)
         self._rows[self._length : end] = figures
         self._texts += texts
         self._details.update(details)

@@ -10,6 +10,7 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from explorer import checks
+from explorer.core import limits
 from explorer.core.model import Model, require_model
 from explorer.core.policies import Policy, PromptPolicy
 from explorer.core.stream import Stream
@@ -78,6 +79,14 @@ def require_policies(policies: Any) -> list[Policy]:
     if not listed or not all(isinstance(policy, Policy) for policy in listed):
         raise ValueError(f"policies must be a list of cache policies, not {policies!r}")
     return list(dict.fromkeys(listed))
+
+
+def check_fit(model: Model, policies: list[Policy], tokens: int) -> None:
+    """Refuse now what would otherwise fail only when its turn comes."""
+    for policy in policies:
+        run = policy.as_run(shiftable=not model._anatomy.learned_positions)
+        limits.check_table(model._anatomy, run.reach(tokens))
+        limits.check_memory(model._anatomy, run, 0, tokens)
 
 
 def prompt_length(policy: Policy, ids: list[int]) -> int:

@@ -10,7 +10,7 @@ from plotly.graph_objects import Figure
 
 from explorer import checks
 from explorer.core.model import Model
-from explorer.core.policies import Dense, Policy, Recompute, Sink, Window
+from explorer.core.policies import Dense, Policy, PromptPolicy, Recompute, Sink, Window
 from explorer.core.stream import Stream
 from explorer.plots.compare import comparison_figure
 from explorer.studies import base
@@ -45,13 +45,14 @@ def compare(
     recompute_samples: int = 48,
     progress: base.Progress = None,
 ) -> Comparison:
-    """Score all policies on the same tokens: those after every one of them has begun to evict.
+    """Score all policies on the same tokens: those after the latest of their first evictions.
 
     Recompute scores `recompute_samples` evenly spaced tokens only. Its `perplexity` is then NaN,
     and `perplexity_on_sample` has every policy's on just those tokens.
     """
     ids, policies = base.tokens_of(model, text, max_tokens), base.require_policies(policies)
     checks.whole("recompute_samples", recompute_samples, 1)
+    base.check_fit(model, policies, len(ids))
     starts = [base.first_eviction(p, ids, len(model._anatomy.layers)) for p in policies]
     evictions = sorted({start for start in starts if start})
     first = max(evictions, default=0) + 1
@@ -80,6 +81,9 @@ def compare(
             }
         )
     table, summary = pd.DataFrame(rows), _summary(policies, first, len(ids), len(sample))
+    roomy = [p.label for p, start in zip(policies, starts, strict=True) if p.size and not start]
+    if evictions and roomy:
+        summary += f" Nothing of this text is evicted by {', '.join(roomy)}."
     ranked = table.dropna().sort_values("perplexity")
     if len(ranked):
         scores = (f"{row.policy} {row.perplexity:.1f}" for row in ranked.itertuples())
@@ -118,7 +122,7 @@ def _summary(policies: list[Policy], first: int, length: int, samples: int) -> s
             f"Recompute is slow, so it scores a sample of {samples} of them: compare it with the "
             "others by perplexity on that sample."
         )
-    if any(base.prompt_length(policy, [0, 0]) for policy in policies):
+    if any(isinstance(policy, PromptPolicy) for policy in policies):
         parts.append("SnapKV's prompt is the first half of the text.")
     if any(isinstance(policy, Sink) and policy.positions == "original" for policy in policies):
         parts.append("Original and shifted positions part only beyond the trained length.")

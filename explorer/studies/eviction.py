@@ -66,6 +66,7 @@ def eviction_cost(
 ) -> EvictionCost:
     """Read `text` under `policy` and under Dense, side by side."""
     ids = base.tokens_of(model, text, max_tokens)
+    base.check_fit(model, [Dense(), *base.require_policies([policy])], len(ids))
     layers, heads = len(model._anatomy.layers), model._anatomy.heads
     step_bytes = 4 * layers * heads * len(ids) + 1024
     block = int(np.clip(_BLOCK_BYTES // step_bytes, 1, 64))
@@ -115,7 +116,7 @@ def _log_chances(stream: Stream, ids: list[int]) -> torch.Tensor:
 
 def _on_evicted(dense: Step, bounded: Step) -> np.ndarray:
     """[layers, heads, tokens]: the dense model's attention, with that on kept tokens left out."""
-    attention = dense.attention.copy()
+    attention = dense.attention
     # Padding is -1, which names the query itself: that is always kept.
     np.put_along_axis(attention, bounded.origins, 0, axis=-1)
     return attention

@@ -62,6 +62,8 @@ def sweep(
             f"holds {start - 1}; use a longer text or smaller windows"
         )
     policies: list[Policy] = [Dense(), *cells]
+    if executor is None:  # its workers may have more memory
+        base.check_fit(model, policies, len(ids))
     meter = base.Meter(progress, len(ids) * len(policies))
     if executor is None:
         runs = [meter.read(model, policy, ids).nll for policy in policies]

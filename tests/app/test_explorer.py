@@ -1,6 +1,7 @@
 import io
 import random
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -91,6 +92,22 @@ def test_an_old_step_says_that_it_is_no_longer_kept():
     view.do("seek", 5)
     assert not view.rest().rows
     assert view.parts["step"]["index"] == 5
+
+
+def test_reading_ahead_never_pushes_out_the_step_on_show():
+    view = View(ex.Explorer(tiny.speaker(), policy=ex.H2O(64, 64), memory_mb=1)).rest()
+    assert view.parts["step"]["index"] in view.rows
+
+
+def test_changing_the_model_frees_the_old_one(view, monkeypatch):
+    speaker = tiny.speaker()
+    monkeypatch.setattr(
+        models, "open_model", lambda *_: ex.wrap(speaker.hf_model, speaker.tokenizer)
+    )
+    view.controls.source.model.value = tiny.PYTHIA
+    old = weakref.ref(view.rest().session.shown.model)
+    view.controls.source.model.value = tiny.SMOL
+    assert view.rest().session.shown.model is not old() is None
 
 
 def test_failures_appear_in_the_page_and_the_run_stays(view, monkeypatch):

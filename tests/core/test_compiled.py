@@ -1,4 +1,5 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -48,13 +49,14 @@ def test_with_no_compiler_the_plain_step_runs(monkeypatch):
     assert_allclose(stream.nll, stepped(tiny.model(), ex.Sink(4, 40)).nll, atol=1e-5)
 
 
-def test_auto_never_waits_for_the_compiler(monkeypatch):
+def test_a_worker_thread_never_waits_for_the_compiler(monkeypatch):
     started, release = threading.Event(), threading.Event()
     monkeypatch.setitem(compiled._PATIENCE_SECONDS, "cpu", 0)
     monkeypatch.setattr(
         compiled.CompiledStep, "_compile", lambda *_: (started.set(), release.wait(60))
     )
-    stream = stepped(ex.wrap(tiny.build()), ex.Sink(4, 40))
+    with ThreadPoolExecutor(1) as worker:
+        stream = worker.submit(stepped, ex.wrap(tiny.build()), ex.Sink(4, 40)).result()
     assert started.wait(60)
     assert len(stream) == 90
     assert any(thread.name == "sink-explorer-compile" for thread in threading.enumerate())

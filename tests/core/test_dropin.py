@@ -100,15 +100,19 @@ def test_the_hand_written_loop_has_a_bounded_cache(tight, spelling):
     assert_allclose(tight(whole, logits_to_keep=2).logits[0], torch.stack(logits[-2:]), atol=2e-4)
 
 
-def test_generation_goes_on_from_its_cache(tight):
+@pytest.mark.parametrize("start", [0, -1])
+def test_generation_goes_on_from_its_cache(tight, start):
     options = {"eos_token_id": None, "return_dict_in_generate": True}
     whole = tight.generate(PROMPT, max_new_tokens=21, **options).sequences
     first = tight.generate(PROMPT, max_new_tokens=10, **options)
     second = tight.generate(
-        first.sequences, past_key_values=first.past_key_values, max_new_tokens=10, **options
+        first.sequences[:, start:],
+        past_key_values=first.past_key_values,
+        max_new_tokens=10,
+        **options,
     )
     last = tight(second.sequences[:, -1:], past_key_values=second.past_key_values).logits[0, -1]
-    assert [*second.sequences[0].tolist(), int(last.argmax())] == whole[0].tolist()
+    assert [*second.sequences[0, -10:].tolist(), int(last.argmax())] == whole[0, -11:].tolist()
 
 
 @pytest.mark.parametrize(("sinks", "window"), [(4, 252), (16, 1024)])
@@ -183,6 +187,14 @@ def test_policy_and_decoder_with_a_penalty(tight):
 def test_what_is_not_supported_is_refused_by_name(tight, options, words):
     with pytest.raises(ValueError, match=words):
         tight.generate(PROMPT, **options)
+
+
+def test_a_scripts_processor_runs_once_for_each_token(tight):
+    lengths = []
+    options = {"output_scores": True, "return_dict_in_generate": True, "eos_token_id": None}
+    count = [lambda ids, scores: lengths.append(ids.shape[1]) or scores]
+    tight.generate(PROMPT, max_new_tokens=3, logits_processor=count, **options)
+    assert lengths == [12, 13, 14]
 
 
 def test_moving_the_model_after_loading(bare_folder):

@@ -90,7 +90,7 @@ def test_snapkv_equals_naive(window, more, kernel, pooling, memory):
     if memory:
         assert_steps_equal(stream, expected, ids, skip=30)
     assert [stream.trace[i].cache_tokens for i in (29, 30, 39)] == [
-        30,
+        window + more,
         window + more + 1,
         window + more + 10,
     ]

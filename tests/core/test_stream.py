@@ -168,6 +168,7 @@ def ctrl_c():
     [
         (network, "attend", 4, out_of_memory, MemoryError),
         (network, "attend", 4, ctrl_c, KeyboardInterrupt),
+        (Cache, "_moves", 2, out_of_memory, MemoryError),
         (Cache, "_moves", 2, ctrl_c, KeyboardInterrupt),  # half way through writing to the cache
     ],
 )
@@ -186,9 +187,37 @@ def test_a_stream_goes_on_correctly_after_a_fault(
     monkeypatch.setattr(owner, name, faulty)
     with pytest.raises(error, match="smaller window" if error is MemoryError else None):
         stream.feed(tiny.ids(600)) if work == "feed" else tiny.written(stream, 9)
-    assert len(stream) > 20
+    assert 20 <= len(stream) == len(stream._engine)
     stream.feed(tiny.ids(5))
     assert_allclose(stream.nll, tiny.run(model, policy, stream.trace.token_ids).nll, atol=2e-4)
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 3])
+def test_an_interrupted_prompt_is_shrunk_as_a_whole_one_is(monkeypatch, chunk):
+    model, ids, policy, store = tiny.model(), tiny.ids(300), ex.SnapKV(220, 200), Cache.store
+    whole, stream, calls = tiny.run(model, policy, ids), ex.Stream(model, policy), []
+
+    def interrupted(*args):
+        calls.append(1)
+        if len(calls) == chunk:
+            ctrl_c()
+        store(*args)
+
+    monkeypatch.setattr(Cache, "store", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        stream.feed(ids)
+    if len(stream) < 300:
+        with pytest.raises(ValueError, match="feed the rest of it first"):
+            tiny.written(stream, 1)
+    stream.feed(ids[len(stream) :])
+    assert stream.last.cache_tokens == 220
+    assert (stream.trace.selection.kept == whole.trace.selection.kept).all()
+
+
+def test_changing_a_steps_arrays_leaves_the_trace_alone():
+    trace = tiny.run(tiny.model(), ex.Dense(), tiny.ids(5)).trace
+    trace[3].attention[:] = 0
+    assert_allclose([step.attention.sum() for step in trace[2:4]], 8, rtol=1e-5)
 
 
 def test_a_model_is_freed_with_its_streams():

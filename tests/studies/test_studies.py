@@ -193,3 +193,12 @@ def test_a_users_text_stays_text_in_figures_and_spreadsheets(tmp_path):
     cells = pd.read_csv(tmp_path / "cost.csv", keep_default_na=False)["text"]
     assert cells[0] == "'="
     assert not cells.str.lstrip().str.startswith(("=", "+")).any()
+
+
+def test_a_study_that_cannot_fit_is_refused_before_any_work(monkeypatch):
+    monkeypatch.setattr("explorer.core.limits.free_memory", lambda _: 20e6)
+    book = tiny.ids(100_000)
+    with pytest.raises(ValueError, match=r"Dense\(\) would hold 100,000 tokens"):
+        ex.compare(tiny.model(), book, [ex.Sink(), ex.Dense()], progress=pytest.fail)
+    with pytest.raises(ValueError, match=r"Dense\(\) would hold 100,000 tokens"):
+        ex.eviction_cost(tiny.model(), book, progress=pytest.fail)

@@ -4,8 +4,6 @@ import { card, el, percent, setText, swatch, visible, whole } from "./dom.js";
 import { describeKey } from "./pointer.js";
 import { currentCache, kindOf, slotOf } from "./store.js";
 
-const MOST_SPANS = 1200;
-
 export function textPanel({ store, point }) {
   const [opening, gap, flow] = [el("span.tokens"), el("span.gap"), el(".tokens")];
   const likeliest = el("ol.likeliest");
@@ -59,7 +57,7 @@ export function textPanel({ store, point }) {
     const cache = currentCache(store);
     const lead = Math.min(cache?.sinks || run.massTokens, 16, step.index + 1);
     let first = step.index + 1;
-    while (first > lead && store.tokens.has(first - 1) && step.index - first < MOST_SPANS) first--;
+    while (first > lead && store.tokens.has(first - 1) && step.index - first < run.textTokens) first--;
     arrange(lead, first, step.index);
     setText(gap, first > lead ? `the first ${lead} tokens; ${whole(first - lead)} more are not shown` : `the first ${lead} tokens`);
 
