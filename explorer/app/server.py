@@ -101,6 +101,8 @@ def serve(notebook: Path, host: str, port: int, token: str | None, open_browser:
     with tempfile.TemporaryDirectory(prefix="sink-explorer-") as folder:
         served = shutil.copy(notebook, Path(folder, "Sink Explorer.ipynb"))
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # the page has its own
+        # PyTorch's idle threads spin, which starves the browser and other visitors' kernels.
+        os.environ.setdefault("GOMP_SPINCOUNT", "30000")
         asyncio.set_event_loop(asyncio.new_event_loop())
         server = _Server(
             config=config, ip=host, port=port, open_browser=open_browser, log_level="ERROR"

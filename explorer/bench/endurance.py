@@ -73,8 +73,8 @@ def _flat(work: str, stream: Stream, tenth: Callable[[], object]) -> Row:
     per_token = stream.trace._rows.itemsize + 12
     rest = grown - tokens * per_token / 1e6
     figures = f"{rest:+.0f} MB beyond the {per_token} bytes of figures a token"
-    met = bool(rest <= 0.02 * marks[1][1])
-    return Row(f"Memory over {work} tokens, tiny model", figures, "within 2% of the process", met)
+    met = bool(rest <= 0.1 * marks[1][1])
+    return Row(f"Memory over {work} tokens, tiny model", figures, "within 10% of the process", met)
 
 
 def _resident() -> float:

@@ -41,8 +41,10 @@ def assert_literal(page):
 
 
 def test_files_in_and_out(served, page, tmp_path):
+    page.emulate_media(color_scheme="dark")
     page.goto(served)
     settled(page, "s.run.budget === 32")
+    expect(page.locator(".sx-root")).to_have_attribute("data-theme", "dark")
     upload(page, "<b>big.txt", b"a" * 11_000_000)
     expect(page.get_by_role("alert")).to_contain_text(
         "<b>big.txt has 11.0 MB, and the limit is 10.0 MB"

@@ -45,6 +45,7 @@ export function createPage(send, footerItems) {
   );
   live.hidden = panels.study.element.hidden = true;
   const element = Object.assign(group(".page", "notices", "study", live, pointer.element), { store, tabIndex: -1 });
+  const alone = document.body.matches("[data-voila], .sx-alone"); // rather than in a notebook
   const root = () => element.closest(".sx-root") ?? element;
   let [palette, waiting, unpainted, attached] = [null, false, null, false];
 
@@ -89,13 +90,16 @@ export function createPage(send, footerItems) {
     unpainted = null;
   }
 
+  function followHost() {
+    const systemIsDark = alone && matchMedia("(prefers-color-scheme: dark)").matches;
+    setTheme(document.body.dataset.jpThemeLight === "false" || systemIsDark);
+  }
+
   /** The controls are ipywidgets outside this element, under a common root. */
   function attach() {
     attached = element.isConnected;
-    const host = document.body.dataset.jpThemeLight;
-    const inLab = document.querySelector(".jp-LabShell");
-    setTheme(host === "false" || (!inLab && matchMedia("(prefers-color-scheme: dark)").matches));
-    (inLab ? root() : document).addEventListener("keydown", onKey);
+    followHost();
+    (alone ? document : root()).addEventListener("keydown", onKey);
     root().dataset.lmSuppressShortcuts = "true";
   }
 
@@ -107,7 +111,7 @@ export function createPage(send, footerItems) {
     send(...KEYS[event.key]);
   }
 
-  const hostTheme = new MutationObserver(() => setTheme(document.body.dataset.jpThemeLight === "false"));
+  const hostTheme = new MutationObserver(followHost);
   hostTheme.observe(document.body, { attributeFilter: ["data-jp-theme-light"] });
   element.addEventListener("sx-resize", () => redraw("everything"));
   return {
