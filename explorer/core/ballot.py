@@ -11,7 +11,7 @@ class Ballot:
         """`voters` [layers] is how many of the prompt's last queries vote."""
         self.prompt = prompt
         self.first_voter = prompt - int(voters.max())
-        self.votes = np.zeros((len(voters), heads, prompt), np.float32)
+        self.votes: np.ndarray = np.zeros((len(voters), heads, prompt), np.float32)
         self._voters = voters
 
     def with_votes_of(self, tried: Pass) -> np.ndarray:

@@ -146,7 +146,7 @@ class Engine:
                 )
             # All that can run out of memory comes before the first change.
             commit = self.on_accept and self.on_accept(tried, rows)
-            votes = self._ballot and self._ballot.with_votes_of(tried)
+            votes = self._ballot.with_votes_of(tried) if self._ballot else None
             self._store(self.cache, tried, rows)
             self.tokens.extend(tried.tokens[rows])
             self.logits = logits
