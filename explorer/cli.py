@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
 
     bench = command("bench", _bench, "measure speed and memory on this machine")
     bench.add_argument(
-        "groups", nargs="*", help="step, compiled, book, endless, page (default: all)"
+        "groups", nargs="*", help="step, compiled, lookahead, book, endless, page; default: all"
     )
     bench.add_argument(
         "--text", dest="book", type=Path, metavar="FILE", help="a long text, for book"

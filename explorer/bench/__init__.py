@@ -20,6 +20,7 @@ def report(groups: list[str], model: str, device: str, book: Path | None) -> Non
     measures: dict[str, Callable[[], Iterator[Row]]] = {
         "step": lambda: steps.plain(model, device),
         "compiled": lambda: steps.compiled(model, device),
+        "lookahead": lambda: steps.lookahead(model, device),
         "book": lambda: endurance.book(device, text),
         "endless": lambda: endurance.endless(device),
         "page": lambda: page.dashboard(model, device),

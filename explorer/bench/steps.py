@@ -9,6 +9,7 @@ import torch
 
 from explorer.bench.measure import Row, interleaved, milliseconds, seconds
 from explorer.bundle import SAMPLES, sample_text
+from explorer.core.decoders import Greedy, Lookahead
 from explorer.core.loading import load
 from explorer.core.model import Model
 from explorer.core.network import input_device
@@ -55,6 +56,23 @@ def compiled(name: str, device: str) -> Iterator[Row]:
         figures = f"{ours / theirs:.2f}× {against}: {milliseconds(ours, theirs)}"
         met = ours / theirs <= most
         yield Row("One step, compiled, cache 1,024", figures, f"at most {most}×", met)
+
+
+def lookahead(name: str, device: str) -> Iterator[Row]:
+    model = load(name, device, compile=False)
+    prompts = {"a repeated sentence": "The cat sat on the mat. " * 5, "prose": sample_text()[:600]}
+    for kind, prompt in prompts.items():
+        streams, times = [Stream(model, Sink(4, 124)) for _ in range(2)], []
+        for stream, decoder in zip(streams, (Lookahead(), Greedy()), strict=True):
+            stream.feed(prompt)
+            times.append(seconds(partial(list, stream.generate(96, decoder))))
+        ahead, greedy = (stream.trace for stream in streams)
+        figures = (
+            f"{ahead.step_compression:.2f} tokens a pass; "
+            f"{times[0] / times[1]:.2f}× greedy's time; "
+            f"{'the same' if ahead.text == greedy.text else 'another'} text"
+        )
+        yield Row(f"Lookahead, 96 tokens after {kind}", figures)
 
 
 def _ids(model: Model) -> list[int]:
