@@ -76,6 +76,8 @@ def hub(folders, tmp_path, monkeypatch):
     )
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
+    # transformers keeps a client, with the address that held when it was first needed.
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
     connect = socket.socket.connect
 
     def only_here(self, target):
