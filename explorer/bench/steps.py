@@ -10,11 +10,13 @@ import torch
 from explorer.bench.measure import Row, interleaved, milliseconds, seconds
 from explorer.bundle import SAMPLES, sample_text
 from explorer.core.decoders import Greedy, Lookahead
+from explorer.core.decoders.base import Decoder
 from explorer.core.loading import load
 from explorer.core.model import Model
 from explorer.core.network import input_device
 from explorer.core.policies import Policy, Recompute, Sink
 from explorer.core.stream import Stream
+from explorer.record.trace import Trace
 
 _ROUNDS = 40
 
@@ -62,17 +64,28 @@ def lookahead(name: str, device: str) -> Iterator[Row]:
     model = load(name, device, compile=False)
     prompts = {"a repeated sentence": "The cat sat on the mat. " * 5, "prose": sample_text()[:600]}
     for kind, prompt in prompts.items():
-        streams, times = [Stream(model, Sink(4, 124)) for _ in range(2)], []
-        for stream, decoder in zip(streams, (Lookahead(), Greedy()), strict=True):
-            stream.feed(prompt)
-            times.append(seconds(partial(list, stream.generate(96, decoder))))
-        ahead, greedy = (stream.trace for stream in streams)
+        ahead: list[Trace] = []
+        greedy: list[Trace] = []
+        ours, theirs = interleaved(
+            3,
+            _writing(model, prompt, Lookahead(), ahead),
+            _writing(model, prompt, Greedy(), greedy),
+        )
         figures = (
-            f"{ahead.step_compression:.2f} tokens a pass; "
-            f"{times[0] / times[1]:.2f}× greedy's time; "
-            f"{'the same' if ahead.text == greedy.text else 'another'} text"
+            f"{ahead[0].step_compression:.2f} tokens a pass; {ours / theirs:.2f}× greedy's time; "
+            f"{'the same' if ahead[0].text == greedy[0].text else 'another'} text"
         )
         yield Row(f"Lookahead, 96 tokens after {kind}", figures)
+
+
+def _writing(model: Model, prompt: str, decoder: Decoder, runs: list[Trace]) -> Callable[[], None]:
+    def write() -> None:
+        stream = Stream(model, Sink(4, 124))
+        stream.feed(prompt)
+        list(stream.generate(96, decoder))
+        runs.append(stream.trace)
+
+    return write
 
 
 def _ids(model: Model) -> list[int]:

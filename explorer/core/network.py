@@ -15,7 +15,7 @@ from transformers import AttentionInterface
 
 from explorer.core.attention import Job, Result, attend
 from explorer.core.families import Family, family_of
-from explorer.core.products import OneDnnLinear, speed_up
+from explorer.core.products import ThreadedLinear, speed_up
 
 _NAME = "sink_explorer"
 
@@ -92,7 +92,7 @@ class Network:
 
     def __init__(self, model: Any) -> None:
         self.twin = twin_of(model)
-        speed_up(self.twin, OneDnnLinear)
+        speed_up(self.twin, ThreadedLinear)
         config = self.twin.config.get_text_config()
         self.family = family_of(config)
         self.ports = [Port() for _ in range(config.num_hidden_layers)]

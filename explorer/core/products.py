@@ -4,15 +4,32 @@ These products are most of a step's time, and PyTorch's default for them reaches
 of the memory's speed on some processors. The weights are neither copied nor changed.
 """
 
+from math import gcd
+
 import torch
 from torch import Tensor, nn
 
 _SMALLEST = 2**16  # weights; below this, choosing a kernel takes longer than the product
+_FEW_TOKENS = 64
+_HAS_MKL = torch.backends.mkl.is_available()
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
+    torch.ops.mkldnn, "_linear_pointwise"
+)
 
 
-class OneDnnLinear(nn.Linear):
+class ThreadedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(input, self.weight, self.bias, "none", [], "")
+        weight, bias, width = self.weight, self.bias, self.in_features
+        if _HAS_MKL and input.numel() <= _FEW_TOKENS * width:
+            # MKL may leave a thin product to one core, but it shares out a batch of them.
+            blocks = gcd(self.out_features, torch.get_num_threads())
+            rows = input.reshape(-1, width).expand(blocks, -1, -1)
+            parts = torch.bmm(rows, weight.reshape(blocks, -1, width).mT)
+            product = parts.transpose(0, 1).reshape(*input.shape[:-1], -1)
+            return product if bias is None else product + bias
+        if _HAS_ONEDNN:
+            return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+        return super().forward(input)
 
 
 class SummedLinear(nn.Linear):
@@ -24,12 +41,8 @@ class SummedLinear(nn.Linear):
 
 
 def speed_up(module: nn.Module, kind: type[nn.Linear]) -> None:
-    if kind is OneDnnLinear and not (
-        torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    ):
-        return
     for linear in module.modules():
-        if type(linear) in (nn.Linear, OneDnnLinear):
+        if type(linear) in (nn.Linear, ThreadedLinear):
             weight = linear.get_parameter("weight")
             plain = type(weight) is nn.Parameter and weight.dtype == torch.float32
             if plain and weight.is_cpu and weight.numel() >= _SMALLEST:

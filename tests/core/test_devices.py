@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import explorer as ex
 from explorer.core import loading
-from tests import tiny
+from tests import naive, tiny
 
 
 def expected(policy=None):
@@ -46,6 +47,19 @@ def test_the_best_device_is_chosen(monkeypatch, cuda, mps, kind):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.mps, "is_available", lambda: mps)
     assert loading.pick_device("auto").type == kind
+
+
+@pytest.mark.parametrize("threads", [1, 3, 4])
+def test_the_faster_weight_products_equal_stock(threads, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    hf_model = tiny.build(hidden_size=256, intermediate_size=384, mlp_bias=True)
+    with torch.no_grad():
+        for name, weight in hf_model.model.layers.named_parameters():
+            weight.normal_(1 if "norm" in name else 0, 0.05)
+    ids = tiny.ids(100)
+    stream = tiny.run(ex.wrap(hf_model), ex.Dense(), ids[:80], ids[80:98], ids[98:99], ids[99:])
+    assert_allclose(stream.nll, naive.losses(naive.stock(hf_model, ids).logits[0], ids), atol=2e-4)
 
 
 def test_models_travel_to_other_processes(bare_folder):
