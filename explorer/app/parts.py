@@ -87,7 +87,7 @@ def row(trace: Trace, index: int, layer: int, head: int) -> Part | None:
         array[layer % len(array), group % array.shape[1]]
         for array in (detail.origins, detail.positions)
     )
-    real = origins != EMPTY
+    real = slice(origins.searchsorted(EMPTY, "right"), None)  # any padding comes first
     part = {
         "index": index,
         "origins": runs(origins[real]),

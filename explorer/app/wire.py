@@ -1,5 +1,6 @@
 """How arrays travel to the browser: in one binary buffer beside the JSON. See static/wire.js."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,12 @@ def pack(value: Any, buffer: bytearray) -> Any:
 
 def runs(numbers: np.ndarray) -> Any:
     """Whole numbers as runs of equal differences, which shrinks a window to a few bytes."""
-    steps = np.diff(numbers, prepend=0)
-    starts = np.flatnonzero(np.diff(steps, prepend=steps[:1] - 1))
-    if 2 * len(starts) > len(numbers):
+    # Few calls: a change of head makes hundreds of these, and each may wait for the interpreter.
+    steps = numbers.copy()
+    steps[1:] -= numbers[:-1]
+    changes = (steps[1:] != steps[:-1]).nonzero()[0]
+    if 2 * (len(changes) + 1) > len(numbers):
         return numbers
-    counts = np.diff(starts, append=len(numbers))
-    return {"$": "runs", "steps": steps[starts].tolist(), "counts": counts.tolist()}
+    ends = [-1, *changes.tolist(), len(numbers) - 1]
+    counts = [end - before for before, end in pairwise(ends)]
+    return {"$": "runs", "steps": [int(steps[end]) for end in ends[1:]], "counts": counts}

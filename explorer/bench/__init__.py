@@ -2,7 +2,10 @@
 
 import platform
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib.metadata import version
+from multiprocessing import get_context
 from pathlib import Path
 
 from explorer import checks, reader
@@ -18,20 +21,26 @@ def report(groups: list[str], model: str, device: str, book: Path | None) -> Non
 
     text = reader.read_text(book) if book else None
     measures: dict[str, Callable[[], Iterator[Row]]] = {
-        "step": lambda: steps.plain(model, device),
-        "compiled": lambda: steps.compiled(model, device),
-        "lookahead": lambda: steps.lookahead(model, device),
-        "book": lambda: endurance.book(device, text),
-        "endless": lambda: endurance.endless(device),
-        "page": lambda: page.dashboard(model, device),
+        "step": partial(steps.plain, model, device),
+        "compiled": partial(steps.compiled, model, device),
+        "lookahead": partial(steps.lookahead, model, device),
+        "book": partial(endurance.book, device, text),
+        "endless": partial(endurance.endless, device),
+        "page": partial(page.dashboard, model, device),
     }
     chosen = [checks.one_of("a group", name, measures) for name in groups or measures]
     target = pick_device(device)
     machine = f"{platform.machine()} {target.type}, {torch.get_num_threads()} threads"
     print(torch.cuda.get_device_name(target) if target.type == "cuda" else machine, end="; ")
     print(f"{model}; torch {version('torch')}, transformers {version('transformers')}\n")
-    print("| Work | Measured | Target | Met |\n|---|---|---|---|")
+    print("| Work | Measured | Target | Met |\n|---|---|---|---|", flush=True)
     for name in chosen:
-        for row in measures[name]():
-            met = "" if row.met is None else "yes" if row.met else "no"
-            print(f"| {row.work} | {row.measured} | {row.target} | {met} |", flush=True)
+        # A process each, or memory left over from one group would hide growth in the next.
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            process.submit(_print_rows, measures[name]).result()
+
+
+def _print_rows(measure: Callable[[], Iterator[Row]]) -> None:
+    for row in measure():
+        met = "" if row.met is None else "yes" if row.met else "no"
+        print(f"| {row.work} | {row.measured} | {row.target} | {met} |", flush=True)

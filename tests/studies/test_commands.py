@@ -212,3 +212,10 @@ def test_the_sweep_command(model_folder, tmp_path, capsys):
 def test_bad_options_stop_the_command(arguments, words, capsys):
     assert main(arguments) == 2
     assert words in capsys.readouterr().err
+
+
+def test_bench_prints_a_groups_rows(model_folder, capfd):
+    assert main(["bench", "lookahead", "--model", str(model_folder)]) == 0
+    assert capfd.readouterr().out.count("× greedy's time; the same text |") == 2
+    assert main(["bench", "speed"]) == 2
+    assert "a group must be one of" in capfd.readouterr().err
