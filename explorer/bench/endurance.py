@@ -28,12 +28,14 @@ def book(device: str, text: str | None) -> Iterator[Row]:
     work = f"{_BOOK_TOKENS:,} tokens on Pythia-70m, end against second tenth"
     old, memory = Stream(model, Sink(4, 252)), []
     for tenth in tenths:
-        old.feed(tenth)
-        memory.append(_resident())
-    figures = (
-        f"memory {memory[-1] / memory[1] - 1:+.1%}: {memory[-1]:,.0f} against {memory[1]:,.0f} MB"
-    )
-    yield Row(work, figures, "within 10%", memory[-1] / memory[1] <= 1.1)
+        levels = []
+        for part in np.split(tenth, 20):
+            old.feed(part)
+            levels.append(_resident())
+        memory.append(max(levels))
+    last, second = memory[-1], memory[1]
+    figures = f"peak memory {last / second - 1:+.1%}: {last:,.0f} against {second:,.0f} MB"
+    yield Row(work, figures, "within 10%", last / second <= 1.1)
 
     # Timed by turns with a stream in its second tenth, since a machine's speed drifts over minutes.
     young = Stream(model, Sink(4, 252))

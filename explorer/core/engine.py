@@ -17,7 +17,7 @@ from explorer.core.ballot import Ballot
 from explorer.core.cache import Cache
 from explorer.core.decoders.base import Adjust, Decoder
 from explorer.core.forward import Pass
-from explorer.core.guards import memory_advice, uninterrupted
+from explorer.core.guards import memory_advice, release_free_memory, uninterrupted
 from explorer.core.layout import Layout
 from explorer.core.policies import Policy, PromptPolicy, Recompute
 from explorer.record.parts import EMPTY, Selection
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _LONGEST_CHUNK = 128
 _CHUNK_BYTES = 128e6  # for the attention of one chunk
+_RELEASE_EVERY = 2048  # tokens
 
 
 class Engine:
@@ -96,7 +97,10 @@ class Engine:
             self._accept(tried, slice(0, len(tried.tokens)))
             done += size
             yield tried
+            read = len(tried.tokens)
             del tried  # or two chunks' attention would be alive at once
+            if len(self) % _RELEASE_EVERY < read:
+                release_free_memory()
 
     def _read_prompt(self, policy: PromptPolicy, tokens: Sequence[int]) -> Iterator[Pass]:
         """After an interruption, the prompt goes on with the next feed."""

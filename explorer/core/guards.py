@@ -1,6 +1,8 @@
-"""Keeps a stream usable after Ctrl-C, or after memory runs out."""
+"""Keeps a stream usable: after Ctrl-C, after memory runs out, and over a long text."""
 
+import ctypes
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,3 +42,9 @@ def memory_advice() -> Iterator[None]:
             "Out of memory. Tokens that were read are kept. Try a smaller window, a smaller "
             "memory_mb, a smaller model, dtype='bfloat16', or device_map='auto' to offload layers."
         ) from error
+
+
+def release_free_memory() -> None:
+    """glibc often cannot reuse a chunk's freed logits, and would keep gigabytes of them."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))

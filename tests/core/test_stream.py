@@ -246,3 +246,16 @@ def test_real_lookahead_saves_passes_on_a_repetitive_prompt():
     ahead, greedy = (tiny.run(tiny.real(), ex.Sink(4, 44), prompt) for _ in range(2))
     assert tiny.written(ahead, 64, ex.Lookahead()) == tiny.written(greedy, 64)
     assert ahead.trace.step_compression >= 1.5
+
+
+def test_real_memory_grows_by_little_more_than_the_attention_kept():
+    code = """
+import psutil, explorer as ex
+stream = ex.Stream(ex.load("EleutherAI/pythia-70m", "cpu"), ex.Sink(4, 252))
+stream.feed(list(range(1024)))
+before = psutil.Process().memory_info().rss
+stream.feed(list(range(3072)))
+print(psutil.Process().memory_info().rss - before)
+"""
+    attention = 3072 * 6 * 8 * 257 * 4  # tokens, layers, heads, keys, bytes
+    assert int(subprocess.check_output([sys.executable, "-c", code])) < 2 * attention
