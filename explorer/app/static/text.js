@@ -4,6 +4,9 @@ import { card, el, percent, setText, swatch, visible, whole } from "./dom.js";
 import { describeKey } from "./pointer.js";
 import { currentCache, kindOf, slotOf } from "./store.js";
 
+/** Another head or setting brings the same tokens again, and laying them out anew is slow. */
+const looksTheSame = (a, b) => a.text === b.text && a.label === b.label && a.generated === b.generated;
+
 export function textPanel({ store, point }) {
   const [opening, gap, flow] = [el("span.tokens"), el("span.gap"), el(".tokens")];
   const likeliest = el("ol.likeliest");
@@ -24,7 +27,7 @@ export function textPanel({ store, point }) {
   /** Make the panel hold the `lead` first tokens, and those from `first` to `last`. */
   function arrange(lead, first, last) {
     const wanted = (index) => index < lead || (index >= first && index <= last);
-    const outdated = (span) => span.token !== store.tokens.get(span.index) || span.index < lead !== (span.parentNode === opening);
+    const outdated = (span) => !looksTheSame(span.token, store.tokens.get(span.index)) || span.index < lead !== (span.parentNode === opening);
     const moved = first < (flow.firstChild?.firstChild.index ?? 0) || [...spans.values()].some((span) => wanted(span.index) && outdated(span));
     for (const [index, span] of spans) {
       if (wanted(index) && !moved) continue;
