@@ -26,7 +26,10 @@ def serving(command: list[str], **options: Any) -> Iterator[tuple[str, subproces
             yield address[0], process
         finally:
             process.send_signal(signal.SIGINT)
-            process.wait(60)
+            try:
+                process.wait(60)
+            finally:
+                process.kill()  # if it is still there, leaving the block would wait for ever
 
 
 @contextmanager
