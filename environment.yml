@@ -10,6 +10,7 @@ dependencies:
   - chardet>=7.4
   - filetype>=1.2
   - huggingface_hub>=1.5
+  - ipykernel>=6.29
   - ipywidgets>=8.1
   - jupyterlab>=4.4
   - numpy>=2
