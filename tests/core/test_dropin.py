@@ -75,7 +75,9 @@ def test_padded_batches_and_scores_equal_stock(roomy):
     ours, theirs = roomy.generate(ids, **options), tiny.model().hf_model.generate(ids, **options)
     assert ours.sequences.tolist() == theirs.sequences.tolist()
     assert 0 in ours.sequences[:, -1]
-    assert_allclose(ours.scores[0], theirs.scores[0], atol=2e-4)
+    # Stock 5.17 counts padding as a repetition, so the padded row is held to its scores alone.
+    alone = tiny.model().hf_model.generate(ids[:1, 5:], **options | {"attention_mask": None})
+    assert_allclose(ours.scores[0], [alone.scores[0][0], theirs.scores[0][1]], atol=2e-4)
     logits = roomy(ids, attention_mask=ids != 0).logits
     assert_allclose(
         logits[0, 5:], naive.stock(tiny.model().hf_model, tiny.ids(7, 1)).logits[0], atol=2e-4
