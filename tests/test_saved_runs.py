@@ -99,6 +99,10 @@ def npy(array):
     ("make", "words"),
     [
         (lambda: FIXTURE.read_bytes()[:5000], "is cut off or damaged"),
+        (
+            lambda: FIXTURE.read_bytes().replace(b"windows.npy", b"windows.npx"),
+            "is cut off or damaged .it holds .* of its .* arrays",
+        ),
         (lambda: b"", "is not a Sink Explorer run"),
         (lambda: npy(np.arange(9)), "is not a Sink Explorer run"),
         (

@@ -59,9 +59,10 @@ class Contents:
 
 
 def write(contents: Contents, file: IO[bytes]) -> None:
+    arrays = contents.arrays()
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(_HEADER, json.dumps(contents.header()))
-        for name, array in contents.arrays().items():
+        archive.writestr(_HEADER, json.dumps(contents.header() | {"arrays": len(arrays)}))
+        for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
 
@@ -120,6 +121,9 @@ def _read(file: IO[bytes]) -> Contents:
                 folder, _, name = member.removesuffix(".npy").rpartition("/")
                 array = np.load(io.BytesIO(archive.read(member)), allow_pickle=False)
                 folders.setdefault(folder, {})[name] = array
+    # A zip has checksums for its members, but none for its list of them.
+    if (found := sum(map(len, folders.values()))) != header["arrays"]:
+        raise ValueError(f"it holds {found} of its {header['arrays']} arrays")
     return _assemble(header, folders)
 
 
