@@ -7,7 +7,8 @@ export const PLOT_CONFIG = { displayModeBar: false };
 export function chartsPanel({ store }) {
   const plot = el(".plot");
   const keys = [["sink", "sink mass"], ["run", "loss"], ["window", "window only"], ["dense", "dense"]];
-  const element = card("charts", "Over time", el(".legend", ...keys.map((key) => swatch(...key))), plot);
+  const swatches = Object.fromEntries(keys.map(([kind, name]) => [kind, swatch(kind, name)]));
+  const element = card("charts", "Over time", el(".legend", ...Object.values(swatches)), plot);
   new ResizeObserver(() => plot.data && plot.offsetWidth && store.plotly.Plots.resize(plot)).observe(plot);
 
   function draw(palette) {
@@ -20,6 +21,8 @@ export function chartsPanel({ store }) {
       line: { color, width: 1.75, ...line }, hovertemplate: yaxis === "y" ? "%{y:.1%}" : "%{y:.3f}",
     });
     const { window, dense } = series.baselines;
+    swatches.window.hidden = !window;
+    swatches.dense.hidden = !dense;
     const data = [
       curve("this head", series.headMass, "y", palette.sink, { width: 0.6 }),
       curve("all heads", series.mass, "y", palette.sink, { width: 2 }),
