@@ -61,8 +61,8 @@ def attend(
         # Shifting moves the window towards the sinks. Turning the query back by as much has the
         # same effect on the sinks' scores, so that no cached key is ever rotated again.
         span = job.sink_span
-        first = (job.keys[:, :span],) if span <= slots else (job.keys, key[:, : span - slots])
-        to_sinks = products(job.sink_turn, *first)
+        start = (job.keys[:, :span],) if span <= slots else (job.keys, key[:, : span - slots])
+        to_sinks = products(job.sink_turn, *start)
         scores[..., :span] = torch.where(job.is_sink[..., :span], to_sinks, scores[..., :span])
 
     if softcap:
@@ -77,12 +77,13 @@ def attend(
     attention = shares[..., : slots + tokens]
 
     weights = attention.to(value.dtype).flatten(1, 2)
-    output = torch.baddbmm(weights[..., slots:] @ value, weights[..., :slots], job.values)
+    to_held, to_new = weights.split([slots, tokens], -1)
+    output = torch.bmm(to_new, value).baddbmm_(to_held, job.values)
 
-    recorded = slice(job.first_recorded, None)
-    normalizer = scores[:, :, recorded].amax(-1) - shares[:, :, recorded].amax(-1).log()
-    sink_mass = (attention @ job.is_sink.mT.float())[..., 0]
-    if job.first_recorded:
-        attention = attention[:, :, recorded].clone()  # a view would keep the rest alive
+    sink_mass = (attention * job.is_sink).sum(-1)
+    if first := job.first_recorded:
+        scores, shares = scores[:, :, first:], shares[:, :, first:]
+        attention = attention[:, :, first:].clone()  # a view would keep the rest alive
+    normalizer = scores.amax(-1) - shares.amax(-1).log()
     output = output.view(heads, tokens, -1).transpose(0, 1).contiguous()
     return output, Result(key, value, attention, normalizer, sink_mass)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 _SMALLEST = 2**16  # weights; below this, choosing a kernel takes longer than the product
 _FEW_TOKENS = 64
 _HAS_MKL = torch.backends.mkl.is_available()
+_IS_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
 )
@@ -20,6 +21,9 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
 class ThreadedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         weight, bias, width = self.weight, self.bias, self.in_features
+        if _HAS_MKL and _IS_INTEL and input.numel() == width:
+            # On Intel's own processors, MKL shares out one token's product by itself.
+            return nn.functional.linear(input, weight, bias)
         if _HAS_MKL and input.numel() <= _FEW_TOKENS * width:
             # MKL may leave a thin product to one core, but it shares out a batch of them.
             blocks = gcd(self.out_features, torch.get_num_threads())

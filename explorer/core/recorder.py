@@ -1,5 +1,7 @@
 """Turns accepted tokens of a pass into a trace's records."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,16 +14,19 @@ from explorer.record.parts import EMPTY, LIKELIEST, Detail
 def to_host(parts: dict[str, list[Tensor]]) -> dict[str, np.ndarray]:
     """Stack each list of like tensors as float32, with a single copy from the device for all."""
     device = next(iter(parts.values()))[0].device
-    tensors = [tensor for part in parts.values() for tensor in part]
-    flat = [tensor.to(device, torch.float32).reshape(-1) for tensor in tensors]
-    ends = np.cumsum([len(part) * part[0].numel() for part in parts.values()])
-    host = np.empty(ends[-1], np.float32)  # numpy asks for huge pages, which fill much faster
-    if device.type == "cpu":
-        torch.cat(flat, out=torch.from_numpy(host))
-    else:
-        torch.from_numpy(host).copy_(torch.cat(flat))
-    pieces = zip(parts.items(), np.split(host, ends[:-1]), strict=True)
-    return {name: piece.reshape(len(part), *part[0].shape) for (name, part), piece in pieces}
+    shapes = {name: (len(part), *part[0].shape) for name, part in parts.items()}
+    sizes = [math.prod(shape) for shape in shapes.values()]
+    # numpy asks for huge pages, which fill much faster.
+    host = torch.from_numpy(np.empty(sum(sizes), np.float32))
+    staged = host if device.type == "cpu" else torch.empty_like(host, device=device)
+    for (name, part), piece in zip(parts.items(), staged.split(sizes), strict=True):
+        torch.stack(_on(device, part), out=piece.view(shapes[name]))
+    pieces = zip(shapes.items(), host.copy_(staged).split(sizes), strict=True)
+    return {name: piece.view(shape).numpy() for (name, shape), piece in pieces}
+
+
+def _on(device: torch.device, tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor if tensor.device == device else tensor.to(device) for tensor in tensors]
 
 
 @torch.inference_mode()
@@ -29,22 +34,23 @@ def record(
     engine: Engine, tried: Pass, rows: slice, figure_type: np.dtype
 ) -> tuple[np.ndarray, dict[int, Detail]]:
     """The figures and the details of `rows`. Call it before they enter the cache."""
-    first, results = tried.layout.first_recorded, tried.results
+    first = tried.layout.first_recorded
     detailed = slice(max(rows.start - first, 0), rows.stop - first)
     tokens, logits = tried.tokens[rows], tried.logits[rows]
     # A few rows at a time, so that the working copies stay in the processor's cache.
     totals = torch.cat([part.logsumexp(-1, keepdim=True) for part in logits.split(8)])
     best = logits.topk(LIKELIEST)
     following = torch.tensor(tokens[1:], dtype=torch.long, device=logits.device)
+    keys, values, attention, normalizer, sink_mass = map(list, zip(*tried.results, strict=True))
     host = to_host(
         {
             "chosen": [logits[:-1].gather(1, following[:, None]) - totals[:-1]],
-            "likeliest": [best.indices, (best.values - totals).exp()],
-            "sink_mass": [result.sink_mass[:, :, rows] for result in results],
-            "key_norm": [_norm(result.keys[:, rows]) for result in results],
-            "value_norm": [_norm(result.values[:, rows]) for result in results],
-            "normalizer": [result.normalizer[:, :, detailed] for result in results],
-            "attention": [result.attention[:, :, detailed] for result in results],
+            "likeliest": [best.indices.float(), (best.values - totals).exp()],
+            "key_norm": [_norm(torch.stack(_on(logits.device, keys)))],
+            "value_norm": [_norm(torch.stack(_on(logits.device, values)))],
+            "sink_mass": sink_mass,
+            "normalizer": normalizer,
+            "attention": [layer[:, :, detailed] for layer in attention],
         }
     )
 
@@ -53,15 +59,15 @@ def record(
     figures["loss"] = np.append(_first_loss(engine.logits, tokens[0]), -host["chosen"])
     figures["likeliest_ids"], figures["likeliest_probabilities"] = host["likeliest"]
     for name in ("sink_mass", "key_norm", "value_norm"):
-        figures[name] = np.moveaxis(host[name], -1, 0).reshape(figures[name].shape)
+        figures[name] = np.moveaxis(host[name], -1, 0)[rows].reshape(figures[name].shape)
     held = engine.cache.held + np.arange(1, len(tokens) + 1)
     held = np.minimum(held, engine.policy.budget or held)
     figures["cache_tokens"], figures["cache_bytes"] = held, held * engine.anatomy.token_bytes
 
     details = {}
     for place, row in enumerate(range(first + detailed.start, rows.stop)):
-        attention, normalizer = host["attention"][:, :, :, place], host["normalizer"][..., place]
-        details[int(tried.index[row])] = _detail(engine, tried, row, attention, normalizer)
+        own = host["attention"][:, :, :, place], host["normalizer"][..., row - first]
+        details[int(tried.index[row])] = _detail(engine, tried, row, *own)
     return figures, details
 
 
