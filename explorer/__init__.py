@@ -8,9 +8,9 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
-    "core.loading": ["load"],
-    "core.model": ["wrap"],
-    "core.stream": ["Stream"],
+    "core.model.loading": ["load"],
+    "core.runtime.model": ["wrap"],
+    "core.runtime.stream": ["Stream"],
     "core.policies": ["Sink", "Window", "Dense", "Recompute", "SnapKV", "H2O", "TOVA"],
     "core.decoders": ["Greedy", "Sample", "Contrastive", "Lookahead"],
     "record.step": ["Step"],

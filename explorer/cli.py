@@ -113,7 +113,7 @@ def _progress_bar() -> Iterator[Callable[[float], None]]:
 
 def _sweep(options: argparse.Namespace) -> None:
     text = reader.read_text(options.file)
-    from explorer.core.loading import load
+    from explorer.core.model.loading import load
     from explorer.studies.sweep import sweep
 
     model = load(options.model, options.device)
@@ -144,7 +144,7 @@ def _longbench(options: argparse.Namespace) -> None:
     if options.max_length is not None:
         checks.whole("--max-length", options.max_length, 2)
 
-    from explorer.core.loading import load
+    from explorer.core.model.loading import load
     from explorer.studies.longbench.run import run
 
     model = load(options.model, options.device)

@@ -10,7 +10,7 @@ from explorer.app.setup import Setup
 from explorer.core.policies import POLICIES, Sink
 
 if TYPE_CHECKING:
-    from explorer.core.model import Model
+    from explorer.core.runtime.model import Model
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from huggingface_hub import errors, hf_hub_download
 from tqdm import tqdm
 
 from explorer.checks import size_text
-from explorer.core import loading
-from explorer.core.model import Model
+from explorer.core.model import loading
+from explorer.core.runtime.model import Model
 
 Report = Callable[[str, float | None], None]  # what is happening, and the share that is done
 

@@ -7,11 +7,12 @@ from explorer.app.parts import MOST_KEYS
 from explorer.app.setup import Setup
 from explorer.app.shown import Shown
 from explorer.checks import size_text
-from explorer.core import chat, limits
 from explorer.core.decoders import Greedy, Lookahead
-from explorer.core.model import Model
 from explorer.core.policies import Dense, Policy, PromptPolicy, Window
-from explorer.core.stream import Stream
+from explorer.core.runtime import limits
+from explorer.core.runtime.model import Model
+from explorer.core.runtime.stream import Stream
+from explorer.core.text import chat
 from explorer.record.step import Step
 
 _DENSE_BASELINE = 4096

@@ -17,7 +17,7 @@ from explorer.core.policies import Policy
 from explorer.record.trace import Trace
 
 if TYPE_CHECKING:
-    from explorer.core.model import Model
+    from explorer.core.runtime.model import Model
 
 
 class Explorer(w.VBox):
@@ -52,7 +52,7 @@ class Explorer(w.VBox):
         if isinstance(model, str | os.PathLike):
             setup = replace(setup, model=os.fspath(model))
         elif model is not None:
-            from explorer.core.model import require_model
+            from explorer.core.runtime.model import require_model
 
             loaded = require_model(model)
             setup = replace(setup, model=loaded.name)

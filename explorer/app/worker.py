@@ -15,7 +15,7 @@ from explorer.app.setup import Setup
 
 if TYPE_CHECKING:  # these import torch, which must not hold up the first paint
     from explorer.app.run import Run
-    from explorer.core.model import Model
+    from explorer.core.runtime.model import Model
 
 Task = Callable[[], None]
 _AHEAD = 192  # steps computed beyond the playhead in Read mode

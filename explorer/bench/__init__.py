@@ -17,7 +17,7 @@ def report(groups: list[str], model: str, device: str, book: Path | None) -> Non
     import torch
 
     from explorer.bench import endurance, page, steps
-    from explorer.core.loading import pick_device
+    from explorer.core.model.loading import pick_device
 
     text = reader.read_text(book) if book else None
     measures: dict[str, Callable[[], Iterator[Row]]] = {

@@ -11,10 +11,10 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from explorer.bench.measure import Row, interleaved, milliseconds
 from explorer.bundle import SAMPLES, sample_text
-from explorer.core.loading import load, pick_device
-from explorer.core.model import wrap
+from explorer.core.model.loading import load, pick_device
 from explorer.core.policies import Sink
-from explorer.core.stream import Stream
+from explorer.core.runtime.model import wrap
+from explorer.core.runtime.stream import Stream
 
 _BOOK_MODEL, _BOOK_TOKENS = "EleutherAI/pythia-70m", 99_000
 _PASSAGE = 1000

@@ -11,11 +11,11 @@ from explorer.bench.measure import Row, interleaved, milliseconds, seconds
 from explorer.bundle import SAMPLES, sample_text
 from explorer.core.decoders import Greedy, Lookahead
 from explorer.core.decoders.base import Decoder
-from explorer.core.loading import load
-from explorer.core.model import Model
-from explorer.core.network import input_device
+from explorer.core.model.loading import load
+from explorer.core.model.network import input_device
 from explorer.core.policies import Policy, Recompute, Sink
-from explorer.core.stream import Stream
+from explorer.core.runtime.model import Model
+from explorer.core.runtime.stream import Stream
 from explorer.record.trace import Trace
 
 _ROUNDS = 40

@@ -13,10 +13,10 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from explorer import checks
 from explorer.compat import generation
 from explorer.compat.batch import BatchCache, rows_of, take_cache
-from explorer.core import loading
-from explorer.core.engine import Engine
-from explorer.core.model import Model, wrap
+from explorer.core.model import loading
 from explorer.core.policies import Policy, Sink
+from explorer.core.runtime.engine import Engine
+from explorer.core.runtime.model import Model, wrap
 
 __all__ = ["AutoModelForCausalLM", "AutoTokenizer"]
 

@@ -6,9 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from explorer.core.engine import Engine
-from explorer.core.model import Model
 from explorer.core.policies import Policy
+from explorer.core.runtime.engine import Engine
+from explorer.core.runtime.model import Model
 
 
 class BatchCache:

@@ -13,8 +13,8 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from explorer.compat.batch import BatchCache, rows_of, take_cache
 from explorer.compat.request import Request
 from explorer.core.decoders.base import require_decoder
-from explorer.core.model import Model
 from explorer.core.policies import Policy
+from explorer.core.runtime.model import Model
 
 
 def cache_field(output: type) -> str:

@@ -9,7 +9,7 @@ import transformers as hf
 from explorer import checks
 from explorer.core.decoders import Contrastive, Decoder, Greedy
 from explorer.core.decoders.base import Adjust, Choices
-from explorer.core.engine import Engine
+from explorer.core.runtime.engine import Engine
 
 _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(["max_new_tokens", "max_length", "min_new_tokens", "min_length", "max_time"]),

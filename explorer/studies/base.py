@@ -10,10 +10,10 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from explorer import checks
-from explorer.core import limits
-from explorer.core.model import Model, require_model
 from explorer.core.policies import Policy, PromptPolicy
-from explorer.core.stream import Stream
+from explorer.core.runtime import limits
+from explorer.core.runtime.model import Model, require_model
+from explorer.core.runtime.stream import Stream
 from explorer.record.table import write_csv
 
 Text = str | Iterable[int]

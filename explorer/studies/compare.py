@@ -9,9 +9,9 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from explorer import checks
-from explorer.core.model import Model
 from explorer.core.policies import Dense, Policy, PromptPolicy, Recompute, Sink, Window
-from explorer.core.stream import Stream
+from explorer.core.runtime.model import Model
+from explorer.core.runtime.stream import Stream
 from explorer.plots.compare import comparison_figure
 from explorer.studies import base
 

@@ -8,9 +8,9 @@ import torch
 from plotly.graph_objects import Figure
 
 from explorer import checks
-from explorer.core.model import Model
 from explorer.core.policies import Dense, Policy, Sink
-from explorer.core.stream import Stream
+from explorer.core.runtime.model import Model
+from explorer.core.runtime.stream import Stream
 from explorer.plots.eviction import eviction_figure
 from explorer.record.step import Step
 from explorer.studies import base

@@ -10,9 +10,9 @@ from plotly.graph_objects import Figure
 
 from explorer import checks
 from explorer.bundle import sample_text
-from explorer.core.model import Model
 from explorer.core.policies import Dense, Policy, Sink, Window
-from explorer.core.stream import Stream
+from explorer.core.runtime.model import Model
+from explorer.core.runtime.stream import Stream
 from explorer.plots.recall import recall_figure
 from explorer.studies import base
 

@@ -9,8 +9,8 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from explorer import checks
-from explorer.core.model import Model
 from explorer.core.policies import Dense, Policy, Sink
+from explorer.core.runtime.model import Model
 from explorer.plots.sweep import sweep_figure
 from explorer.studies import base
 

@@ -8,7 +8,7 @@ import pytest
 
 import explorer as ex
 from explorer.app import models, upload
-from explorer.core import network
+from explorer.core.model import network
 from explorer.core.policies import POLICIES
 from tests import tiny
 from tests.app.view import View

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from torch._dynamo.utils import counters
 
 import explorer as ex
-from explorer.core import compiled
+from explorer.core.runtime import compiled
 from tests import tiny
 
 IDS = tiny.ids(90)

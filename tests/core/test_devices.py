@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import explorer as ex
-from explorer.core import loading
+from explorer.core.model import loading
 from tests import naive, tiny
 
 

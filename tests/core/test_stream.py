@@ -14,10 +14,10 @@ from numpy.testing import assert_allclose
 from transformers import AutoTokenizer
 
 import explorer as ex
-from explorer.core import network
-from explorer.core.cache import Cache
-from explorer.core.rotary import Rotary
-from explorer.core.vocabulary import Speller, Vocabulary
+from explorer.core.cache.cache import Cache
+from explorer.core.model import network
+from explorer.core.model.rotary import Rotary
+from explorer.core.text.vocabulary import Speller, Vocabulary
 from tests import naive, tiny
 
 AWKWARD = "今天天气很好 🙂  <script>alert(1)</script>\n\n\t$a_b$ =1+1 naïve e\u0301 \ufffd "
@@ -143,7 +143,7 @@ def test_bad_input_leaves_the_stream_unchanged(bad, words):
 
 
 def test_a_request_that_cannot_fit_is_refused_with_the_estimate(monkeypatch):
-    monkeypatch.setattr("explorer.core.limits.free_memory", lambda _: 20e6)
+    monkeypatch.setattr("explorer.core.runtime.limits.free_memory", lambda _: 20e6)
     for policy in (ex.Dense(), ex.SnapKV()):
         stream = ex.Stream(tiny.model(), policy)
         with pytest.raises(

@@ -11,8 +11,8 @@ from explorer.core.policies import Policy
 from explorer.core.settings import Settings
 
 if TYPE_CHECKING:
-    from explorer.core.engine import Engine
-    from explorer.core.forward import Pass
+    from explorer.core.runtime.engine import Engine
+    from explorer.core.runtime.forward import Pass
 
 # The next token's logits [vocabulary], given tokens that would follow the stream, and the
 # model's own logits after them. A script's logits processors act here.

@@ -7,7 +7,7 @@ from explorer.core.decoders.base import Adjust, Choices, Decoder, softmax
 from explorer.core.settings import knob
 
 if TYPE_CHECKING:
-    from explorer.core.engine import Engine
+    from explorer.core.runtime.engine import Engine
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 from explorer.core.decoders.base import Adjust, Choices, Decoder
 
 if TYPE_CHECKING:
-    from explorer.core.engine import Engine
+    from explorer.core.runtime.engine import Engine
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from explorer.core.settings import knob
 from explorer.record.parts import Guesses
 
 if TYPE_CHECKING:
-    from explorer.core.engine import Engine
-    from explorer.core.forward import Pass
+    from explorer.core.runtime.engine import Engine
+    from explorer.core.runtime.forward import Pass
 
 _POOL_SHOWN = 12
 

@@ -11,11 +11,11 @@ from typing import Any
 import pandas as pd
 from tqdm import tqdm
 
-from explorer.core import chat
 from explorer.core.decoders import Greedy
-from explorer.core.engine import Engine
-from explorer.core.model import Model
 from explorer.core.policies import Policy
+from explorer.core.runtime.engine import Engine
+from explorer.core.runtime.model import Model
+from explorer.core.text import chat
 from explorer.record.files import replacing
 from explorer.studies.longbench.inputs import Row, fill
 from explorer.studies.longbench.tasks import TASKS, Task

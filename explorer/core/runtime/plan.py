@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from explorer.core.anatomy import Anatomy
-from explorer.core.attention import Job
-from explorer.core.cache import Cache
+from explorer.core.cache.cache import Cache
+from explorer.core.cache.sieve import Sieve
 from explorer.core.decoders.base import lineage
+from explorer.core.model.anatomy import Anatomy
+from explorer.core.model.rotary import Rotary, Turn
 from explorer.core.policies import Policy, ScoringPolicy
 from explorer.core.policies.base import STAND_IN_SINKS
-from explorer.core.rotary import Rotary, Turn
-from explorer.core.sieve import Sieve
+from explorer.core.runtime.attention import Job
 from explorer.record.parts import EMPTY
 
 

@@ -9,13 +9,13 @@ from packaging.specifiers import SpecifierSet
 from torch import Tensor
 
 from explorer import checks
-from explorer.core.anatomy import UnsupportedModelError, examine
-from explorer.core.attention import Job, Result
-from explorer.core.compiled import CompiledStep
-from explorer.core.guards import memory_advice
-from explorer.core.network import Network
-from explorer.core.selfcheck import self_check
-from explorer.core.vocabulary import Vocabulary
+from explorer.core.model.anatomy import UnsupportedModelError, examine
+from explorer.core.model.guards import memory_advice
+from explorer.core.model.network import Network
+from explorer.core.model.selfcheck import self_check
+from explorer.core.runtime.attention import Job, Result
+from explorer.core.runtime.compiled import CompiledStep
+from explorer.core.text.vocabulary import Vocabulary
 
 SUPPORTED_TRANSFORMERS = ">=5.17,<6"
 

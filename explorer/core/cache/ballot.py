@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from explorer.core.forward import Pass
+from explorer.core.runtime.forward import Pass
 from explorer.record.parts import EMPTY
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from explorer import checks
 from explorer.core.decoders import Decoder, Greedy
 from explorer.core.decoders.base import require_decoder
-from explorer.core.engine import Engine
-from explorer.core.forward import Pass
-from explorer.core.model import Model, require_model
 from explorer.core.policies import Policy, Sink
-from explorer.core.recorder import record
-from explorer.core.vocabulary import Speller
+from explorer.core.runtime.engine import Engine
+from explorer.core.runtime.forward import Pass
+from explorer.core.runtime.model import Model, require_model
+from explorer.core.runtime.recorder import record
+from explorer.core.text.vocabulary import Speller
 from explorer.record.parts import Detail, RunInfo
 from explorer.record.step import Step
 from explorer.record.trace import Trace

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from explorer.core.anatomy import Anatomy
+from explorer.core.model.anatomy import Anatomy
 from explorer.record.parts import EMPTY
 
 _BLOCK = 64  # slots are allocated this many at a time, up to the budget

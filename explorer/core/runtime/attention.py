@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from explorer.core.rotary import Turn
+from explorer.core.model.rotary import Turn
 
 
 class Job(NamedTuple):

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from explorer.core.attention import Result
-from explorer.core.layout import Layout
+from explorer.core.runtime.attention import Result
+from explorer.core.runtime.plan import Layout
 from explorer.record.parts import Guesses
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from explorer.core.network import Network
-from explorer.core.rotary import Rotary
+from explorer.core.model.network import Network
+from explorer.core.model.rotary import Rotary
 
 
 class UnsupportedModelError(ValueError):

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from explorer.core.anatomy import UnsupportedModelError, switch_length
-from explorer.core.engine import Engine
-from explorer.core.network import input_device, twin_of
+from explorer.core.model.anatomy import UnsupportedModelError, switch_length
+from explorer.core.model.network import input_device, twin_of
 from explorer.core.policies import Dense
+from explorer.core.runtime.engine import Engine
 
 if TYPE_CHECKING:
-    from explorer.core.model import Model
+    from explorer.core.runtime.model import Model
 
 _TEXT = "The river ran past the old mill, and the miller's daughter counted the sacks."
 _TOKENS = 12

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from explorer.core.anatomy import Anatomy
-from explorer.core.attention import Job, Result
-from explorer.core.network import Network
-from explorer.core.products import SummedLinear, speed_up
+from explorer.core.model.anatomy import Anatomy
+from explorer.core.model.network import Network
+from explorer.core.model.products import SummedLinear, speed_up
+from explorer.core.runtime.attention import Job, Result
 
 Outputs = tuple[Tensor, Tensor, list[Result]]
 

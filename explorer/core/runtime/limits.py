@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from explorer.checks import size_text
-from explorer.core.anatomy import Anatomy, switch_length
+from explorer.core.model.anatomy import Anatomy, switch_length
 from explorer.core.policies import Policy
 
 ENDLESS = 2**62  # a stream length that no budget reaches

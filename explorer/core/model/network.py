@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from explorer.core.attention import Job, Result, attend
-from explorer.core.families import Family, family_of
-from explorer.core.products import ThreadedLinear, speed_up
+from explorer.core.model.families import Family, family_of
+from explorer.core.model.products import ThreadedLinear, speed_up
+from explorer.core.runtime.attention import Job, Result, attend
 
 _NAME = "sink_explorer"
 

@@ -12,9 +12,9 @@ from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from explorer import checks
-from explorer.core.anatomy import UnsupportedModelError
-from explorer.core.guards import memory_advice
-from explorer.core.model import Model, check_kind, check_version
+from explorer.core.model.anatomy import UnsupportedModelError
+from explorer.core.model.guards import memory_advice
+from explorer.core.runtime.model import Model, check_kind, check_version
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # Arguments that say where files come from, so the config and the tokenizer need them too.

@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from explorer.core import limits
-from explorer.core.anatomy import stretched
-from explorer.core.ballot import Ballot
-from explorer.core.cache import Cache
+from explorer.core.cache.ballot import Ballot
+from explorer.core.cache.cache import Cache
 from explorer.core.decoders.base import Adjust, Decoder
-from explorer.core.forward import Pass
-from explorer.core.guards import memory_advice, release_free_memory, uninterrupted
-from explorer.core.layout import Layout
+from explorer.core.model.anatomy import stretched
+from explorer.core.model.guards import memory_advice, release_free_memory, uninterrupted
 from explorer.core.policies import Policy, PromptPolicy, Recompute
+from explorer.core.runtime import limits
+from explorer.core.runtime.forward import Pass
+from explorer.core.runtime.plan import Layout
 from explorer.record.parts import EMPTY, Selection
 
 if TYPE_CHECKING:
-    from explorer.core.model import Model
+    from explorer.core.runtime.model import Model
 
 _LONGEST_CHUNK = 128
 _CHUNK_BYTES = 128e6  # for the attention of one chunk

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from explorer.core.engine import Engine
-from explorer.core.forward import Pass
+from explorer.core.runtime.engine import Engine
+from explorer.core.runtime.forward import Pass
 from explorer.record.parts import EMPTY, LIKELIEST, Detail
 
 

@@ -1,0 +1,1 @@
+"""Each layer's keys and values, how they are stored, and their eviction."""
