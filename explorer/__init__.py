@@ -22,7 +22,7 @@ _HOMES = {
     "studies.sweep": ["sweep"],
     "studies.recall": ["recall"],
     "studies.profile": ["sink_profile"],
-    "app.export": ["export_html"],
+    "app.serve.export": ["export_html"],
     "app.widget": ["Explorer"],
     "compat.auto": ["AutoModelForCausalLM", "AutoTokenizer"],
 }

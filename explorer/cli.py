@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from explorer import bundle, checks, reader
-from explorer.app.setup import MODELS
+from explorer.app.state.setup import MODELS
 from explorer.core.policies import POLICIES, Policy, Sink
 
 _KNOBS = {name: knob for kind in POLICIES.values() for name, knob in kind.knobs().items()}
@@ -86,7 +86,7 @@ def _model_options(
 
 def _dashboard(options: argparse.Namespace) -> None:
     from explorer.app.launch import Launch
-    from explorer.app.server import serve
+    from explorer.app.serve.server import serve
 
     Sink(options.sinks, options.window)
     checks.number("--port", options.port, 0, 65535)

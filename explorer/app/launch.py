@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from explorer import reader
-from explorer.app.setup import MODELS, Document
+from explorer.app.state.setup import MODELS, Document
 from explorer.app.widget import Explorer
 from explorer.core.policies import Sink
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import anywidget
 
-from explorer.app import assets, wire
-from explorer.app.downloads import download
-from explorer.app.session import Session
-from explorer.app.viewer import Viewer
+from explorer.app import assets
+from explorer.app.frames import wire
+from explorer.app.frames.viewer import Viewer
+from explorer.app.serve.downloads import download
+from explorer.app.state.session import Session
 
 
 class Screen(anywidget.AnyWidget):

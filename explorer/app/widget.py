@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import ipywidgets as w
 
 from explorer import checks, reader
-from explorer.app.controls import Controls
-from explorer.app.loop import Loop
+from explorer.app.controls.bar import Controls
 from explorer.app.screen import Screen
-from explorer.app.session import Session
-from explorer.app.setup import Document, Setup
-from explorer.app.worker import Worker
+from explorer.app.state.loop import Loop
+from explorer.app.state.session import Session
+from explorer.app.state.setup import Document, Setup
+from explorer.app.state.worker import Worker
 from explorer.core.policies import Policy
 from explorer.record.trace import Trace
 

@@ -20,7 +20,7 @@ from explorer.core.runtime.stream import Stream
 _MINUTES = 5
 _PROBE = Path(__file__).with_name("probe.js")
 _SERVE_EMPTY = (
-    "import sys; from explorer.app.server import serve; "
+    "import sys; from explorer.app.serve.server import serve; "
     "serve(sys.argv[1], '127.0.0.1', 0, None, False)"
 )
 _EMPTY = {

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import explorer as ex
-from explorer.app import models, upload
+from explorer.app.controls import upload
+from explorer.app.serve import models
 from explorer.core.model import network
 from explorer.core.policies import POLICIES
 from tests import tiny

@@ -11,7 +11,7 @@ import torch
 from huggingface_hub import constants
 
 import explorer as ex
-from explorer.app.models import open_model
+from explorer.app.serve.models import open_model
 from tests import tiny
 
 

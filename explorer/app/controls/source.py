@@ -3,11 +3,11 @@
 import ipywidgets as w
 
 from explorer import reader
-from explorer.app.form import Form, line, reveal, styled
-from explorer.app.knobs import Knobs
-from explorer.app.session import Session
-from explorer.app.setup import MODELS, MODES, Document, Setup
-from explorer.app.upload import Upload
+from explorer.app.controls.form import Form, line, reveal, styled
+from explorer.app.controls.knobs import Knobs
+from explorer.app.controls.upload import Upload
+from explorer.app.state.session import Session
+from explorer.app.state.setup import MODELS, MODES, Document, Setup
 from explorer.bundle import SAMPLES
 from explorer.core.decoders import DECODERS
 

@@ -21,7 +21,7 @@ from tornado.netutil import bind_sockets
 from traitlets.config import Config
 from voila.app import Voila
 
-from explorer.app.downloads import UPLOAD_LIMIT
+from explorer.app.serve.downloads import UPLOAD_LIMIT
 
 # Voilà's page asks a CDN for icons that we do not use, and would wait for them with no network.
 _CONTENT_POLICY = "frame-ancestors 'self'; style-src 'self' 'unsafe-inline'"

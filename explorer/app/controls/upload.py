@@ -8,9 +8,9 @@ import traitlets
 
 from explorer import reader
 from explorer.app import assets
-from explorer.app.downloads import UPLOAD_LIMIT
-from explorer.app.session import Session
-from explorer.app.setup import Document
+from explorer.app.serve.downloads import UPLOAD_LIMIT
+from explorer.app.state.session import Session
+from explorer.app.state.setup import Document
 from explorer.checks import size_text
 from explorer.record import archive
 from explorer.record.trace import open_trace

@@ -7,7 +7,7 @@ from typing import Any
 
 import ipywidgets as w
 
-from explorer.app.session import Session
+from explorer.app.state.session import Session
 
 
 class Form:

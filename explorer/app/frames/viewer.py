@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from explorer.app import parts, study_part
-from explorer.app.catalogue import STUDIES
-from explorer.app.parts import Part
-from explorer.app.session import Session
-from explorer.app.shown import Shown
+from explorer.app.frames import parts
+from explorer.app.frames import study as study_part
+from explorer.app.frames.parts import Part
+from explorer.app.state.catalogue import STUDIES
+from explorer.app.state.session import Session
+from explorer.app.state.shown import Shown
 from explorer.core.policies import ScoringPolicy
 
 _IN_FLIGHT = 2  # frames that a view may owe an acknowledgement for; later changes are merged

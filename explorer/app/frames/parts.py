@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from explorer.app.shown import Shown
-from explorer.app.wire import runs
+from explorer.app.frames.wire import runs
+from explorer.app.state.shown import Shown
 from explorer.core.decoders.base import lineage
 from explorer.core.policies import Policy, Recompute, ScoringPolicy
 from explorer.core.policies.base import STAND_IN_SINKS

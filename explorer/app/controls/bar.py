@@ -2,12 +2,12 @@
 
 import ipywidgets as w
 
-from explorer.app.catalogue import STUDIES
-from explorer.app.form import Form, line, reveal, styled
-from explorer.app.knobs import Knobs
-from explorer.app.session import Session
-from explorer.app.source_controls import SourceControls
-from explorer.app.study_controls import StudyControls
+from explorer.app.controls.form import Form, line, reveal, styled
+from explorer.app.controls.knobs import Knobs
+from explorer.app.controls.source import SourceControls
+from explorer.app.controls.study import StudyControls
+from explorer.app.state.catalogue import STUDIES
+from explorer.app.state.session import Session
 from explorer.core.policies import POLICIES, Policy, PromptPolicy, Sink
 
 

@@ -2,10 +2,10 @@
 
 import ipywidgets as w
 
-from explorer.app import catalogue
-from explorer.app.catalogue import STUDIES
-from explorer.app.form import Form, line, reveal, styled
-from explorer.app.session import Session
+from explorer.app.controls.form import Form, line, reveal, styled
+from explorer.app.state import catalogue
+from explorer.app.state.catalogue import STUDIES
+from explorer.app.state.session import Session
 from explorer.core.policies import POLICIES
 
 _TICKED = ("Sink", "Window", "Dense", "Recompute")

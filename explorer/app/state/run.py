@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from explorer.app.parts import MOST_KEYS
-from explorer.app.setup import Setup
-from explorer.app.shown import Shown
+from explorer.app.frames.parts import MOST_KEYS
+from explorer.app.state.setup import Setup
+from explorer.app.state.shown import Shown
 from explorer.checks import size_text
 from explorer.core.decoders import Greedy, Lookahead
 from explorer.core.policies import Dense, Policy, PromptPolicy, Window

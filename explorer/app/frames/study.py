@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from explorer.app.catalogue import StudyRequest
-from explorer.app.parts import Part
+from explorer.app.frames.parts import Part
+from explorer.app.state.catalogue import StudyRequest
 from explorer.checks import size_text
 
 _SHARES = ("excess", "success", "sink_mass", "sink_rate", "lost_attention")

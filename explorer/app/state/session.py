@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from explorer.app.catalogue import StudyRequest
-from explorer.app.setup import MODELS, Setup
-from explorer.app.shown import Shown
+from explorer.app.state.catalogue import StudyRequest
+from explorer.app.state.setup import MODELS, Setup
+from explorer.app.state.shown import Shown
 from explorer.core.policies import POLICIES, Sink
 from explorer.record.trace import Trace
 

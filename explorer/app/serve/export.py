@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from explorer import checks
-from explorer.app import assets, parts, wire
-from explorer.app.shown import Shown
+from explorer.app import assets
+from explorer.app.frames import parts, wire
+from explorer.app.state.shown import Shown
 from explorer.record.files import replacing
 from explorer.record.trace import Trace
 

@@ -3,8 +3,8 @@
 import io
 from dataclasses import replace
 
-from explorer.app import export
-from explorer.app.session import Session
+from explorer.app.serve import export
+from explorer.app.state.session import Session
 from explorer.record import archive
 from explorer.record.table import csv_bytes
 

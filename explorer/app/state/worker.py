@@ -8,13 +8,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from explorer.app.catalogue import StudyRequest
-from explorer.app.loop import Loop
-from explorer.app.session import Activity, Session
-from explorer.app.setup import Setup
+from explorer.app.state.catalogue import StudyRequest
+from explorer.app.state.loop import Loop
+from explorer.app.state.session import Activity, Session
+from explorer.app.state.setup import Setup
 
 if TYPE_CHECKING:  # these import torch, which must not hold up the first paint
-    from explorer.app.run import Run
+    from explorer.app.state.run import Run
     from explorer.core.runtime.model import Model
 
 Task = Callable[[], None]
@@ -124,10 +124,10 @@ class Worker:
             report(f"Loading {setup.model}", None)
             if "torch" not in sys.modules:
                 time.sleep(0.25)  # importing it hogs the interpreter, so let the first frame out
-            from explorer.app.models import open_model
+            from explorer.app.serve.models import open_model
 
             model = open_model(setup.model, self._device, setup.model == self._trusted, report)
-        from explorer.app.run import Run
+        from explorer.app.state.run import Run
 
         alike = (run.script for run in self._runs if run.setup.source == setup.source)
         script = next(alike, None) if setup.mode == "Read" else None

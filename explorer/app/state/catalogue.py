@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from explorer.app.setup import Setup
+from explorer.app.state.setup import Setup
 from explorer.core.policies import POLICIES, Sink
 
 if TYPE_CHECKING:

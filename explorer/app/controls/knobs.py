@@ -6,8 +6,8 @@ from typing import Any
 import ipywidgets as w
 import numpy as np
 
-from explorer.app.form import Form, line, styled
-from explorer.app.session import Session
+from explorer.app.controls.form import Form, line, styled
+from explorer.app.state.session import Session
 from explorer.core.settings import Knob, Settings
 
 

@@ -1,0 +1,1 @@
+"""The ipywidgets above the screen."""
