@@ -94,7 +94,7 @@ def test_a_text_may_begin_like_a_binary_format(text):
 
 def test_too_long_a_string_is_refused_before_tokenizing(monkeypatch):
     stream = ex.Stream(tiny.speaker())
-    monkeypatch.setattr(stream.model._vocabulary, "tokenizer", pytest.fail)
+    monkeypatch.setattr(stream.model.vocabulary, "tokenizer", pytest.fail)
     with pytest.raises(ValueError, match="the limit is 10,000,000"):
         stream.feed("a" * (reader.TEXT_LIMIT + 1))
 

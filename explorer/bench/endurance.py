@@ -23,7 +23,7 @@ _PIECE = 256
 
 def book(device: str, text: str | None) -> Iterator[Row]:
     model = load(_BOOK_MODEL, device, compile=False)
-    ids = model._vocabulary.ids(text or "\n".join(map(sample_text, SAMPLES)))
+    ids = model.vocabulary.ids(text or "\n".join(map(sample_text, SAMPLES)))
     tenths = np.split(np.resize(ids, _BOOK_TOKENS), 10)  # a shorter text is repeated
     work = f"{_BOOK_TOKENS:,} tokens on Pythia-70m, end against second tenth"
     old, memory = Stream(model, Sink(4, 252)), []

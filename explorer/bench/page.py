@@ -81,7 +81,7 @@ def _at_rest(page: Any) -> None:
 def _recomputation(page: Any, name: str, device: str, text: str) -> Iterator[Row]:
     _at_rest(page)
     model = load(name, device, compile=False)
-    ids = model._vocabulary.ids(text)[: page.evaluate(f"{driver.STORE}.step.index") + 1]
+    ids = model.vocabulary.ids(text)[: page.evaluate(f"{driver.STORE}.step.index") + 1]
     pairs, revisits = [], []
 
     def move(by: int, window: int) -> float:

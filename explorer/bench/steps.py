@@ -49,7 +49,7 @@ def compiled(name: str, device: str) -> Iterator[Row]:
     step = _step(model, Sink.sized(1024))
     with fresh_cache():
         cold = seconds(step)
-    if not (model._compiled and model._compiled.ready):
+    if not (model.compiled and model.compiled.ready):
         yield Row("One step, compiled", "not measured: it could not be compiled here")
         return
     yield Row("Compiling, with an empty cache", f"{cold:.0f} s", "under 60 s", cold < 60)
@@ -89,7 +89,7 @@ def _writing(model: Model, prompt: str, decoder: Decoder, runs: list[Trace]) -> 
 
 
 def _ids(model: Model) -> list[int]:
-    return model._vocabulary.ids("\n".join(map(sample_text, SAMPLES)))
+    return model.vocabulary.ids("\n".join(map(sample_text, SAMPLES)))
 
 
 def _step(model: Model, policy: Policy) -> Callable[[], None]:

@@ -69,4 +69,4 @@ def rows_of(
         )
     mask = mask[:, -ids.shape[1] :].to(ids.device, torch.bool)
     pairs = zip(ids, mask, strict=True)
-    return ids, mask, [model._vocabulary.check(row[real], "input_ids") for row, real in pairs]
+    return ids, mask, [model.vocabulary.check(row[real], "input_ids") for row, real in pairs]

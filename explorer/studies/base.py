@@ -68,7 +68,7 @@ class Meter:
 def tokens_of(model: Model, text: Text, max_tokens: int | None, least: int = 2) -> list[int]:
     if max_tokens is not None:
         checks.whole("max_tokens", max_tokens, least)
-    ids = require_model(model)._vocabulary.ids(text)[:max_tokens]
+    ids = require_model(model).vocabulary.ids(text)[:max_tokens]
     if len(ids) < least:
         raise ValueError(f"text is too short: it has {len(ids)} tokens, and this needs {least}")
     return ids
@@ -84,9 +84,9 @@ def require_policies(policies: Any) -> list[Policy]:
 def check_fit(model: Model, policies: list[Policy], tokens: int) -> None:
     """Refuse now what would otherwise fail only when its turn comes."""
     for policy in policies:
-        run = policy.as_run(shiftable=not model._anatomy.learned_positions)
-        limits.check_table(model._anatomy, run.reach(tokens))
-        limits.check_memory(model._anatomy, run, 0, tokens)
+        run = policy.as_run(shiftable=not model.anatomy.learned_positions)
+        limits.check_table(model.anatomy, run.reach(tokens))
+        limits.check_memory(model.anatomy, run, 0, tokens)
 
 
 def prompt_length(policy: Policy, ids: list[int]) -> int:

@@ -53,7 +53,7 @@ def compare(
     ids, policies = base.tokens_of(model, text, max_tokens), base.require_policies(policies)
     checks.whole("recompute_samples", recompute_samples, 1)
     base.check_fit(model, policies, len(ids))
-    starts = [base.first_eviction(p, ids, len(model._anatomy.layers)) for p in policies]
+    starts = [base.first_eviction(p, ids, len(model.anatomy.layers)) for p in policies]
     evictions = sorted({start for start in starts if start})
     first = max(evictions, default=0) + 1
     sample = np.unique(np.linspace(first, len(ids) - 1, recompute_samples).round().astype(int))
@@ -109,7 +109,7 @@ def _sampled(
         context = ids[max(0, token - 1 - policy.window) : token]
         logits = meter.feed(stream, context).logits.astype(np.float64)
         loss = np.logaddexp.reduce(logits) - logits[ids[token]]
-        size = min(len(context), policy.window) * model._anatomy.token_bytes
+        size = min(len(context), policy.window) * model.anatomy.token_bytes
         rows.append((token, loss, size, time.perf_counter() - began))
     return pd.DataFrame(rows, columns=["token", "loss", "cache_bytes", "seconds"])
 

@@ -27,7 +27,7 @@ class EvictionCost(base.Result):
     lost: np.ndarray  # [steps, layers, heads]: dense attention that falls on evicted tokens
     kl: np.ndarray  # [steps]: KL(dense ‖ policy) between the predictions, in nats
     _tokens: pd.DataFrame
-    _missed: list[list[tuple[int, float]]]
+    most_missed: list[list[tuple[int, float]]]
     _first: int
 
     def to_frame(self) -> pd.DataFrame:
@@ -48,7 +48,7 @@ class EvictionCost(base.Result):
         """The evicted tokens that the dense model attended to most as it predicted `token`."""
         if checks.whole("token", token, 1) >= len(self._tokens):
             raise ValueError(f"token must be below {len(self._tokens)}, not {token}")
-        rows = [(at, self._tokens["text"][at], share) for at, share in self._missed[token - 1]]
+        rows = [(at, self._tokens["text"][at], share) for at, share in self.most_missed[token - 1]]
         return pd.DataFrame(rows, columns=["token", "text", "attention"])
 
     def figure(self) -> Figure:
@@ -67,7 +67,7 @@ def eviction_cost(
     """Read `text` under `policy` and under Dense, side by side."""
     ids = base.tokens_of(model, text, max_tokens)
     base.check_fit(model, [Dense(), *base.require_policies([policy])], len(ids))
-    layers, heads = len(model._anatomy.layers), model._anatomy.heads
+    layers, heads = len(model.anatomy.layers), model.anatomy.heads
     step_bytes = 4 * layers * heads * len(ids) + 1024
     block = int(np.clip(_BLOCK_BYTES // step_bytes, 1, 64))
     # A step under a scoring policy also holds origins, positions and scores.

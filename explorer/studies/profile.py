@@ -51,7 +51,7 @@ def sink_profile(
         raise ValueError(f"policy must be a Sink with at least one sink, not {policy!r}")
     start, sinks = policy.budget + 1, policy.sinks
     ids = base.tokens_of(model, text, max_tokens, least=max(start + 2, _RATE_QUERIES))
-    line_break = model._vocabulary.encode("\n", starts_stream=False)[0][-1]
+    line_break = model.vocabulary.encode("\n", starts_stream=False)[0][-1]
     meter = base.Meter(progress, 3 * len(ids) + _RATE_QUERIES)
 
     opening = meter.feed(Stream(model, Dense()), ids[:_RATE_QUERIES])

@@ -57,7 +57,7 @@ def recall(
     meter = base.Meter(progress, len(policies) * trials * sum(d + 2 * _OPENING for d in distances))
 
     def tokens(text: str) -> list[int]:
-        return model._vocabulary.encode(text, starts_stream=False)[0]
+        return model.vocabulary.encode(text, starts_stream=False)[0]
 
     rows, question = [], tokens(_QUESTION)
     for policy, distance, trial in product(policies, distances, range(trials)):

@@ -76,7 +76,7 @@ def sweep(
         {
             "sinks": [cell.sinks for cell in cells],
             "window": [cell.window for cell in cells],
-            "cache_bytes": [cell.budget * model._anatomy.token_bytes for cell in cells],
+            "cache_bytes": [cell.budget * model.anatomy.token_bytes for cell in cells],
             "perplexity": np.exp(losses.mean(1)),
             "excess": np.expm1((losses - dense).mean(1)),
             "excess_low": low,

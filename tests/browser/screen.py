@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from explorer.bench.driver import STORE, until
 
 CURVES = "document.querySelector('.sx-charts .sx-plot').data"
-PANELS = ["figures", "text", "map", "heads", "charts", "cache", "positions"]
+PANELS = ["tiles", "text", "map", "heads", "charts", "cache", "positions"]
 
 
 def read(page, expression):

@@ -33,7 +33,7 @@ def test_compiled_steps_agree_and_other_settings_compile_nothing_again():
         ex.H2O(20, 20),
     ):
         ours, theirs = stepped(fast, policy), stepped(plain, policy)
-        assert fast._compiled.ready
+        assert fast.compiled.ready
         assert_allclose(ours.nll, theirs.nll, atol=5e-4)
         assert_allclose(ours.trace.sink_mass, theirs.trace.sink_mass, atol=1e-4)
         assert_allclose(ours.last.attention, theirs.last.attention, atol=1e-4)

@@ -89,7 +89,7 @@ class TestOnGpu:
     def test_the_step_runs_as_cuda_graphs(self, bare_folder):
         model = ex.load(bare_folder, dtype="float32", compile=True)
         stream = tiny.run(model, ex.Sink(2, 9), *([token] for token in tiny.ids(60)))
-        assert model._compiled.ready
+        assert model.compiled.ready
         assert_allclose(stream.nll, expected().nll, atol=2e-3)
 
     @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU")
@@ -108,5 +108,5 @@ class TestOnGpu:
             device_map=dict(zip(parts, [0, 0, 0, 1, 1, 1], strict=True)),
         )
         stream = tiny.run(model, ex.Sink(2, 9), tiny.ids(60))
-        assert [keys.device.index for keys in stream._engine.cache.keys] == [0, 1]
+        assert [keys.device.index for keys in stream.engine.cache.keys] == [0, 1]
         assert_allclose(stream.nll, expected().nll, atol=2e-3)

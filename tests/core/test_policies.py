@@ -151,7 +151,7 @@ class TestEveryPolicy:
 
     def test_bytes_are_those_of_the_cached_tensors(self, kind):
         stream = tiny.run(tiny.model(), small(kind), tiny.ids(200), tiny.ids(56))
-        cache = stream._engine.cache
+        cache = stream.engine.cache
         allocated = sum(tensor.nbytes for tensor in cache.keys + cache.values)
         spare = cache.slots - stream.last.cache_tokens
         assert 0 <= spare < (1 if small(kind).budget else 64)

@@ -17,7 +17,7 @@ import explorer as ex
 from explorer.core.cache.cache import Cache
 from explorer.core.model import network
 from explorer.core.model.rotary import Rotary
-from explorer.core.text.vocabulary import Speller, Vocabulary
+from explorer.core.text.vocabulary import Detokenizer, Vocabulary
 from tests import naive, tiny
 
 AWKWARD = "今天天气很好 🙂  <script>alert(1)</script>\n\n\t$a_b$ =1+1 naïve e\u0301 \ufffd "
@@ -112,7 +112,7 @@ def vocabulary(request):
 def test_any_text_survives_tokenizing(vocabulary, text):
     ids, parts = vocabulary.encode(text + AWKWARD, starts_stream=True)
     assert "".join(parts) == text + AWKWARD
-    assert "".join(Speller(vocabulary).spell(ids)) == vocabulary.decode(ids)
+    assert "".join(Detokenizer(vocabulary).texts(ids)) == vocabulary.decode(ids)
 
 
 def test_empty_input_and_one_token():
@@ -139,7 +139,7 @@ def test_bad_input_leaves_the_stream_unchanged(bad, words):
     stream = tiny.run(tiny.model(), ex.Sink(1, 3), tiny.ids(6))
     with pytest.raises(ValueError, match=words):
         stream.feed(bad)
-    assert len(stream) == len(stream._engine) == 6
+    assert len(stream) == len(stream.engine) == 6
 
 
 def test_a_request_that_cannot_fit_is_refused_with_the_estimate(monkeypatch):
@@ -187,7 +187,7 @@ def test_a_stream_goes_on_correctly_after_a_fault(
     monkeypatch.setattr(owner, name, faulty)
     with pytest.raises(error, match="smaller window" if error is MemoryError else None):
         stream.feed(tiny.ids(600)) if work == "feed" else tiny.written(stream, 9)
-    assert 20 <= len(stream) == len(stream._engine)
+    assert 20 <= len(stream) == len(stream.engine)
     stream.feed(tiny.ids(5))
     assert_allclose(stream.nll, tiny.run(model, policy, stream.trace.token_ids).nll, atol=2e-4)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from explorer.app.frames.wire import runs
-from explorer.app.state.shown import Shown
+from explorer.app.state.playback import Playback
 from explorer.core.decoders.base import lineage
 from explorer.core.policies import Policy, Recompute, ScoringPolicy
 from explorer.core.policies.base import STAND_IN_SINKS
@@ -22,7 +22,7 @@ _POINTS = 240
 _SMOOTHING = 16
 
 
-def run(shown: Shown) -> Part:
+def run(shown: Playback) -> Part:
     info, policy = shown.trace.info, shown.policy_as_run
     scoring = policy if isinstance(policy, ScoringPolicy) else None
     return {
@@ -49,7 +49,7 @@ def run(shown: Shown) -> Part:
     }
 
 
-def step(shown: Shown, index: int) -> Part:
+def step(shown: Playback, index: int) -> Part:
     """What does not depend on the chosen head."""
     trace = shown.trace
     here, figures = trace[index], trace._figures[: index + 1]
@@ -119,7 +119,7 @@ def plan(policy: Policy, index: int) -> Part | None:
     }
 
 
-def tokens_needed(shown: Shown, index: int, layer: int, head: int, reach: int) -> np.ndarray:
+def tokens_needed(shown: Playback, index: int, layer: int, head: int, reach: int) -> np.ndarray:
     """The stream indices whose text the screen may show. `reach` is the widest window in play."""
     trace, group = shown.trace, _group(shown.trace, head)
     back = min(TEXT_TOKENS, max(reach + _EVICTED_SHOWN, MAP_ROWS))
@@ -154,7 +154,7 @@ def norms(trace: Trace, indices: np.ndarray, layer: int, head: int) -> Part:
     }
 
 
-def series(shown: Shown, steps: Sequence[int], layer: int, head: int) -> Part:
+def series(shown: Playback, steps: Sequence[int], layer: int, head: int) -> Part:
     """Curves up to the last of `steps`, with a point at each of them and others spread evenly.
 
     A point of a loss curve is the mean of the `span` tokens up to it.
@@ -211,11 +211,11 @@ def _group(trace: Trace, head: int) -> int:
     return head * trace.info.groups // trace.info.heads
 
 
-def _compared(shown: Shown) -> dict[str, Trace]:
+def _compared(shown: Playback) -> dict[str, Trace]:
     return {name: other for name, other in shown.baselines.items() if name != "greedy"}
 
 
-def _lookahead(shown: Shown, index: int) -> Part | None:
+def _lookahead(shown: Playback, index: int) -> Part | None:
     trace, start = shown.trace, index
     figures = trace._figures[: index + 1]
     while start and not figures["starts_pass"][start]:
@@ -233,7 +233,7 @@ def _lookahead(shown: Shown, index: int) -> Part | None:
     return part
 
 
-def _guesses(shown: Shown, start: int, guesses: Guesses) -> Part:
+def _guesses(shown: Playback, start: int, guesses: Guesses) -> Part:
     def labelled(rows: list[list[int]]) -> list[list[str]]:
         return [[shown.trace._label(token) for token in tokens] for tokens in rows]
 

@@ -19,7 +19,9 @@ def study(request: StudyRequest, result: Any) -> Part:
     frame = result.to_frame()
     if request.tab == "Eviction cost":
         columns = {name: frame[name].to_numpy() for name in ("kl", "loss", "dense_loss")}
-        return part | {"cost": {"text": list(frame["text"]), "missed": result._missed, **columns}}
+        return part | {
+            "cost": {"text": list(frame["text"]), "missed": result.most_missed, **columns}
+        }
     rows = [[_cell(*item) for item in row.items()] for row in frame.to_dict("records")]
     return part | {"columns": [name.replace("_", " ") for name in frame.columns], "rows": rows}
 

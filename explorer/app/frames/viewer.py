@@ -10,8 +10,8 @@ from explorer.app.frames import parts
 from explorer.app.frames import study as study_part
 from explorer.app.frames.parts import Part
 from explorer.app.state.catalogue import STUDIES
+from explorer.app.state.playback import Playback
 from explorer.app.state.session import Session
-from explorer.app.state.shown import Shown
 from explorer.core.policies import ScoringPolicy
 
 _IN_FLIGHT = 2  # frames that a view may owe an acknowledgement for; later changes are merged
@@ -71,7 +71,7 @@ class Viewer:
         self,
         frame: Part,
         offer: Callable[[str, Any, Callable[[], Any]], None],
-        shown: Shown,
+        shown: Playback,
         index: int,
         head: tuple[int, int],
         reach: int,

@@ -11,7 +11,7 @@ import numpy as np
 from explorer import checks
 from explorer.app import assets
 from explorer.app.frames import parts, wire
-from explorer.app.state.shown import Shown
+from explorer.app.state.playback import Playback
 from explorer.record.files import replacing
 from explorer.record.trace import Trace
 
@@ -35,10 +35,10 @@ def export_html(
         if checks.whole(name, value, 0) >= count:
             raise ValueError(f"{name} must be below {count}, not {value}")
     with replacing(path) as file:
-        file.write(page(Shown(trace), len(trace) - 1, layer, head))
+        file.write(page(Playback(trace), len(trace) - 1, layer, head))
 
 
-def page(shown: Shown, last: int, layer: int, head: int) -> bytes:
+def page(shown: Playback, last: int, layer: int, head: int) -> bytes:
     trace = shown.trace
     template = Template((assets.STATIC / "export.html").read_text(encoding="utf-8"))
     code = {
@@ -84,7 +84,7 @@ def _heads_by_interest(trace: Trace, last: int, layer: int) -> list[tuple[int, i
     return sorted(heads, key=lambda pair: pair[0] != layer)
 
 
-def _head_block(shown: Shown, steps: range, text: np.ndarray, layer: int, head: int) -> str:
+def _head_block(shown: Playback, steps: range, text: np.ndarray, layer: int, head: int) -> str:
     trace = shown.trace
     rows = (parts.row(trace, index, layer, head) for index in steps)
     frame = {

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from explorer.app.frames.parts import MOST_KEYS
+from explorer.app.state.playback import Playback
 from explorer.app.state.setup import Setup
-from explorer.app.state.shown import Shown
 from explorer.checks import size_text
 from explorer.core.decoders import Greedy, Lookahead
 from explorer.core.policies import Dense, Policy, PromptPolicy, Window
@@ -23,25 +23,25 @@ _PAST_EVICTION = 136  # the page opens this far past the first eviction
 
 
 @dataclass(eq=False)
-class Script:
+class RunTokens:
     """The tokens of a run: given ones, followed by generated ones as they come."""
 
     ids: list[int] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     baselines: dict[Policy, "Run"] = field(default_factory=dict)  # that read these tokens
 
-    def add(self, model: Model, text: str, starts_stream: bool) -> "Script":
-        ids, texts = model._vocabulary.encode(text, starts_stream)
+    def add(self, model: Model, text: str, starts_stream: bool) -> "RunTokens":
+        ids, texts = model.vocabulary.encode(text, starts_stream)
         self.texts += texts
         self.ids += ids
         return self
 
 
-class Run(Shown):
+class Run(Playback):
     def __init__(
-        self, model: Model, setup: Setup, memory_mb: float, script: Script | None = None
+        self, model: Model, setup: Setup, memory_mb: float, tokens: RunTokens | None = None
     ) -> None:
-        """`script` saves tokenizing a document again."""
+        """`tokens` saves tokenizing a document again."""
         if setup.mode != "Read":
             setup.decoder.check(setup.policy)
         if setup.mode == "Chat" and not chat.has_template(model.tokenizer):
@@ -54,12 +54,12 @@ class Run(Shown):
         super().__init__(self._stream.trace)
         self.status, self.self_check = "self-check passed", model.self_check
 
-        self.script = script or Script()
-        if script is None and setup.mode != "Chat":
+        self.tokens = tokens or RunTokens()
+        if tokens is None and setup.mode != "Chat":
             text = setup.document.text if setup.mode == "Read" else setup.prompt
-            self.script.add(model, text, starts_stream=True)
+            self.tokens.add(model, text, starts_stream=True)
         self._end = self._last_reachable()
-        self._given = len(self.script.ids)  # where the newest prompt or message ends
+        self._given = len(self.tokens.ids)  # where the newest prompt or message ends
         self._turns = 0
         self._ending: str | None = ""  # how the last reply ended; None while it goes on
         self._writer: Iterator[Step] | None = None
@@ -67,7 +67,7 @@ class Run(Shown):
 
     @property
     def length(self) -> int:
-        return min(len(self.script.ids), self._end)
+        return min(len(self.tokens.ids), self._end)
 
     @property
     def finished(self) -> bool:
@@ -128,19 +128,19 @@ class Run(Shown):
     def _read(self, until: int, checkpoint: Callable[[], None]) -> None:
         done, prompt = len(self.trace), self._prompt_length()
         end = prompt if done < prompt else min(self.length, done + _CHUNK, max(until, done) + 1)
-        chunks = self._stream._read(self.script.ids[done:end], self.script.texts[done:end])
-        self._stream._engine.checkpoint = checkpoint
+        chunks = self._stream._read(self.tokens.ids[done:end], self.tokens.texts[done:end])
+        self._stream.engine.checkpoint = checkpoint
         try:
             next(chunks)
         finally:
-            self._stream._engine.checkpoint = None
+            self._stream.engine.checkpoint = None
 
     def _write(self) -> None:
         writer = self._writer or self._stream.generate(limits.ENDLESS, self.setup.decoder)
         self._writer = None  # one that has raised is of no more use
         step, self._writer = next(writer), writer
-        self.script.texts.append(step.text)
-        self.script.ids.append(step.token_id)
+        self.tokens.texts.append(step.text)
+        self.tokens.ids.append(step.token_id)
         if self.setup.mode == "Chat":
             if step.token_id in chat.stop_tokens(self.model.hf_model, self.model.tokenizer):
                 self._ending = step.label
@@ -153,8 +153,8 @@ class Run(Shown):
             text = chat.next_turn(tokenizer, message, ending)
         else:
             text = chat.first_turn(tokenizer, message)
-        self.script.add(self.model, text, starts_stream=False)
-        self._given, self._ending, self._writer = len(self.script.ids), None, None
+        self.tokens.add(self.model, text, starts_stream=False)
+        self._given, self._ending, self._writer = len(self.tokens.ids), None, None
         self._turns += 1
         self._end = self._last_reachable()
 
@@ -166,7 +166,7 @@ class Run(Shown):
 
     def _last_reachable(self) -> int:
         """Refuse a run that cannot fit, and say where one that can will have to stop."""
-        anatomy, policy, tokens = self.model._anatomy, self.policy_as_run, len(self.script.ids)
+        anatomy, policy, tokens = self.model.anatomy, self.policy_as_run, len(self.tokens.ids)
         keys = min(tokens, policy.budget or tokens)
         if self._memory_mb:  # a baseline is cut short instead
             limits.check_memory(anatomy, policy, 0, tokens)
@@ -184,7 +184,7 @@ class Run(Shown):
 
     def _baselines(self) -> dict[str, "Run"]:
         wanted = {"dense": self._reading(Dense(), _DENSE_BASELINE)}
-        if (size := self.policy.size) and limits.fits_table(self.model._anatomy, size + 1):
+        if (size := self.policy.size) and limits.fits_table(self.model.anatomy, size + 1):
             wanted["window"] = self._reading(Window(size), limits.ENDLESS)
         if isinstance(self.setup.decoder, Lookahead) and self.setup.mode == "Generate":
             if self._greedy is None:
@@ -197,10 +197,10 @@ class Run(Shown):
         """The same tokens, read under another policy."""
         if policy.as_run(True) == self.policy.as_run(True):
             return self
-        known = self.script.baselines
+        known = self.tokens.baselines
         if (run := known.pop(policy, None)) is None:
-            # The same lists in another Script: a cycle would keep the model in memory.
-            tokens = Script(self.script.ids, self.script.texts)
+            # The same lists in another RunTokens: a cycle would keep the model in memory.
+            tokens = RunTokens(self.tokens.ids, self.tokens.texts)
             run = Run(self.model, replace(self.setup, mode="Read", policy=policy), 0, tokens)
             run._end = min(run._end, end)
         known[policy] = run  # the most recently used come last

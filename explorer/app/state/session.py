@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from explorer.app.state.catalogue import StudyRequest
+from explorer.app.state.playback import Playback
 from explorer.app.state.setup import MODELS, Setup
-from explorer.app.state.shown import Shown
 from explorer.core.policies import POLICIES, Sink
 from explorer.record.trace import Trace
 
@@ -28,7 +28,7 @@ class Session:
         self.lock = threading.RLock()
         self.listeners: list[Callable[[], None]] = []
         self.setup = setup  # what is asked for
-        self.shown: Shown | None = None
+        self.shown: Playback | None = None
         self.shown_setup: Setup | None = None  # what `shown` answers
         self.replaying = False
         self.goal = 0  # the step asked for
@@ -108,7 +108,7 @@ class Session:
             self.change(messages=(*self.setup.messages, message))
 
     def replay(self, trace: Trace) -> None:
-        shown = Shown(trace)
+        shown = Playback(trace)
         with self.lock:
             self.change(policy=shown.policy, mode="Read", imposed=True)
             self.replaying, self.playing, self.opening = True, False, False
@@ -178,7 +178,7 @@ class Session:
             self.error = message
             self.imposed += 1
 
-    def show(self, shown: Shown, setup: Setup) -> None:
+    def show(self, shown: Playback, setup: Setup) -> None:
         with self.changing():
             info, before = shown.trace.info, self.shown and self.shown.trace.info
             if not before or (before.layers, before.heads) != (info.layers, info.heads):

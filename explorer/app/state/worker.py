@@ -129,12 +129,12 @@ class Worker:
             model = open_model(setup.model, self._device, setup.model == self._trusted, report)
         from explorer.app.state.run import Run
 
-        alike = (run.script for run in self._runs if run.setup.source == setup.source)
-        script = next(alike, None) if setup.mode == "Read" else None
-        if script is None:
+        alike = (run.tokens for run in self._runs if run.setup.source == setup.source)
+        tokens = next(alike, None) if setup.mode == "Read" else None
+        if tokens is None:
             report("Cutting the text into tokens", None)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # shown as notes
-            run = Run(model, setup, self._memory_mb, script)
+            run = Run(model, setup, self._memory_mb, tokens)
         with self._session.lock:
             self._runs = [*self._worth_keeping(setup), run]
 

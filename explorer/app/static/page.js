@@ -3,7 +3,7 @@
 import { cachePanel } from "./cache.js";
 import { chartsPanel } from "./charts.js";
 import { button, el } from "./dom.js";
-import { figuresPanel } from "./figures.js";
+import { tilesPanel } from "./tiles.js";
 import { headsPanel } from "./heads.js";
 import { lookaheadPanel } from "./lookahead.js";
 import { mapPanel } from "./map.js";
@@ -21,7 +21,7 @@ import { timelinePanel } from "./timeline.js";
 // In drawing order. Canvases come first: writing on one after markup has changed forces a restyle.
 const PANELS = {
   map: mapPanel, heads: headsPanel, cache: cachePanel, positions: positionsPanel, reasons: reasonsPanel,
-  retention: retentionPanel, lookahead: lookaheadPanel, text: textPanel, figures: figuresPanel,
+  retention: retentionPanel, lookahead: lookaheadPanel, text: textPanel, tiles: tilesPanel,
   timeline: timelinePanel, notices: noticesPanel, study: studyPanel, charts: chartsPanel,
 };
 const KEYS = { ArrowRight: ["step", 1], ArrowLeft: ["step", -1], " ": ["toggle"] };
@@ -37,7 +37,7 @@ export function createPage(send, footerItems) {
   const theme = button("Switch theme", () => setTheme(root().dataset.theme !== "dark"));
   const footer = el(".tools.footer", ...footerItems, el("span.hint", "← and → step, the space bar plays"), theme);
   const live = group(
-    ".live", "timeline", "figures", "text", "lookahead",
+    ".live", "timeline", "tiles", "text", "lookahead",
     group(".pair", "map", group(".stack", "heads", "charts")),
     group(".pair", "cache", "positions"),
     group(".pair", "reasons", "retention"),

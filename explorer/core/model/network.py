@@ -30,7 +30,7 @@ def twin_of(model: Any) -> Any:
     return copy.deepcopy(model, {id(item): item for item in shared}).eval()
 
 
-class Port:
+class AttentionHook:
     """Where one layer finds its job and leaves its result.
 
     It hangs on the layer's module, because some families drop extra arguments on the way down
@@ -59,10 +59,10 @@ class Port:
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    return module.sink_explorer_port(query[0], key[0], value[0], **options)[None], None
+    return module.sink_explorer_hook(query[0], key[0], value[0], **options)[None], None
 
 
-def _tap(module: nn.Module, port: Port, family: Family, heads: int) -> None:
+def _tap(module: nn.Module, port: AttentionHook, family: Family, heads: int) -> None:
     projected: dict[nn.Module, Tensor] = {}
     projections = [module.get_submodule(name) for name in family.projections]
 
@@ -95,7 +95,7 @@ class Network:
         speed_up(self.twin, ThreadedLinear)
         config = self.twin.config.get_text_config()
         self.family = family_of(config)
-        self.ports = [Port() for _ in range(config.num_hidden_layers)]
+        self.ports = [AttentionHook() for _ in range(config.num_hidden_layers)]
         self._lock = threading.Lock()
         self._hidden: list[Tensor] = []
 
@@ -107,7 +107,7 @@ class Network:
             if layer is None:
                 continue
             if self.family is None:
-                module.sink_explorer_port = self.ports[layer]
+                module.sink_explorer_hook = self.ports[layer]
             elif hasattr(module, self.family.output):
                 _tap(module, self.ports[layer], self.family, config.num_attention_heads)
         hidden = self._hidden  # not `self`, which would make a cycle that delays freeing weights

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-class Turn(NamedTuple):
+class Rotation(NamedTuple):
     """A rotation for each token of a pass."""
 
     cos: Tensor  # [tokens, channels]
@@ -39,8 +39,8 @@ class Rotary:
         partner[first], partner[second] = second, first
         return speeds, partner
 
-    def turn(self, positions: np.ndarray, device: torch.device) -> Turn:
+    def turn(self, positions: np.ndarray, device: torch.device) -> Rotation:
         speeds, partner = self._channels
         angles = positions[:, None] * speeds  # float64: float32 is wrong after a million tokens
         cos, sin = (torch.from_numpy(f(angles).astype(np.float32)) for f in (np.cos, np.sin))
-        return Turn(cos.to(device), sin.to(device), torch.from_numpy(partner).to(device))
+        return Rotation(cos.to(device), sin.to(device), torch.from_numpy(partner).to(device))

@@ -21,8 +21,8 @@ _SHIFT = 17
 
 def self_check(model: "Model") -> str:
     """Say what was found, or raise UnsupportedModelError."""
-    anatomy, vocabulary = model._anatomy, model._vocabulary
-    room = switch_length(model._config) or anatomy.trained_length or _TOKENS + _SHIFT
+    anatomy, vocabulary = model.anatomy, model.vocabulary
+    room = switch_length(model.config) or anatomy.trained_length or _TOKENS + _SHIFT
     if vocabulary.tokenizer:
         ids = vocabulary.ids(_TEXT)
     else:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from explorer.core.model.rotary import Turn
+from explorer.core.model.rotary import Rotation
 
 
 class Job(NamedTuple):
@@ -17,8 +17,8 @@ class Job(NamedTuple):
 
     keys: Tensor  # [groups, slots, channels], already rotated
     values: Tensor  # [groups, slots, channels]
-    turn: Turn
-    sink_turn: Turn  # the queries' rotation towards the sinks
+    turn: Rotation
+    sink_turn: Rotation  # the queries' rotation towards the sinks
     is_sink: Tensor  # [groups, 1, 1, columns], bool
     bias: Tensor  # [groups, heads of a group, tokens, columns]: -inf hides a key
     sink_span: int  # the sinks lie in this many first columns; 0 if they need no turn of their own
@@ -51,7 +51,7 @@ def attend(
     query = query.float() * scaling
     key = job.turn.apply(key.float()).to(value.dtype)
 
-    def products(turn: Turn, *keys: Tensor) -> Tensor:
+    def products(turn: Rotation, *keys: Tensor) -> Tensor:
         turned = turn.apply(query).reshape(groups, -1, query.shape[-1])
         parts = [torch.bmm(turned, part.float().mT) for part in keys]
         return torch.cat(parts, -1).view(groups, heads // groups, tokens, -1)

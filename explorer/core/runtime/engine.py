@@ -37,7 +37,7 @@ class Engine:
         if not isinstance(policy, Policy):
             raise ValueError(f"policy must be a cache policy such as Sink(4, 252), not {policy!r}")
         self.model = model
-        self.anatomy = model._anatomy
+        self.anatomy = model.anatomy
         self.policy = policy.as_run(shiftable=not self.anatomy.learned_positions)
         self.cache = Cache(self.anatomy, self.policy.budget)
         self.tokens = array("i")
@@ -191,9 +191,9 @@ class Engine:
         """Keys are rotated once, so frequencies that depend on the length are chosen now."""
         endless = self.policy.reach(limits.ENDLESS)
         self._planned_reach = prompt if endless == limits.ENDLESS else endless
-        self.anatomy = stretched(self.model._anatomy, self.model._config, self._planned_reach)
+        self.anatomy = stretched(self.model.anatomy, self.model.config, self._planned_reach)
 
     def _check_positions(self, more: int) -> None:
         reach = self.policy.reach(len(self) + more)
         limits.check_table(self.anatomy, reach)
-        limits.note_frequencies(self.model._config, self._planned_reach, reach, self.notes)
+        limits.note_frequencies(self.model.config, self._planned_reach, reach, self.notes)

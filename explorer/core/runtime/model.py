@@ -35,14 +35,14 @@ class Model:
         check_kind(self.name, hf_model.config)
         if hf_model.get_output_embeddings() is None:
             raise ValueError(f"{self.name} predicts no tokens; load it with AutoModelForCausalLM")
-        self._config = hf_model.config.get_text_config()
-        self._vocabulary = Vocabulary(tokenizer, hf_model.get_input_embeddings().num_embeddings)
+        self.config = hf_model.config.get_text_config()
+        self.vocabulary = Vocabulary(tokenizer, hf_model.get_input_embeddings().num_embeddings)
         self._rebuild: Callable[[], Model] = partial(Model, hf_model, tokenizer, compile)
-        self._compiled: CompiledStep | None = None
+        self.compiled: CompiledStep | None = None
         try:
             with memory_advice():
                 self._network = Network(hf_model)
-                self._anatomy = anatomy = examine(self._network)
+                self.anatomy = anatomy = examine(self._network)
                 self.device = "+".join(dict.fromkeys(str(x.device) for x in anatomy.layers))
                 self.dtype = str(anatomy.dtype).removeprefix("torch.")
                 self.trained_length = anatomy.trained_length
@@ -55,7 +55,7 @@ class Model:
                 f"{transformers.__version__} (supported: {SUPPORTED_TRANSFORMERS}). {error!r}"
             ) from error
         if compile:
-            self._compiled = CompiledStep(hf_model, self._anatomy, at_once=compile != "auto")
+            self.compiled = CompiledStep(hf_model, self.anatomy, at_once=compile != "auto")
 
     def __repr__(self) -> str:
         return f"Model({self.name}, {self.device}, {self.dtype})"
@@ -71,7 +71,7 @@ class Model:
         checkpoint: Callable[[], None] | None,
     ) -> tuple[Tensor, Tensor, list[Result]]:
         plain = partial(self._network.run, tokens, positions, jobs, checkpoint)
-        return self._compiled.run(tokens, positions, jobs, plain) if self._compiled else plain()
+        return self.compiled.run(tokens, positions, jobs, plain) if self.compiled else plain()
 
 
 @checks.known_keywords

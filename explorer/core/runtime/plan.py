@@ -10,7 +10,7 @@ from explorer.core.cache.cache import Cache
 from explorer.core.cache.sieve import Sieve
 from explorer.core.decoders.base import lineage
 from explorer.core.model.anatomy import Anatomy
-from explorer.core.model.rotary import Rotary, Turn
+from explorer.core.model.rotary import Rotary, Rotation
 from explorer.core.policies import Policy, ScoringPolicy
 from explorer.core.policies.base import STAND_IN_SINKS
 from explorer.core.runtime.attention import Job
@@ -30,7 +30,7 @@ class Layout:
         parents: list[int] | None,
         first_recorded: int,
     ) -> None:
-        self._anatomy, self._policy, self._cache = anatomy, policy, kv
+        self.anatomy, self._policy, self._cache = anatomy, policy, kv
         self.first_recorded = first_recorded
         follows = np.tri(tokens, dtype=bool) if parents is None else lineage(parents)
         self.index = first_index + follows.sum(1) - 1  # [tokens]
@@ -50,7 +50,7 @@ class Layout:
     @property
     def model_positions(self) -> list[int]:
         """Position 0 makes the model hand over unrotated keys; a learned table needs real ones."""
-        if self._anatomy.learned_positions:
+        if self.anatomy.learned_positions:
             return (self._policy.arrival(self.index) - self._cache.start).tolist()
         return [0] * len(self.index)
 
@@ -67,13 +67,13 @@ class Layout:
             origins = self.origins[0, 0]
             span = 1 + int(np.flatnonzero((origins != EMPTY) & (origins < sinks))[-1])
 
-        def _turns(rotary: Rotary, device: torch.device) -> tuple[Turn, Turn]:
+        def _turns(rotary: Rotary, device: torch.device) -> tuple[Rotation, Rotation]:
             return rotary.turn(arrival, device), rotary.turn(own, device)
 
         # Layers mostly need the same tensors, so each is made once.
         turns, bias, is_sink = cache(_turns), cache(self._bias), cache(self._is_sink)
         slots, jobs = self._cache.slots, []
-        for number, layer in enumerate(self._anatomy.layers):
+        for number, layer in enumerate(self.anatomy.layers):
             row = number % len(self.visible)
             keys, values = self._cache.keys[number], self._cache.values[number]
             job = Job(
@@ -100,8 +100,8 @@ class Layout:
         if native_window:
             visible = visible & (self._policy.distances(index, origins) < native_window)
         bias = np.zeros((), np.float32)
-        if self._anatomy.slopes:
-            slopes = np.reshape(self._anatomy.slopes, (self._anatomy.groups, -1, 1, 1))
+        if self.anatomy.slopes:
+            slopes = np.reshape(self.anatomy.slopes, (self.anatomy.groups, -1, 1, 1))
             behind = self.position_ids(index, origins) - self.position_ids(index, index)
             bias = slopes.astype(np.float32) * behind.astype(np.float32)
         return torch.from_numpy(np.where(visible, bias, np.float32("-inf"))).to(device)

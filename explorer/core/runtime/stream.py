@@ -17,7 +17,7 @@ from explorer.core.runtime.engine import Engine
 from explorer.core.runtime.forward import Pass
 from explorer.core.runtime.model import Model, require_model
 from explorer.core.runtime.recorder import record
-from explorer.core.text.vocabulary import Speller
+from explorer.core.text.vocabulary import Detokenizer
 from explorer.record.parts import Detail, RunInfo
 from explorer.record.step import Step
 from explorer.record.trace import Trace
@@ -38,8 +38,8 @@ class Stream:
     def __init__(self, model: Model, policy: Policy = Sink(), *, memory_mb: float = 512) -> None:
         self.model, self.policy = require_model(model), policy
         budget = int(checks.number("memory_mb", memory_mb, 0) * 1e6)
-        self._engine = Engine(model, policy, recording=budget > 0)
-        anatomy = self._engine.anatomy
+        self.engine = Engine(model, policy, recording=budget > 0)
+        anatomy = self.engine.anatomy
         info = RunInfo(
             model=model.name,
             device=model.device,
@@ -52,10 +52,10 @@ class Stream:
             learned_sink=anatomy.learned_sink,
             policy=policy.describe(),
             versions=dict(_VERSIONS),
-            notes=self._engine.notes,
+            notes=self.engine.notes,
         )
-        self.trace = Trace(info, model._vocabulary.label, budget)
-        self._speller = Speller(model._vocabulary)
+        self.trace = Trace(info, model.vocabulary.label, budget)
+        self._detokenizer = Detokenizer(model.vocabulary)
 
     def __len__(self) -> int:
         return len(self.trace)
@@ -78,11 +78,11 @@ class Stream:
     def logits(self) -> np.ndarray:
         """[vocabulary]: the model's scores for the next token."""
         self._require_tokens()
-        return self._engine.logits.copy()
+        return self.engine.logits.copy()
 
     def feed(self, text: str | Iterable[int]) -> None:
         """Read a text or a list of token ids, of any length."""
-        vocabulary = self.model._vocabulary
+        vocabulary = self.model.vocabulary
         if isinstance(text, str):
             chunks = self._read(*vocabulary.encode(text, starts_stream=not len(self)))
         else:
@@ -102,13 +102,13 @@ class Stream:
 
     def _read(self, ids: list[int], texts: list[str] | None = None) -> Iterator[Pass]:
         """`feed`, one chunk each time the caller asks. `texts` are the tokens' own, if known."""
-        chunks, start = self._engine.read(ids), len(self)
+        chunks, start = self.engine.read(ids), len(self)
         while ids and (tried := self._advance(chunks, texts, start)) is not None:
             yield tried
             del tried
 
     def _generate(self, count: int, decoder: Decoder) -> Iterator[Step]:
-        tokens = self._engine.generate(count, decoder)
+        tokens = self.engine.generate(count, decoder)
         while self._advance(tokens, decoder=decoder) is not None:
             yield self.last
 
@@ -123,7 +123,7 @@ class Stream:
         began = time.perf_counter()
 
         def prepare(tried: Pass, rows: slice) -> Callable[[], None]:
-            figures, details = record(self._engine, tried, rows, self.trace._rows.dtype)
+            figures, details = record(self.engine, tried, rows, self.trace._rows.dtype)
             figures["generated"] = decoder is not None
             figures["starts_pass"][0] = rows.start == 0 or tried.guesses is None
             figures["seconds"] = (time.perf_counter() - began) / len(figures)
@@ -132,22 +132,22 @@ class Stream:
 
         def commit(tokens: list[int], figures: np.ndarray, details: dict[int, Detail]) -> None:
             if texts is None:
-                spelt = self._speller.spell(tokens)
+                spelt = self._detokenizer.texts(tokens)
             else:
                 done = len(self) - start
                 spelt = texts[done : done + len(tokens)]
-                self._speller.follow(tokens)
+                self._detokenizer.follow(tokens)
             if decoder:
                 self._note_decoder(decoder)
             self.trace._append(figures, spelt, details)
 
-        self._engine.on_accept = prepare
+        self.engine.on_accept = prepare
         try:
             return next(work, None)
         finally:
-            self._engine.on_accept = None
-            if self._engine.selection and not self.trace.selection:
-                self.trace._select(self._engine.selection, self._engine.anatomy.token_bytes)
+            self.engine.on_accept = None
+            if self.engine.selection and not self.trace.selection:
+                self.trace._select(self.engine.selection, self.engine.anatomy.token_bytes)
 
     def _note_decoder(self, decoder: Decoder) -> None:
         used, settings = self.trace.info.decoders, decoder.describe()

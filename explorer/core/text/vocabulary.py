@@ -58,7 +58,7 @@ class Vocabulary:
         )
         ids = self.check(encoded["input_ids"], "text")
         if not ids or "offset_mapping" not in encoded:
-            return ids, Speller(self).spell(ids)
+            return ids, Detokenizer(self).texts(ids)
         starts, ends = np.array(encoded["offset_mapping"]).T
         # Tokens that share a character overlap, and the character goes to the last of them.
         shares = (starts[1:] < ends[:-1]) & (ends[1:] > 0)
@@ -91,30 +91,30 @@ class Vocabulary:
         return str(piece)
 
 
-class Speller:
+class Detokenizer:
     """Gives each token of a stream the text that it completes."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._recent: list[int] = []  # a token for context, then those still waiting
         self._said = 0  # characters of `_recent` that have been given out
 
-    def spell(self, ids: list[int]) -> list[str]:
-        if self._vocabulary.tokenizer is None:
+    def texts(self, ids: list[int]) -> list[str]:
+        if self.vocabulary.tokenizer is None:
             return [""] * len(ids)
-        return [sys.intern(self._spell(token)) for token in ids]
+        return [sys.intern(self._text(token)) for token in ids]
 
     def follow(self, ids: list[int]) -> None:
         """Take note of tokens whose text is known already."""
         self._recent = ids[-1:]
-        self._said = len(self._vocabulary.decode(self._recent))
-        if _BROKEN in self._vocabulary.decode(self._recent):
+        self._said = len(self.vocabulary.decode(self._recent))
+        if _BROKEN in self.vocabulary.decode(self._recent):
             # Half a character is no context: it could merge with the bytes that follow.
             self._recent, self._said = [], 0
 
-    def _spell(self, token: int) -> str:
+    def _text(self, token: int) -> str:
         self._recent.append(token)
-        text, said = self._vocabulary.decode(self._recent), self._said
+        text, said = self.vocabulary.decode(self._recent), self._said
         if text.endswith(_BROKEN) and len(self._recent) < _LONGEST_WAIT:
             self._said = max(said, len(text.rstrip(_BROKEN)))
             return text[said : self._said]

@@ -66,7 +66,7 @@ def run(
 
 
 def predict(model: Model, policy: Policy, task: Task, prompt: str, max_length: int | None) -> str:
-    vocabulary, tokenizer = model._vocabulary, model.tokenizer
+    vocabulary, tokenizer = model.vocabulary, model.tokenizer
     if max_length is None and model.trained_length:
         max_length = max(2, model.trained_length - task.new_tokens - _TEMPLATE_ROOM)
     ids = vocabulary.encode(prompt, starts_stream=False)[0]

@@ -1,10 +1,10 @@
-// The headline figures of the current step.
+// The headline numbers of the current step.
 
 import { bytes, el, percent, setText, short, whole } from "./dom.js";
 
 const BASELINE_NAMES = { window: "window only", dense: "dense" };
 
-export function figuresPanel({ store }) {
+export function tilesPanel({ store }) {
   const tiles = Object.fromEntries(
     ["mass", "perplexity", "cache", "rate"].map((name) => [name, [el("span"), el("b"), el("small")]]),
   );
@@ -26,5 +26,5 @@ export function figuresPanel({ store }) {
     fill("rate", "Model speed", `${short(step.rate)} tokens/s`, step.generated ? "writing" : "reading in chunks");
   }
   const cards = Object.entries(tiles).map(([name, parts]) => el(`.card.tile.tile-${name}`, ...parts));
-  return { element: el(".figures", ...cards), needs: ["step", "run"], draw };
+  return { element: el(".tiles", ...cards), needs: ["step", "run"], draw };
 }

@@ -5,7 +5,7 @@ from explorer.core.policies import POLICIES, Policy
 from explorer.record.trace import Trace
 
 
-class Shown:
+class Playback:
     """On its own, the replay of a trace. `Run` extends it with a model."""
 
     def __init__(self, trace: Trace) -> None:
