@@ -12,13 +12,19 @@ lab: .venv/.ready
 test: .venv/.ready
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-lint: .venv/.ready
+lint: .venv/.ready node_modules/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	node_modules/.bin/biome ci
+	node_modules/.bin/tsc
 
 .venv/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+node_modules/.ready: package.json
+	npm install --no-package-lock --no-audit --no-fund
 	touch $@

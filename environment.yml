@@ -11,6 +11,7 @@ dependencies:
   - filetype>=1.2
   - huggingface_hub>=1.5
   - ipykernel>=6.29
+  - ipython>=8.10
   - ipywidgets>=8.1
   - jupyterlab>=4.4
   - numpy>=2

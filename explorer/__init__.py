@@ -8,10 +8,16 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
-    "core.model.loading": ["load"],
-    "core.runtime.model": ["wrap"],
+    "core.runtime.load": ["load"],
+    "core.runtime.model": ["Model", "wrap"],
     "core.runtime.stream": ["Stream"],
-    "core.policies": ["Sink", "Window", "Dense", "Recompute", "SnapKV", "H2O", "TOVA"],
+    "core.runtime.retrieval": ["retrieval_heads"],
+    "core.settings": ["knob"],
+    "core.policies": [
+        *("Policy", "Scorer", "Sink", "Window", "Dense", "Recompute", "H2O", "TOVA", "SnapKV"),
+        *("PyramidKV", "AdaKV", "Knorm", "KeyDiff", "ExpectedAttention", "DuoAttention"),
+        *("Quantized", "Pyramid", "Adaptive"),
+    ],
     "core.decoders": ["Greedy", "Sample", "Contrastive", "Lookahead"],
     "record.step": ["Step"],
     "record.trace": ["Trace", "open_trace"],

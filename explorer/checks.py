@@ -15,18 +15,22 @@ class UnknownKeywordError(ValueError, TypeError):
     """Bad input is a ValueError here, and Python programs expect a TypeError for this one."""
 
 
-def whole(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+def whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    integral = isinstance(value, Integral) and not isinstance(value, bool)
+    if not integral or not least <= value <= most:
+        raise ValueError(f"{name} must be a whole number {_range(least, most)}, not {value!r}")
     return int(value)
 
 
 def number(name: str, value: Any, least: float, most: float = math.inf) -> float:
     real = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
     if not real or not least <= value <= most:
-        allowed = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise ValueError(f"{name} must be a number {allowed}, not {value!r}")
+        raise ValueError(f"{name} must be a number {_range(least, most)}, not {value!r}")
     return float(value)
+
+
+def _range(least: float, most: float) -> str:
+    return f"of at least {least}" if most == math.inf else f"from {least} to {most}"
 
 
 def one_of(name: str, value: T, choices: Collection[Any]) -> T:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from explorer import bundle, checks, reader
 from explorer.app.state.setup import MODELS
-from explorer.core.policies import POLICIES, Policy, Sink
+from explorer.core.policies import POLICIES, Policy, Quantized, Sink
 
 _KNOBS = {name: knob for kind in POLICIES.values() for name, knob in kind.knobs().items()}
 
@@ -57,8 +57,11 @@ def _parser() -> argparse.ArgumentParser:
     longbench.add_argument("files", type=Path, nargs="+", metavar="FILE.jsonl")
     longbench.add_argument("--policy", type=str.lower, choices=[name.lower() for name in POLICIES])
     for name, knob in _KNOBS.items():
-        kind = str if knob.choices else float if knob.step < 1 else int
-        longbench.add_argument(f"--{name}", dest=f"knob_{name}", type=kind, metavar=name.upper())
+        kind = str if knob.choices else float if knob.real else int
+        longbench.add_argument(
+            f"--{name.replace('_', '-')}", dest=f"knob_{name}", type=kind, metavar=name.upper()
+        )
+    longbench.add_argument("--bits", type=int, choices=(8, 4), help="store the cache quantized")
     longbench.add_argument("--snapkv-config", type=Path, metavar="FILE")
     longbench.add_argument("--prompts", type=Path, metavar="FILE", help="dataset2prompt.json")
     longbench.add_argument("--max-length", type=int, help="longer prompts lose their middle")
@@ -113,7 +116,7 @@ def _progress_bar() -> Iterator[Callable[[float], None]]:
 
 def _sweep(options: argparse.Namespace) -> None:
     text = reader.read_text(options.file)
-    from explorer.core.model.loading import load
+    from explorer.core.runtime.load import load
     from explorer.studies.sweep import sweep
 
     model = load(options.model, options.device)
@@ -141,10 +144,12 @@ def _longbench(options: argparse.Namespace) -> None:
     else:
         kinds = {name.lower(): kind for name, kind in POLICIES.items()}
         policy = kinds[options.policy or "dense"](**fields)
+    if options.bits:
+        policy = Quantized(policy, options.bits)
     if options.max_length is not None:
         checks.whole("--max-length", options.max_length, 2)
 
-    from explorer.core.model.loading import load
+    from explorer.core.runtime.load import load
     from explorer.studies.longbench.run import run
 
     model = load(options.model, options.device)

@@ -1,7 +1,9 @@
 """The one place where a user's file becomes text."""
 
 import codecs
+import csv
 import json
+import math
 import os
 import re
 import warnings
@@ -77,6 +79,39 @@ def read_rows(path: str | os.PathLike[str]) -> Iterator[tuple[int, dict[str, Any
         if not isinstance(row, dict):
             raise ValueError(f"{path}, line {number}: expected one JSON object on each line")
         yield number, row
+
+
+def read_numbers(path: str | os.PathLike[str]) -> list[list[float]]:
+    """A table of finite numbers with no header, cut at tabs, semicolons, commas or spaces."""
+    text = read_text(path)
+    cut = next((mark for mark in "\t;," if mark in text), " ")
+    rows: list[list[float]] = []
+    for line, cells in enumerate(csv.reader(text.split("\n"), delimiter=cut), 1):
+        cells = [cell for cell in cells if cell] if cut == " " else cells
+        while cells and not cells[-1].strip():
+            cells.pop()
+        if not cells:
+            continue
+        rows.append([_number(cell, f"{path}, line {line}") for cell in cells])
+        if len(cells) != len(rows[0]):
+            raise ValueError(
+                f"{path}, line {line}: {len(cells)} numbers, after rows of {len(rows[0])}"
+            )
+    if not rows:
+        raise ValueError(f"{path} holds no numbers")
+    return rows
+
+
+def _number(cell: str, where: str) -> float:
+    try:
+        number = float(cell.replace(",", "."))  # a comma that cuts no cells is a decimal one
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(
+            f"{where}: {cell[:40]!r} is not a number; the table has no header or labels"
+        )
+    return number
 
 
 def decode(data: bytes, name: str, limit: int = TEXT_LIMIT) -> Decoded:

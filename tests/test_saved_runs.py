@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import explorer as ex
 from explorer.core.policies import POLICIES
 from explorer.record import archive
-from tests import tiny
+from tests import own, tiny
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1.sinktrace"
 ARRAYS = [
@@ -28,12 +28,14 @@ ARRAYS = [
 ]
 
 
-@pytest.mark.parametrize("kind", POLICIES.values())
-def test_a_saved_run_reopens_equal(kind, tmp_path):
-    stream = tiny.run(
-        tiny.speaker(), kind.sized(8), "今天 <b>x</b> and some more words to fill the cache"
-    )
-    tiny.written(stream, 6, ex.Greedy() if kind.no_guessing else ex.Lookahead())
+@pytest.mark.parametrize(
+    "policy",
+    [*(kind.sized(8) for kind in POLICIES.values()), ex.Quantized(ex.Adaptive(own.Loud(8)), 4)],
+    ids=lambda policy: policy.label,
+)
+def test_a_saved_run_reopens_equal(policy, tmp_path):
+    stream = tiny.run(tiny.speaker(), policy, "今天 <b>x</b> and some more words to fill the cache")
+    tiny.written(stream, 6, ex.Greedy() if policy.no_guessing else ex.Lookahead())
     stream.trace.save(tmp_path / "run")
     again = ex.open_trace(tmp_path / "run")
     assert again == stream.trace
@@ -63,7 +65,7 @@ def test_the_first_format_still_opens_with_no_torch():
     }
     assert trace.info.versions["transformers"] == "5.27.1"
     assert trace.text.startswith("The tide came in 🙂 and the tide went out")
-    assert trace._details[len(trace) - 3].guesses.grid
+    assert trace.records.details[len(trace) - 3].guesses.grid
     fresh = tiny.run(
         tiny.real(tiny.PYTHIA),
         ex.SnapKV(6, 2, 3, "avg"),
@@ -79,6 +81,42 @@ ex.Explorer(trace=ex.open_trace(sys.argv[1]))
 assert "torch" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", code, FIXTURE]).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["format-1", "format-1-own-policy"])
+def test_the_first_format_opens_whole_and_can_be_saved_again(name, tmp_path):
+    path = FIXTURE.with_stem(name)
+    ex.open_trace(path).save(tmp_path / "again")
+    with zipfile.ZipFile(path) as file:
+        saved = {n[:-4]: np.load(file.open(n)) for n in file.namelist() if n.endswith(".npy")}
+    for trace in map(ex.open_trace, (path, tmp_path / "again")):
+        assert trace.records.first_eviction == (len(trace) - 3 if trace.selection else 5)
+        for member, array in saved.items():
+            match member.split("/"):
+                case "figures", field:
+                    assert_array_equal(trace.records.numbers[field], array)
+                case "selection", field:
+                    assert_array_equal(getattr(trace.selection, field), array)
+                case "steps", index, "attention":
+                    assert_array_equal(trace[int(index)].attention, array)
+                case _, index, field:
+                    assert_array_equal(getattr(trace.records.details[int(index)], field), array)
+
+
+def test_the_second_format_still_opens():
+    trace = ex.open_trace(FIXTURE.with_stem("format-2"))
+    policy = ex.Quantized(ex.Adaptive(own.Loud(4, 1), 0.5))
+    fresh = tiny.run(tiny.model(), policy, tiny.ids(10)).trace
+    assert (trace.info.policy, trace.info.policy_facts) == (
+        policy.describe(),
+        fresh.info.policy_facts,
+    )
+    assert trace.records.first_eviction == 5
+    assert_array_equal(trace.records.details[9].stays, fresh.records.details[9].stays)
+    for ours, theirs in zip(trace, fresh, strict=True):
+        assert ours.cache_bytes == theirs.cache_bytes
+        for name in ARRAYS:
+            assert_allclose(getattr(ours, name), getattr(theirs, name), 0.02, 0.02)
 
 
 def rewritten(name, change):
@@ -111,9 +149,9 @@ def npy(array):
         ),
         (
             lambda: rewritten(
-                "trace.json", lambda old: json.dumps(json.loads(old) | {"version": 2})
+                "trace.json", lambda old: json.dumps(json.loads(old) | {"version": 3})
             ),
-            r"was saved by a newer Sink Explorer \(format 2",
+            r"was saved by a newer Sink Explorer \(format 3",
         ),
         (
             lambda: rewritten("figures/loss.npy", lambda _: npy(np.zeros(1))),

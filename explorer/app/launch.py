@@ -41,8 +41,8 @@ def dashboard() -> Explorer:
         try:
             decoded = reader.read_file(launch.text)
         except ValueError as error:  # it was readable at launch, but may have changed since
-            explorer._session.complain(str(error))
+            explorer.session.complain(str(error))
         else:
             document = Document(Path(launch.text).name, decoded.text, decoded.note)
-            explorer._session.change(document=document, imposed=True)
+            explorer.session.change(document=document, imposed=True)
     return explorer

@@ -2,9 +2,11 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import ipywidgets as w
+from IPython import get_ipython
 
 from explorer import checks, reader
 from explorer.app.controls.bar import Controls
@@ -12,7 +14,7 @@ from explorer.app.screen import Screen
 from explorer.app.state.loop import Loop
 from explorer.app.state.session import Session
 from explorer.app.state.setup import Document, Setup
-from explorer.app.state.worker import Worker
+from explorer.app.state.worker import Report, Worker
 from explorer.core.policies import Policy
 from explorer.record.trace import Trace
 
@@ -60,10 +62,11 @@ class Explorer(w.VBox):
             reader.check_length(text)
             setup = replace(setup, document=Document("Your text", reader.clean(text, "text")))
 
-        self._session = session = Session(replace(setup, policy=policy or setup.policy))
+        self.session = session = Session(replace(setup, policy=policy or setup.policy))
         if trace is not None:
             session.replay(trace)
-        self._worker = Worker(session, loaded, device, memory_mb)
+        self._worker = Worker(session, loaded, partial(_open_model, device), memory_mb)
+        self._shell: Any = None
         self._controls = Controls(session)
         self._screen = Screen(session, self._start, self._rest)
         # The only place from which widgets are changed once they exist.
@@ -74,7 +77,7 @@ class Explorer(w.VBox):
     @property
     def trace(self) -> Trace | None:
         """The run on show. In Read mode it is computed a little beyond the playhead."""
-        shown = self._session.shown
+        shown = self.session.shown
         return None if shown is None else shown.trace
 
     def close(self) -> None:
@@ -82,26 +85,46 @@ class Explorer(w.VBox):
         if hasattr(
             self, "_painter"
         ):  # ipywidgets also closes a widget whose arguments were refused
-            self._session.set(closed=True, playing=False, shown=None, shown_setup=None)
+            self._stop_watching_cells()
+            self.session.set(closed=True, playing=False, shown=None, shown_setup=None)
             self._worker.forget()
             for child in self.children:
                 _close_all(child)
         super().close()
 
     def _start(self) -> None:
-        self._session.listeners = [self._worker.loop.wake, self._painter.wake]
+        self.session.listeners = [self._worker.loop.wake, self._painter.wake]
+        self.session.refresh_policies()
+        self._shell = get_ipython()
+        if self._shell:  # a cell may define a policy, or define one again
+            self._shell.events.register("post_run_cell", self._after_cell)
+
+    def _after_cell(self, _: Any) -> None:
+        self.session.refresh_policies()
+
+    def _stop_watching_cells(self) -> None:
+        shell, self._shell = self._shell, None
+        if shell:
+            shell.events.unregister("post_run_cell", self._after_cell)
 
     def _rest(self) -> None:
         """The last view is gone, as when a notebook's cell is run again."""
-        self._session.set(playing=False, study=None)
+        self._stop_watching_cells()
+        self.session.set(playing=False, study=None)
         self._worker.forget()
 
     def _paint(self) -> float | None:
-        if self._session.closed:
+        if self.session.closed:
             return None
-        next_step = self._session.tick()
+        next_step = self.session.tick()
         self._controls.sync()
         return min(filter(None, (next_step, self._screen.flush())), default=None)
+
+
+def _open_model(device: str, name: str, trusted: bool, report: Report) -> "Model":
+    from explorer.app.serve.models import open_model  # and torch with it, after the first paint
+
+    return open_model(name, device, trusted, report)
 
 
 def _close_all(widget: Any) -> None:

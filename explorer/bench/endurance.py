@@ -11,8 +11,9 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from explorer.bench.measure import Row, interleaved, milliseconds
 from explorer.bundle import SAMPLES, sample_text
-from explorer.core.model.loading import load, pick_device
+from explorer.core.model.loading import pick_device
 from explorer.core.policies import Sink
+from explorer.core.runtime.load import load
 from explorer.core.runtime.model import wrap
 from explorer.core.runtime.stream import Stream
 
@@ -71,10 +72,10 @@ def _flat(work: str, stream: Stream, tenth: Callable[[], object]) -> Row:
         tenth()
         marks.append((len(stream), _resident()))
     tokens, grown = np.subtract(marks[-1], marks[1])
-    # Besides its row of figures, a token has its id and a pointer to its text.
-    per_token = stream.trace._rows.itemsize + 12
+    # Besides its row of numbers, a token has its id and a pointer to its text.
+    per_token = stream.trace.records.number_type.itemsize + 12
     rest = grown - tokens * per_token / 1e6
-    figures = f"{rest:+.0f} MB beyond the {per_token} bytes of figures a token"
+    figures = f"{rest:+.0f} MB beyond the {per_token} bytes of numbers a token"
     met = bool(rest <= 0.1 * marks[1][1])
     return Row(f"Memory over {work} tokens, tiny model", figures, "within 10% of the process", met)
 

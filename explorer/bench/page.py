@@ -13,8 +13,8 @@ from typing import Any
 from explorer.bench import driver
 from explorer.bench.measure import Row, milliseconds, seconds
 from explorer.bundle import SAMPLES, sample_text
-from explorer.core.model.loading import load
 from explorer.core.policies import Sink
+from explorer.core.runtime.load import load
 from explorer.core.runtime.stream import Stream
 
 _MINUTES = 5

@@ -11,9 +11,9 @@ from explorer.bench.measure import Row, interleaved, milliseconds, seconds
 from explorer.bundle import SAMPLES, sample_text
 from explorer.core.decoders import Greedy, Lookahead
 from explorer.core.decoders.base import Decoder
-from explorer.core.model.loading import load
 from explorer.core.model.network import input_device
 from explorer.core.policies import Policy, Recompute, Sink
+from explorer.core.runtime.load import load
 from explorer.core.runtime.model import Model
 from explorer.core.runtime.stream import Stream
 from explorer.record.trace import Trace

@@ -46,8 +46,10 @@ class AutoModelForCausalLM:
         model = copy.copy(stock)
         model.__class__ = _streaming_class(stock.__class__)
         vars(model).pop("forward", None)  # Accelerate's, which is bound to the stock face
-        model._sink = _Backend(stock, policy, checks.one_of("compile", compile, (False, True)))
-        Engine(model._sink.model(), policy)  # so that a refusal or a warning comes now
+        model.sink_backend = _Backend(
+            stock, policy, checks.one_of("compile", compile, (False, True))
+        )
+        Engine(model.sink_backend.model(), policy)  # so that a refusal or a warning comes now
         return model
 
 
@@ -66,7 +68,7 @@ class _Backend:
 
 
 class _Streaming:
-    _sink: _Backend
+    sink_backend: _Backend
     config: Any
     generation_config: Any
     loss_function: Any
@@ -89,9 +91,9 @@ class _Streaming:
         for name, value in options.items():
             if value is not None and value is not False:
                 raise ValueError(f"{name} is not supported with a sink cache")
-        model = self._sink.model()
+        model = self.sink_backend.model()
         ids, mask, rows = rows_of(model, input_ids, attention_mask)
-        past = BatchCache.resume(past, model, self._sink.policy, len(rows))
+        past = BatchCache.resume(past, model, self.sink_backend.policy, len(rows))
 
         kept = min(logits_to_keep or ids.shape[1], ids.shape[1])
         logits = None
@@ -115,7 +117,7 @@ class _Streaming:
         self, inputs: Tensor | None = None, generation_config: Any = None, **options: Any
     ) -> Any:
         """As in transformers, and also with `policy=` and `decoder=`. See docs/moving.md."""
-        backend = self._sink
+        backend = self.sink_backend
         return generation.generate(
             backend.model(),
             backend.policy,

@@ -8,8 +8,7 @@ import transformers as hf
 
 from explorer import checks
 from explorer.core.decoders import Contrastive, Decoder, Greedy
-from explorer.core.decoders.base import Adjust, Choices
-from explorer.core.runtime.engine import Engine
+from explorer.core.decoders.base import Adjust, Choices, Engine
 
 _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(["max_new_tokens", "max_length", "min_new_tokens", "min_length", "max_time"]),

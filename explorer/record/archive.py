@@ -12,11 +12,13 @@ from typing import IO, Any
 
 import numpy as np
 
+from explorer.record import migrations
+from explorer.record.detail import Detail, Guesses, Selection
 from explorer.record.files import replacing
-from explorer.record.parts import Detail, Guesses, RunInfo, Selection
+from explorer.record.info import PolicyFacts, RunInfo
 
 FORMAT = "sink-explorer-trace"
-VERSION = 1
+VERSION = 2
 _HEADER = "trace.json"
 _MOST_EXPANSION = 200  # runs are stored uncompressed, but a user's tool may have zipped one again
 
@@ -24,7 +26,7 @@ _MOST_EXPANSION = 200  # runs are stored uncompressed, but a user's tool may hav
 @dataclass(frozen=True)
 class Contents:
     info: RunInfo
-    figures: np.ndarray
+    numbers: np.ndarray
     texts: list[str]
     labels: dict[int, str]
     details: dict[int, Detail]
@@ -42,7 +44,7 @@ class Contents:
         }
 
     def arrays(self) -> dict[str, np.ndarray]:
-        arrays = {f"figures/{name}": self.figures[name] for name in self.figures.dtype.names or ()}
+        arrays = {f"numbers/{name}": self.numbers[name] for name in self.numbers.dtype.names or ()}
         for index, detail in self.details.items():
             arrays |= {f"steps/{index}/{name}": part for name, part in detail.arrays().items()}
         if self.selection:
@@ -124,30 +126,35 @@ def _read(file: IO[bytes]) -> Contents:
     # A zip has checksums for its members, but none for its list of them.
     if (found := sum(map(len, folders.values()))) != header["arrays"]:
         raise ValueError(f"it holds {found} of its {header['arrays']} arrays")
+    if header["version"] == 1:
+        migrations.from_format_1(header, folders)
     return _assemble(header, folders)
 
 
 def _assemble(header: dict[str, Any], folders: dict[str, dict[str, Any]]) -> Contents:
-    info, texts = RunInfo(**header["info"]), header["texts"]
-    figures = np.empty(len(texts), info.figure_type())
-    for name in figures.dtype.names or ():
-        _expect(name, folders["figures"][name], figures[name].shape)
-        figures[name] = folders["figures"][name]
+    facts = header["info"]["policy_facts"]
+    info = RunInfo(**header["info"] | {"policy_facts": facts and PolicyFacts(**facts)})
+    texts = header["texts"]
+    numbers = np.empty(len(texts), info.number_type())
+    for name in numbers.dtype.names or ():
+        _expect(name, folders["numbers"][name], numbers[name].shape)
+        numbers[name] = folders["numbers"][name]
     labels = {int(token): label for token, label in header["labels"].items()}
-    if not np.isin(np.append(figures["likeliest_ids"], figures["token_id"]), list(labels)).all():
+    if not np.isin(np.append(numbers["likeliest_ids"], numbers["token_id"]), list(labels)).all():
         raise ValueError("some tokens have no label")
     details = {}
     steps = (int(name.removeprefix("steps/")) for name in folders if name.startswith("steps/"))
     for index in sorted(steps):
         guesses = header["guesses"].get(str(index))
         detail = Detail(**folders[f"steps/{index}"], guesses=guesses and Guesses(**guesses))
-        _expect("attention", detail.attention, (info.layers, info.heads, detail.origins.shape[2]))
+        _expect("normalizer", detail.normalizer, (info.layers, info.heads))
+        _expect("logits", detail.logits, (info.layers, info.heads, detail.origins.shape[2]))
         _expect("positions", detail.positions, detail.origins.shape)
         if not detail.origins.max() == index < len(texts):
             raise ValueError(f"step {index} does not belong to this run")
         details[index] = detail
     selection = Selection(**folders["selection"]) if "selection" in folders else None
-    return Contents(info, figures, texts, labels, details, selection)
+    return Contents(info, numbers, texts, labels, details, selection)
 
 
 def _expect(name: str, array: np.ndarray, shape: tuple[int, ...]) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from explorer.record.parts import EMPTY, Detail, RunInfo
+from explorer.record.detail import Detail
+from explorer.record.info import EMPTY, RunInfo
 
 
 class Step:
@@ -17,15 +18,15 @@ class Step:
     def __init__(
         self,
         info: RunInfo,
-        figures: np.ndarray,
+        numbers: np.ndarray,
         text: str,
         label: Callable[[int], str],
         detail: Detail | None,
     ) -> None:
-        """`figures` holds every token up to this one, because keys' norms are looked up there."""
-        self._info, self._figures, self._label, self._kept = info, figures, label, detail
-        own = figures[-1]
-        self.index = len(figures) - 1
+        """`numbers` holds every token up to this one, because keys' norms are looked up there."""
+        self._info, self._numbers, self._label, self._kept = info, numbers, label, detail
+        own = numbers[-1]
+        self.index = len(numbers) - 1
         self.token_id = int(own["token_id"])
         self.text = text
         self.generated = bool(own["generated"])
@@ -45,7 +46,7 @@ class Step:
     @property
     def likeliest(self) -> list[tuple[str, float]]:
         """The five likeliest next tokens, as labels with their probabilities."""
-        own = self._figures[-1]
+        own = self._numbers[-1]
         labels = map(self._label, own["likeliest_ids"].tolist())
         return list(zip(labels, own["likeliest_probabilities"].tolist(), strict=True))
 
@@ -55,17 +56,16 @@ class Step:
 
     @property
     def attention(self) -> np.ndarray:
-        return self._detail.attention.copy()
+        return np.exp(self._detail.log_attention()).astype(np.float32)
 
     @property
     def attention_logits(self) -> np.ndarray:
-        """The scores before the softmax; -inf where the probability is zero in float32."""
-        with np.errstate(divide="ignore"):
-            return np.log(self.attention) + self._detail.normalizer[..., None]
+        """The scores before the softmax; -inf pads heads that hold fewer keys than others."""
+        return self._detail.logits.astype(np.float32)
 
     @property
     def origins(self) -> np.ndarray:
-        """Each key's stream index. Layers that hold fewer keys than others are padded with -1."""
+        """Each key's stream index. Heads that hold fewer keys than others are padded with -1."""
         return self._per_head(self._detail.origins)
 
     @property
@@ -83,7 +83,7 @@ class Step:
 
     @property
     def scores(self) -> np.ndarray | None:
-        """What H2O or TOVA ranks the keys by; None under other policies."""
+        """What the keys are ranked by, under a policy that evicts by score at every step."""
         scores = self._detail.scores
         return None if scores is None else self._per_head(scores)
 
@@ -97,19 +97,19 @@ class Step:
         if self._kept is None:
             raise ValueError(
                 f"step {self.index} is older than the attention that this trace keeps; "
-                "give the Stream a larger memory_mb"
+                f"stream.at({self.index}) recomputes it, and a larger memory_mb keeps more"
             )
         return self._kept
 
     def _per_head(self, array: np.ndarray) -> np.ndarray:
         if array.shape[1] > 1:
             array = np.repeat(array, self._info.heads // array.shape[1], axis=1)
-        return np.broadcast_to(array, self._detail.attention.shape)
+        return np.broadcast_to(array, self._detail.logits.shape)
 
     def _norms(self, name: str, part: int) -> np.ndarray:
         if self._detail.norms is not None:
             return self._per_head(self._detail.norms[part])
         origins = self._detail.origins
         layers, groups, _ = np.ogrid[: self._info.layers, : self._info.groups, :1]
-        norms = self._figures[name][origins, layers, groups]
+        norms = self._numbers[name][origins, layers, groups]
         return self._per_head(np.where(origins == EMPTY, np.float32("nan"), norms))

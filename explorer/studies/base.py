@@ -10,8 +10,7 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from explorer import checks
-from explorer.core.policies import Policy, PromptPolicy
-from explorer.core.runtime import limits
+from explorer.core.policies import Policy
 from explorer.core.runtime.model import Model, require_model
 from explorer.core.runtime.stream import Stream
 from explorer.record.table import write_csv
@@ -55,7 +54,7 @@ class Meter:
             self._progress(min(1.0, self._done / self._total))
 
     def feed(self, stream: Stream, ids: list[int]) -> Stream:
-        for tried in stream._read(ids):
+        for tried in stream.chunks(ids):
             self.add(len(tried.tokens))
         return stream
 
@@ -78,28 +77,32 @@ def require_policies(policies: Any) -> list[Policy]:
     listed = list(policies) if isinstance(policies, Sequence) else []
     if not listed or not all(isinstance(policy, Policy) for policy in listed):
         raise ValueError(f"policies must be a list of cache policies, not {policies!r}")
-    return list(dict.fromkeys(listed))
+    # Not by hashing, since a user's policy may have a list for a field.
+    return [policy for at, policy in enumerate(listed) if policy not in listed[:at]]
+
+
+def labels_of(policies: list[Policy]) -> list[str]:
+    """Different policies can have one label, and a table would merge their rows."""
+    labels = [policy.label for policy in policies]
+    earlier = [labels[:at].count(label) for at, label in enumerate(labels)]
+    return [f"{label} #{n + 1}" if n else label for label, n in zip(labels, earlier, strict=True)]
 
 
 def check_fit(model: Model, policies: list[Policy], tokens: int) -> None:
     """Refuse now what would otherwise fail only when its turn comes."""
     for policy in policies:
-        run = policy.as_run(shiftable=not model.anatomy.learned_positions)
-        limits.check_table(model.anatomy, run.reach(tokens))
-        limits.check_memory(model.anatomy, run, 0, tokens)
+        Stream(model, policy, memory_mb=0).check_room(tokens)
 
 
 def prompt_length(policy: Policy, ids: list[int]) -> int:
     """A policy that compresses its prompt gets the first half of the text as that prompt."""
-    return len(ids) // 2 if isinstance(policy, PromptPolicy) else 0
+    return len(ids) // 2 if policy.cuts_prompt else 0
 
 
-def first_eviction(policy: Policy, ids: list[int], layers: int) -> int | None:
-    """The first query that misses a token, if the text has one whose prediction can be scored."""
-    if isinstance(policy, PromptPolicy):
-        prompt = prompt_length(policy, ids)
-        return prompt if policy.voters(prompt, layers).any() else None
-    return policy.budget + 1 if policy.budget and policy.budget + 2 < len(ids) else None
+def first_eviction(stream: Stream) -> int | None:
+    """The first query that missed a token, if the text has one whose prediction can be scored."""
+    first = stream.trace.records.first_eviction
+    return first if first and first + 1 < len(stream) else None
 
 
 def perplexity(losses: np.ndarray) -> float:

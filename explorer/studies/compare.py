@@ -9,7 +9,7 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from explorer import checks
-from explorer.core.policies import Dense, Policy, PromptPolicy, Recompute, Sink, Window
+from explorer.core.policies import Dense, Policy, Recompute, Sink, Window
 from explorer.core.runtime.model import Model
 from explorer.core.runtime.stream import Stream
 from explorer.plots.compare import comparison_figure
@@ -53,25 +53,32 @@ def compare(
     ids, policies = base.tokens_of(model, text, max_tokens), base.require_policies(policies)
     checks.whole("recompute_samples", recompute_samples, 1)
     base.check_fit(model, policies, len(ids))
-    starts = [base.first_eviction(p, ids, len(model.anatomy.layers)) for p in policies]
+    labels, windows = base.labels_of(policies), [policy.unwrapped.rereads for policy in policies]
+    samples = min(recompute_samples, len(ids) - 1)
+    meter = base.Meter(
+        progress, sum(samples * window if window else len(ids) for window in windows)
+    )
+
+    whole, starts = {}, []
+    for policy, label, window in zip(policies, labels, windows, strict=True):
+        if window:
+            starts.append(window + 1 if window + 2 < len(ids) else None)
+        else:
+            whole[label], start = _whole(model, policy, ids, meter)
+            starts.append(start)
     evictions = sorted({start for start in starts if start})
     first = max(evictions, default=0) + 1
     sample = np.unique(np.linspace(first, len(ids) - 1, recompute_samples).round().astype(int))
-    work = (len(sample) * p.window if isinstance(p, Recompute) else len(ids) for p in policies)
-    meter = base.Meter(progress, sum(work))
 
     frames, rows = [], []
-    for policy in policies:
-        if isinstance(policy, Recompute):
-            frame = _sampled(model, policy, ids, sample, meter)
-        else:
-            frame = _whole(model, policy, ids, meter)
-        frames.append(frame.assign(policy=policy.label))
+    for policy, label, window in zip(policies, labels, windows, strict=True):
+        frame = _sampled(model, policy, window, ids, sample, meter) if window else whole[label]
+        frames.append(frame.assign(policy=label))
         scored = frame[frame["token"] >= first]
         losses, complete = scored["loss"].to_numpy(), len(scored) == len(ids) - first
         rows.append(
             {
-                "policy": policy.label,
+                "policy": label,
                 "scored_tokens": len(scored),
                 "loss": losses.mean() if complete else np.nan,
                 "perplexity": base.perplexity(losses) if complete else np.nan,
@@ -81,49 +88,54 @@ def compare(
             }
         )
     table, summary = pd.DataFrame(rows), _summary(policies, first, len(ids), len(sample))
-    roomy = [p.label for p, start in zip(policies, starts, strict=True) if p.size and not start]
+    roomy = [
+        name for name, p, at in zip(labels, policies, starts, strict=True) if p.size and not at
+    ]
     if evictions and roomy:
         summary += f" Nothing of this text is evicted by {', '.join(roomy)}."
     ranked = table.dropna().sort_values("perplexity")
     if len(ranked):
         scores = (f"{row.policy} {row.perplexity:.1f}" for row in ranked.itertuples())
         summary = f"Perplexity: {', '.join(scores)}. {summary}"
-    if not any(isinstance(policy, Recompute) for policy in policies):
+    if not any(windows):
         table = table.drop(columns="perplexity_on_sample")
     tokens = pd.concat(frames, ignore_index=True)
     return Comparison(summary, tokens, table, first, evictions, model.trained_length)
 
 
-def _whole(model: Model, policy: Policy, ids: list[int], meter: base.Meter) -> pd.DataFrame:
-    figures = meter.read(model, policy, ids).trace._figures
-    costs = {name: figures[name][:-1] for name in ("cache_bytes", "seconds")}
-    return pd.DataFrame({"token": np.arange(1, len(ids)), "loss": figures["loss"][1:], **costs})
+def _whole(
+    model: Model, policy: Policy, ids: list[int], meter: base.Meter
+) -> tuple[pd.DataFrame, int | None]:
+    """A row per predicted token, and the first eviction."""
+    stream = meter.read(model, policy, ids)
+    costs = {name: stream.trace.records.numbers[name][:-1] for name in ("cache_bytes", "seconds")}
+    frame = pd.DataFrame({"token": np.arange(1, len(ids)), "loss": stream.nll, **costs})
+    return frame, base.first_eviction(stream)
 
 
 def _sampled(
-    model: Model, policy: Recompute, ids: list[int], sample: np.ndarray, meter: base.Meter
+    model: Model, policy: Policy, window: int, ids: list[int], sample: np.ndarray, meter: base.Meter
 ) -> pd.DataFrame:
     rows = []
     for token in sample.tolist():
-        began, stream = time.perf_counter(), Stream(model, Dense(), memory_mb=0)
-        context = ids[max(0, token - 1 - policy.window) : token]
+        began, stream = time.perf_counter(), Stream(model, policy, memory_mb=0)
+        context = ids[max(0, token - 1 - window) : token]
         logits = meter.feed(stream, context).logits.astype(np.float64)
         loss = np.logaddexp.reduce(logits) - logits[ids[token]]
-        size = min(len(context), policy.window) * model.anatomy.token_bytes
-        rows.append((token, loss, size, time.perf_counter() - began))
+        rows.append((token, loss, stream.last.cache_bytes, time.perf_counter() - began))
     return pd.DataFrame(rows, columns=["token", "loss", "cache_bytes", "seconds"])
 
 
 def _summary(policies: list[Policy], first: int, length: int, samples: int) -> str:
     when = "after the first eviction" if first > 1 else "but the text is too short for any eviction"
     parts = [f"Tokens {first:,} to {length - 1:,} are scored, {when}."]
-    if any(isinstance(policy, Recompute) for policy in policies) and samples < length - first:
+    if any(policy.unwrapped.rereads for policy in policies) and samples < length - first:
         parts.append(
             f"Recompute is slow, so it scores a sample of {samples} of them: compare it with the "
             "others by perplexity on that sample."
         )
-    if any(isinstance(policy, PromptPolicy) for policy in policies):
-        parts.append("SnapKV's prompt is the first half of the text.")
-    if any(isinstance(policy, Sink) and policy.positions == "original" for policy in policies):
+    if cutting := dict.fromkeys(type(p.unwrapped).__name__ for p in policies if p.cuts_prompt):
+        parts.append(f"The prompt of {', '.join(cutting)} is the first half of the text.")
+    if any(policy.unwrapped.position_scheme == "original" for policy in policies):
         parts.append("Original and shifted positions part only beyond the trained length.")
     return " ".join([*parts, "Times are for reading in chunks."])

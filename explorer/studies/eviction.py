@@ -72,7 +72,7 @@ def eviction_cost(
     block = int(np.clip(_BLOCK_BYTES // step_bytes, 1, 64))
     # A step under a scoring policy also holds origins, positions and scores.
     dense, bounded = (
-        Stream(model, each, memory_mb=4 * block * step_bytes / 1e6) for each in (Dense(), policy)
+        Stream(model, each, memory_mb=5 * block * step_bytes / 1e6) for each in (Dense(), policy)
     )
     meter, prompt = base.Meter(progress, 2 * len(ids)), base.prompt_length(policy, ids)
     lost, kl = np.zeros((len(ids), layers, heads), np.float32), np.zeros(len(ids))
@@ -94,12 +94,12 @@ def eviction_cost(
     tokens = pd.DataFrame(
         {
             "token": np.arange(len(ids)),
-            "text": bounded.trace._texts,
-            "loss": bounded.trace._figures["loss"],
-            "dense_loss": dense.trace._figures["loss"],
+            "text": bounded.trace.records.texts,
+            "loss": bounded.trace.records.numbers["loss"],
+            "dense_loss": dense.trace.records.numbers["loss"],
         }
     )
-    first = base.first_eviction(policy, ids, layers)
+    first = base.first_eviction(bounded)
     summary = f"{policy.label} evicts nothing from this text."
     if first:
         summary = (
@@ -111,12 +111,13 @@ def eviction_cost(
 
 
 def _log_chances(stream: Stream, ids: list[int]) -> torch.Tensor:
-    return torch.cat([tried.logits.cpu() for tried in stream._read(ids)]).double().log_softmax(-1)
+    return torch.cat([tried.logits.cpu() for tried in stream.chunks(ids)]).double().log_softmax(-1)
 
 
 def _on_evicted(dense: Step, bounded: Step) -> np.ndarray:
     """[layers, heads, tokens]: the dense model's attention, with that on kept tokens left out."""
-    attention = dense.attention
+    attention = dense.attention  # of the newest keys only, if all layers have a native window
+    attention = np.pad(attention, ((0, 0), (0, 0), (dense.index + 1 - attention.shape[-1], 0)))
     # Padding is -1, which names the query itself: that is always kept.
     np.put_along_axis(attention, bounded.origins, 0, axis=-1)
     return attention

@@ -7,7 +7,8 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from explorer import checks
-from explorer.core.policies import Dense, Sink, Window
+from explorer.core.policies import Dense, Policy, Sink, Window
+from explorer.core.policies.wrapper import wrapped, wrappers
 from explorer.core.runtime.model import Model
 from explorer.core.runtime.stream import Stream
 from explorer.plots.profile import profile_figure
@@ -37,7 +38,7 @@ class SinkProfile(base.Result):
 def sink_profile(
     model: Model,
     text: base.Text,
-    policy: Sink = Sink(4, 124),
+    policy: Policy = Sink(4, 124),
     *,
     max_tokens: int | None = None,
     progress: base.Progress = None,
@@ -47,32 +48,36 @@ def sink_profile(
     If line breaks serve as well as the real first tokens, what makes a sink is its position
     rather than its meaning.
     """
-    if not isinstance(policy, Sink) or not policy.sinks:
+    if not isinstance(policy, Policy) or not (
+        policy.sink_count and policy.unwrapped.position_scheme
+    ):
         raise ValueError(f"policy must be a Sink with at least one sink, not {policy!r}")
-    start, sinks = policy.budget + 1, policy.sinks
+    size, sinks = policy.size or 0, policy.sink_count
+    start = size + 1
     ids = base.tokens_of(model, text, max_tokens, least=max(start + 2, _RATE_QUERIES))
     line_break = model.vocabulary.encode("\n", starts_stream=False)[0][-1]
     meter = base.Meter(progress, 3 * len(ids) + _RATE_QUERIES)
 
     opening = meter.feed(Stream(model, Dense()), ids[:_RATE_QUERIES])
-    is_sink_head = np.mean([step.attention[..., 0] for step in opening.trace], 0) > _RATE_THRESHOLD
+    on_first = [(step.attention * (step.origins == 0)).sum(-1) for step in opening.trace]
+    is_sink_head = np.mean(on_first, 0) > _RATE_THRESHOLD
     runs = {
-        "evicted": meter.read(model, Window(policy.budget), ids),
+        "evicted": meter.read(model, wrapped(Window(size), wrappers(policy)), ids),
         "kept": meter.read(model, policy, ids),
         "replaced by line breaks": meter.read(model, policy, [line_break] * sinks + ids[sinks:]),
     }
-    figures = runs["kept"].trace._figures
+    numbers = runs["kept"].trace.records.numbers
     table = pd.DataFrame(
         {
             "layer": np.arange(len(is_sink_head)),
-            "sink_mass": figures["sink_mass"][start:].mean((0, 2)),
+            "sink_mass": numbers["sink_mass"][start:].mean((0, 2)),
             "sink_rate": is_sink_head.mean(1),
         }
     )
     groups = {"first": slice(1), "sinks": slice(sinks), "others": slice(sinks, None)}
     for norm in ("key_norm", "value_norm"):
         for name, tokens in groups.items():
-            table[f"{norm}_{name}"] = figures[norm][tokens].mean((0, 2))
+            table[f"{norm}_{name}"] = numbers[norm][tokens].mean((0, 2))
     scores = {name: base.perplexity(stream.nll[start:]) for name, stream in runs.items()}
     summary = (
         f"{is_sink_head.mean():.0%} of heads give the first token more than {_RATE_THRESHOLD:.0%} "

@@ -1,4 +1,4 @@
-"""Plant a fact and ask for it later. Sinks keep a model fluent, but give it no longer memory."""
+"""Plant a fact and ask for it later. Sinks give no longer memory, but a few full heads do."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -60,22 +60,27 @@ def recall(
         return model.vocabulary.encode(text, starts_stream=False)[0]
 
     rows, question = [], tokens(_QUESTION)
-    for policy, distance, trial in product(policies, distances, range(trials)):
+    labelled = zip(base.labels_of(policies), policies, strict=True)
+    for (label, policy), distance, trial in product(labelled, distances, range(trials)):
         # Tokenized together, so that the word is cut as it is after the question.
         answer = tokens(f"{_QUESTION} {_WORDS[trial % len(_WORDS)]}")[len(question) :]
         filler = np.resize(np.roll(essay[_OPENING:], -97 * trial), distance).tolist()
         before = [*essay[:_OPENING], *question, *answer, *tokens(".\n"), *filler]
         stream = Stream(model, policy, memory_mb=0)
-        # The question's last token comes in a second feed, after SnapKV has shrunk its prompt.
+        # The question's last token comes in a second feed, after a prompt has been cut.
         meter.feed(meter.feed(stream, before + question[:-1]), question[-1:] + answer)
-        chosen = stream.trace._figures["likeliest_ids"][-len(answer) - 1 : -1, 0]
+        chosen = stream.trace.records.numbers["likeliest_ids"][-len(answer) - 1 : -1, 0]
         loss = stream.nll[: len(before) - 1][-_FLUENCY:].mean()
-        rows.append((policy.label, distance, chosen.tolist() == answer, loss))
+        size = stream.trace[-len(answer) - 1].cache_bytes
+        rows.append((label, distance, chosen.tolist() == answer, loss, size))
 
-    frame = pd.DataFrame(rows, columns=["policy", "distance", "success", "filler_loss"])
+    frame = pd.DataFrame(
+        rows, columns=["policy", "distance", "success", "filler_loss", "cache_bytes"]
+    )
     table = frame.groupby(["policy", "distance"], sort=False).mean().reset_index()
     summary = (
         f"Success is the share of {trials} trials in which the model repeats the password. "
-        f"Fluency is its loss on the {_FLUENCY} tokens just before the question."
+        f"Fluency is its loss on the {_FLUENCY} tokens just before the question, and the cache is "
+        "measured as the question ends."
     )
-    return Recall(summary, table.assign(trials=trials))
+    return Recall(summary, table.assign(trials=trials).astype({"cache_bytes": int}))

@@ -66,17 +66,18 @@ def sweep(
         base.check_fit(model, policies, len(ids))
     meter = base.Meter(progress, len(ids) * len(policies))
     if executor is None:
-        runs = [meter.read(model, policy, ids).nll for policy in policies]
+        runs = [_measure(model, policy, ids, meter) for policy in policies]
     else:
         runs = _on_executor(executor, model, policies, ids, meter)
-    dense, losses = runs[0][start:], np.array(runs[1:], np.float64)[:, start:]
+    nlls, sizes_held = zip(*runs, strict=True)
+    dense, losses = nlls[0][start:], np.array(nlls[1:], np.float64)[:, start:]
 
     low, high = np.expm1(block_bootstrap(losses - dense))
     table = pd.DataFrame(
         {
             "sinks": [cell.sinks for cell in cells],
             "window": [cell.window for cell in cells],
-            "cache_bytes": [cell.budget * model.anatomy.token_bytes for cell in cells],
+            "cache_bytes": sizes_held[1:],
             "perplexity": np.exp(losses.mean(1)),
             "excess": np.expm1((losses - dense).mean(1)),
             "excess_low": low,
@@ -115,14 +116,18 @@ def _sizes(name: str, values: Sequence[int], least: int) -> list[int]:
     return sorted({checks.whole(name, value, least) for value in values})
 
 
-def _losses(model: Model, policy: Policy, ids: list[int]) -> np.ndarray:
-    return base.Meter(None, len(ids)).read(model, policy, ids).nll
+def _measure(
+    model: Model, policy: Policy, ids: list[int], meter: base.Meter | None = None
+) -> tuple[np.ndarray, int]:
+    """The losses, and the bytes that the cache holds at the end."""
+    stream = (meter or base.Meter(None, len(ids))).read(model, policy, ids)
+    return stream.nll, stream.last.cache_bytes
 
 
 def _on_executor(
     executor: Executor, model: Model, policies: list[Policy], ids: list[int], meter: base.Meter
-) -> list[np.ndarray]:
-    futures = [executor.submit(_losses, model, policy, ids) for policy in policies]
+) -> list[tuple[np.ndarray, int]]:
+    futures = [executor.submit(_measure, model, policy, ids) for policy in policies]
     try:
         for future in as_completed(futures):
             future.result()

@@ -9,8 +9,8 @@ import pytest
 import explorer as ex
 from explorer.app.controls import upload
 from explorer.app.serve import models
-from explorer.core.model import network
 from explorer.core.policies import POLICIES
+from explorer.core.runtime import attention
 from tests import tiny
 from tests.app.view import View
 
@@ -28,9 +28,11 @@ def view():
 @pytest.fixture
 def gate(monkeypatch):
     """While it is cleared, the model stands still in the middle of a pass."""
-    gate, attend = threading.Event(), network.attend
+    gate, attend = threading.Event(), attention.attend
     gate.set()
-    monkeypatch.setattr(network, "attend", lambda *arguments: gate.wait(60) and attend(*arguments))
+    monkeypatch.setattr(
+        attention, "attend", lambda *arguments: gate.wait(60) and attend(*arguments)
+    )
     yield gate
     gate.set()
 
@@ -75,7 +77,7 @@ def test_a_setting_just_visited_needs_no_model(gate, view):
 
 @pytest.mark.parametrize("name", POLICIES)
 def test_every_policy_can_be_picked_at_the_same_size(view, name):
-    view.controls.policy.value = name
+    view.controls.policy.picker.value = name
     view.assert_equals_fresh_run(tiny.speaker())
     assert view.session.size == 64
 
@@ -125,11 +127,11 @@ def test_failures_appear_in_the_page_and_the_run_stays(view, monkeypatch):
         lambda: source.header[-1]._receive(None, {"name": "a.pdf"}, [b"%PDF-1.7 x"]),
         "a.pdf is a PDF",
     )
-    view.controls.policy.value = "SnapKV"
+    view.controls.policy.picker.value = "SnapKV"
     view.rest()
     fails(lambda: setattr(view.knob("window"), "value", 100), "must be larger than window")
     with monkeypatch.context() as patch:
-        patch.setattr(network, "attend", lambda *_: np.empty(2**50))
+        patch.setattr(attention, "attend", lambda *_: np.empty(2**50))
         view.knob("kernel").value = 3
         assert "Out of memory" in view.rest().parts["status"]["error"]
     view.do("step", 300)
@@ -143,9 +145,9 @@ def test_a_whole_book_stays_in_the_kernel_and_dense_is_refused_for_it(view):
     assert view.rest().parts["status"]["length"] > 100_000
     assert view.bytes - before < 150_000
     for name in ("Dense", "SnapKV"):
-        view.controls.policy.value = name
-        assert "tokens, about 29.4 MB" in view.rest().parts["status"]["error"]
-        assert view.controls.policy.value == "Sink"
+        view.controls.policy.picker.value = name
+        assert "tokens, up to 29.4 MB" in view.rest().parts["status"]["error"]
+        assert view.controls.policy.picker.value == "Sink"
 
 
 def test_chat_runs_many_turns_over_one_cache():
@@ -174,7 +176,7 @@ def test_chat_runs_many_turns_over_one_cache():
 
 
 def test_lookahead_is_refused_in_the_page_where_it_cannot_be_exact(view):
-    view.controls.policy.value = "H2O"
+    view.controls.policy.picker.value = "H2O"
     view.controls.source.mode.value = "Generate"
     view.until(lambda: view.parts["step"]["generated"])
     view.controls.source.decoder.value = "Lookahead"
@@ -203,9 +205,9 @@ def test_a_downloaded_run_replays_and_can_be_left(view):
     view.knob("window").value = 9
     upload.open_file(view.session, "run.sinktrace", data)
     assert "saved run" in view.rest().parts["run"]["machine"]
-    assert (view.rows[199]["attention"] == row["attention"]).all()
+    assert (view.rows[199]["logAttention"] == row["logAttention"]).all()
     assert view.knob("window").disabled
-    view.controls._leave.click()
+    view.controls.leave.click()
     view.assert_equals_fresh_run(tiny.speaker())
     assert not view.knob("window").disabled
 
@@ -240,8 +242,8 @@ def test_a_random_walk_over_all_controls(seed, monkeypatch):
     def turn(control):
         pick(
             control,
-            getattr(control, "options", None)
-            or range(control.min, min(control.max, 90), control.step),
+            [value for _, value in getattr(control, "options", ())]
+            or np.arange(control.min, min(control.max, 90), control.step).tolist(),
         )
 
     def run_the_cell_again():
@@ -250,18 +252,19 @@ def test_a_random_walk_over_all_controls(seed, monkeypatch):
 
     for _ in range(250):
         view = views[-1]
-        controls, knobs = view.controls, view.controls._knobs.box.children
+        controls, knobs = view.controls, view.controls.policy.knobs.box.children
         moves = [
             (8, lambda knobs=knobs: knobs and turn(chance.choice(knobs))),
             (
                 2,
                 lambda c=controls: pick(
-                    c.policy, [name for name in POLICIES if name != "Recompute"]
+                    c.policy.picker, [name for name in POLICIES if name != "Recompute"]
                 ),
             ),
-            (6, chance.choice(controls._transport.children).click),
+            (6, chance.choice(controls.transport.children).click),
             (2, lambda c=controls: pick(c.source.model, c.source._models)),
             (2, lambda c=controls: pick(c.source.mode)),
+            (1, lambda c=controls: turn(chance.choice([c.policy.bits, c.policy.sharing]))),
             (1, lambda c=controls: pick(c.source.text, list(c.source._documents))),
             (1, lambda c=controls: pick(c.source.decoder)),
             (1, lambda c=controls: pick(c.source.message, ["Hello", "And then?"])),

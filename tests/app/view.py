@@ -6,6 +6,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 import explorer as ex
+from explorer.app.state.choices import SHARING
 
 
 def unpack(value, buffers):
@@ -22,7 +23,7 @@ def unpack(value, buffers):
 
 class View:
     def __init__(self, explorer, acknowledges=True):
-        self.explorer, self.session, self.controls = explorer, explorer._session, explorer._controls
+        self.explorer, self.session, self.controls = explorer, explorer.session, explorer._controls
         self.parts, self.rows, self.tokens, self.files = {}, {}, {}, {}
         self.frames = self.bytes = 0
         self._acknowledges = acknowledges
@@ -71,9 +72,9 @@ class View:
         return self
 
     def knob(self, name):
-        kind = type(self.session.setup.policy)
-        self.until(lambda: kind in self.controls._knobs._controls)
-        return self.controls._knobs._controls[kind][name]
+        kind = type(self.session.setup.policy.unwrapped)
+        self.until(lambda: kind in self.controls.policy.knobs.controls)
+        return self.controls.policy.knobs.controls[kind][name]
 
     def assert_equals_fresh_run(self, model):
         """The frames must agree with a new Stream under the settings that the controls show."""
@@ -81,10 +82,15 @@ class View:
         setup, index = self.session.setup, self.parts["step"]["index"]
         assert not self.parts["status"]["stale"]
         knobs = {
-            control.description.lower(): control.value
-            for control in self.controls._knobs.box.children
+            control.description.lower().replace(" ", "_"): control.value
+            for control in self.controls.policy.knobs.box.children
         }
-        policy = getattr(ex, self.controls.policy.value)(**knobs)
+        controls = self.controls.policy
+        sharing = SHARING.get(controls.sharing.value)
+        around = dict([knobs.popitem()]) if sharing else {}
+        policy = self.session.choices.kinds[controls.picker.value](**knobs)
+        policy = sharing(policy, **around) if sharing else policy
+        policy = ex.Quantized(policy, controls.bits.value) if controls.bits.value else policy
         assert (policy, self.controls.source.mode.value) == (setup.policy, setup.mode)
 
         stream = ex.Stream(model, policy)
@@ -99,9 +105,10 @@ class View:
         assert sorted(self.rows) == list(range(max(0, index - 127), index + 1))
         for at, row in self.rows.items():
             step = stream.trace[at]
-            assert row["origins"].tolist() == step.origins[head].tolist()
-            assert row["positions"].tolist() == step.positions[head].tolist()
-            assert_allclose(row["attention"], step.attention[head], atol=1e-3)
+            real = (*head, step.origins[head] >= 0)
+            assert row["origins"].tolist() == step.origins[real].tolist()
+            assert row["positions"].tolist() == step.positions[real].tolist()
+            assert_allclose(np.exp(row["logAttention"]), step.attention[real], atol=1e-3)
         assert all(text == stream.trace[at].text for at, text in self.tokens.items())
         assert_allclose(
             self.parts["step"]["sinkMass"], stream.trace[index].sink_mass.ravel(), atol=1e-3

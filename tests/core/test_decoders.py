@@ -83,8 +83,8 @@ def looping():
 
 def test_step_compression_counts_forward_passes(monkeypatch):
     stream, passes = looping(), []
-    run = stream.model._run
-    monkeypatch.setattr(stream.model, "_run", lambda *args: passes.append(1) or run(*args))
+    run = stream.model.run
+    monkeypatch.setattr(stream.model, "run", lambda *args: passes.append(1) or run(*args))
     tiny.written(stream, 300, ex.Lookahead())
     assert stream.trace.step_compression == 300 / len(passes) > 1.2
 
@@ -93,7 +93,9 @@ def test_each_guess_sees_its_row_and_its_column():
     model, ids = tiny.model(), tiny.ids(9)
     stream = tiny.run(model, ex.Dense(), ids)
     current, _ = tiny.written(stream, 2, ex.Lookahead(4, 3, 2))
-    first, second = (np.array(stream.trace._details[index].guesses.grid) for index in (9, 10))
+    first, second = (
+        np.array(stream.trace.records.details[index].guesses.grid) for index in (9, 10)
+    )
     assert (second[:-1] == first[1:]).all()
     for column in range(3):
         context = [*ids, current, *first[0, : column + 1], *first[1:, column]]

@@ -7,11 +7,12 @@ from numpy.testing import assert_allclose
 
 import explorer as ex
 from explorer.core.model import loading
+from explorer.core.policies import POLICIES
 from tests import naive, tiny
 
 
-def expected(policy=None):
-    return tiny.run(tiny.model(), policy or ex.Sink(2, 9), tiny.ids(60))
+def expected():
+    return tiny.run(tiny.model(), ex.Sink(2, 9), tiny.ids(60))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.1), ("float16", 0.02)])
@@ -75,12 +76,16 @@ def test_models_travel_to_other_processes(bare_folder):
 @pytest.mark.skipif(loading.pick_device("auto").type == "cpu", reason="no GPU")
 class TestOnGpu:
     @pytest.mark.parametrize(
-        "policy", [ex.Sink(2, 9), ex.H2O(4, 5), ex.SnapKV(9, 3, 3), ex.Recompute(9)]
+        "policy",
+        [*(kind.sized(9) for kind in POLICIES.values()), ex.Adaptive(ex.H2O(4, 5))],
+        ids=lambda policy: policy.label,
     )
     def test_float32_equals_the_cpu(self, bare_folder, policy):
         model = ex.load(bare_folder, dtype="float32")
         assert not model.device.startswith("cpu")
-        assert_allclose(tiny.run(model, policy, tiny.ids(60)).nll, expected(policy).nll, atol=2e-3)
+        pieces = tiny.ids(40), tiny.ids(19, 1), [5]
+        here, there = (tiny.run(each, policy, *pieces).nll for each in (model, tiny.model()))
+        assert_allclose(here, there, atol=2e-3)
 
     def test_half_precision_is_the_default(self, bare_folder):
         assert ex.load(bare_folder).dtype in ("bfloat16", "float16")
@@ -108,5 +113,5 @@ class TestOnGpu:
             device_map=dict(zip(parts, [0, 0, 0, 1, 1, 1], strict=True)),
         )
         stream = tiny.run(model, ex.Sink(2, 9), tiny.ids(60))
-        assert [keys.device.index for keys in stream.engine.cache.keys] == [0, 1]
+        assert [each.keys.device.index for each in stream.engine.cache.segments] == [0, 1]
         assert_allclose(stream.nll, expected().nll, atol=2e-3)

@@ -144,8 +144,8 @@ def test_the_endless_contrastive_script(bare_folder, capsys, sinks, window):
     assert len(new) == 100
     assert not set(new) & set(eos)
     assert capsys.readouterr().out.strip() == tokenizer.decode(new).strip()
-    cache = out.past_key_values.engines[0].cache
-    assert len(cache.hidden) == cache.slots == sinks + window
+    engine = out.past_key_values.engines[0]
+    assert len(engine.cached_hidden_states()) == engine.cache.tables[0].places == sinks + window
 
 
 def test_contrastive_settings_reach_the_decoder(roomy):
@@ -203,4 +203,4 @@ def test_moving_the_model_after_loading(bare_folder):
     model = AutoModelForCausalLM.from_pretrained(bare_folder, attention_sink_window_size=6).to(
         torch.bfloat16
     )
-    assert model(PROMPT).past_key_values.engines[0].cache.keys[0].dtype == torch.bfloat16
+    assert model(PROMPT).past_key_values.engines[0].cache.segments[0].keys.dtype == torch.bfloat16

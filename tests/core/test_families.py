@@ -7,7 +7,7 @@ import transformers
 from numpy.testing import assert_allclose
 
 import explorer as ex
-from explorer.core.model import network
+from explorer.core.runtime import attention as attending
 from tests import naive, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
@@ -27,9 +27,9 @@ def test_dense_equals_stock(family):
     if family != "falcon-alibi":
         attention = torch.cat(naive.stock(model.hf_model, ids, output_attentions=True).attentions)
         for step in stream.trace:
-            assert_allclose(
-                step.attention, attention[:, :, step.index, : step.index + 1], atol=1e-4
-            )
+            keys = step.index + 1  # a native window has dropped the first of them
+            ours = np.pad(step.attention, ((0, 0), (0, 0), (keys - step.attention.shape[-1], 0)))
+            assert_allclose(ours, attention[:, :, step.index, :keys], atol=1e-4)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -156,9 +156,9 @@ def test_other_kinds_of_model_get_a_plain_message(kind, auto, words):
 
 
 def test_a_model_whose_attention_we_get_wrong_is_refused(monkeypatch):
-    attend = network.attend
+    attend = attending.attend
     monkeypatch.setattr(
-        network, "attend", lambda job, q, k, v, scaling, *_: attend(job, q, k, v, scaling)
+        attending, "attend", lambda job, q, k, v, scaling, *_: attend(job, q, k, v, scaling)
     )
     with pytest.raises(ValueError, match="failed the self-check: its logits differ"):
         ex.wrap(tiny.build("gpt_oss"))
@@ -177,7 +177,7 @@ def test_a_model_whose_attention_depends_on_absolute_position_is_refused():
 
 def test_an_unsupported_transformers_is_named(monkeypatch):
     hf_model = tiny.build()
-    monkeypatch.setattr("explorer.core.runtime.model.transformers.__version__", "6.1.0")
+    monkeypatch.setattr("explorer.core.model.loading.transformers.__version__", "6.1.0")
     with pytest.raises(ValueError, match=r"6\.1\.0 is installed.*>=5\.17,<6"):
         ex.wrap(hf_model)
 

@@ -16,7 +16,7 @@ from tests import naive, tiny
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 cuts = st.lists(st.integers(1, 39), max_size=5)
-SMALL = {"sinks": 2, "window": 5, "heavy": 4, "capacity": 9, "kernel": 3}
+SMALL = {"sinks": 2, "window": 5, "heavy": 4, "capacity": 9, "kernel": 3, "full_heads": 0.5}
 
 
 def small(kind):
@@ -130,14 +130,7 @@ def test_window_is_sink_with_no_sinks():
 class TestEveryPolicy:
     def test_with_room_for_everything_it_equals_dense(self, kind):
         model, ids = tiny.model(), tiny.ids(30)
-        roomy = kind(
-            **{
-                name: 100
-                for name in ("window", "capacity")
-                if name in kind.knobs() and (name, kind) != ("window", ex.SnapKV)
-            }
-        )
-        stream = tiny.run(model, roomy, ids[:20], ids[20:])
+        stream = tiny.run(model, kind.sized(30), ids[:20], ids[20:])
         assert_allclose(
             stream.nll, naive.losses(naive.stock(model.hf_model, ids).logits[0], ids), atol=2e-4
         )
@@ -149,14 +142,24 @@ class TestEveryPolicy:
         assert_allclose(stream.nll, read.nll, atol=2e-4)
         assert (stream.last.origins == read.last.origins).all()
 
-    def test_bytes_are_those_of_the_cached_tensors(self, kind):
-        stream = tiny.run(tiny.model(), small(kind), tiny.ids(200), tiny.ids(56))
-        cache = stream.engine.cache
-        allocated = sum(tensor.nbytes for tensor in cache.keys + cache.values)
-        spare = cache.slots - stream.last.cache_tokens
-        assert 0 <= spare < (1 if small(kind).budget else 64)
-        assert stream.last.cache_bytes == allocated * stream.last.cache_tokens / cache.slots
-        assert set(cache.hidden) == set(np.unique(cache.origins)) - {-1}
+    @pytest.mark.parametrize("family", ["llama", "gemma3"])
+    def test_bytes_are_those_of_the_keys_that_the_next_step_sees(self, kind, family):
+        stream = tiny.run(tiny.model(family), small(kind), tiny.ids(200), tiny.ids(56), [5])
+        for step, following in pairwise(stream.trace):
+            held = (following.origins[:, ::2] >= 0).sum(-1) - 1
+            assert (step.cache_tokens, step.cache_bytes) == (held.max(), held.sum() * 2 * 8 * 4)
+        spare = stream.engine.cache.allocated_bytes - stream.last.cache_bytes
+        assert 0 <= spare <= (0 if small(kind).budget else 4 * 64) * 2 * 8 * 4
+
+    @pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "bloom", "gpt2"])
+    def test_cuts_do_not_matter_in_any_family(self, kind, family):
+        model, ids = tiny.model(family), tiny.ids(36)
+        whole = tiny.run(model, small(kind), ids[:14], ids[14:])
+        single = tiny.run(model, small(kind), ids[:14], *([token] for token in ids[14:]))
+        assert_allclose(whole.nll, single.nll, atol=2e-4)
+        for ours, theirs in zip(whole.trace, single.trace, strict=True):
+            assert (ours.origins == theirs.origins).all()
+            assert_allclose(ours.attention, theirs.attention, atol=1e-4)
 
     def test_streams_that_share_a_model_do_not_affect_each_other(self, kind):
         model, policy = tiny.model(), small(kind)

@@ -15,8 +15,9 @@ from transformers import AutoTokenizer
 
 import explorer as ex
 from explorer.core.cache.cache import Cache
-from explorer.core.model import network
+from explorer.core.cache.table import Move
 from explorer.core.model.rotary import Rotary
+from explorer.core.runtime import attention
 from explorer.core.text.vocabulary import Detokenizer, Vocabulary
 from tests import naive, tiny
 
@@ -65,7 +66,7 @@ def test_old_attention_makes_way_but_the_figures_stay():
     assert [step.index for step in kept] == list(range(900 - len(kept), 900))
     assert 0.25e6 < sum(step.attention.nbytes for step in kept) <= 0.5e6
     assert_allclose(stream.trace.sink_mass, full.trace.sink_mass, atol=1e-6)
-    with pytest.raises(ValueError, match=r"step 3 is older.*memory_mb"):
+    with pytest.raises(ValueError, match=r"step 3 is older.*stream.at.3.*memory_mb"):
         _ = stream.trace[3].attention
 
 
@@ -77,16 +78,16 @@ def test_memory_grows_only_by_the_per_token_figures():
         stream.feed(tiny.ids(2000))
         tiny.written(stream, 100, ex.Contrastive())
         gc.collect()
-        used.append(tracemalloc.get_traced_memory()[0] - stream.trace._rows.nbytes)
+        used.append(tracemalloc.get_traced_memory()[0] - stream.trace.records._rows.nbytes)
     tracemalloc.stop()
     assert used[1] - used[0] < 2100 * 40  # a token's id, and a pointer to its text
 
 
 def test_rotation_stays_exact_after_a_billion_tokens():
-    rotary, cpu = Rotary(4, (0.9, 0.01)), torch.device("cpu")
+    rotary = Rotary(4, (0.9, 0.01))
     vectors = torch.randn(1, 2, 4, generator=torch.Generator().manual_seed(0))
     near, far = (
-        rotary.turn(np.array([3, 10]) + start, cpu).apply(vectors)[0] for start in (0, 10**9)
+        rotary.rotation(torch.tensor([3, 10]) + start).apply(vectors)[0] for start in (0, 10**9)
     )
     assert float(far[0] @ far[1]) == pytest.approx(float(near[0] @ near[1]), abs=1e-5)
 
@@ -129,7 +130,8 @@ def test_empty_input_and_one_token():
         ([5, 96], "token id 96, outside the vocabulary .0 to 95"),
         ([-1], "token id -1"),
         ([1.5], "flat list of token ids"),
-        ([[1, 2]], "flat list of token ids"),
+        ([[1, 2], [3, 4]], "flat list of token ids, or a batch of one"),
+        ({"ids": [1]}, "flat list of token ids"),
         (b"bytes", "a string or a flat list"),
         (None, "a string or a flat list"),
         ("words", "needs a tokenizer"),
@@ -161,15 +163,17 @@ def ctrl_c():
     signal.raise_signal(signal.SIGINT)
 
 
-@pytest.mark.parametrize("policy", [ex.Sink(2, 9), ex.H2O(4, 5), ex.Dense()])
+@pytest.mark.parametrize(
+    "policy", [ex.Sink(2, 9), ex.H2O(4, 5), ex.Dense(), ex.DuoAttention(0.5, 2, 9)]
+)
 @pytest.mark.parametrize("work", ["feed", "generate"])
 @pytest.mark.parametrize(
     ("owner", "name", "call", "fault", "error"),
     [
-        (network, "attend", 4, out_of_memory, MemoryError),
-        (network, "attend", 4, ctrl_c, KeyboardInterrupt),
-        (Cache, "_moves", 2, out_of_memory, MemoryError),
-        (Cache, "_moves", 2, ctrl_c, KeyboardInterrupt),  # half way through writing to the cache
+        (attention, "attend", 4, out_of_memory, MemoryError),
+        (attention, "attend", 4, ctrl_c, KeyboardInterrupt),
+        (Move, "write", 6, out_of_memory, MemoryError),
+        (Move, "write", 6, ctrl_c, KeyboardInterrupt),  # half way through writing to the cache
     ],
 )
 def test_a_stream_goes_on_correctly_after_a_fault(
@@ -257,5 +261,5 @@ before = psutil.Process().memory_info().rss
 stream.feed(list(range(3072)))
 print(psutil.Process().memory_info().rss - before)
 """
-    attention = 3072 * 6 * 8 * 257 * 4  # tokens, layers, heads, keys, bytes
-    assert int(subprocess.check_output([sys.executable, "-c", code])) < 2 * attention
+    kept = 3072 * 6 * 8 * 257 * 4  # tokens, layers, heads, keys, bytes
+    assert int(subprocess.check_output([sys.executable, "-c", code])) < 2 * kept

@@ -39,6 +39,22 @@ def test_compare_scores_all_policies_on_the_same_tokens():
     assert "a sample of 5" in result.summary
 
 
+def test_policies_with_one_label_keep_their_own_rows_and_bytes():
+    twins = [ex.DuoAttention([head], 1, 4) for head in ((0, 0), (1, 1))]
+    result = ex.compare(tiny.model(), IDS, [*twins, ex.Quantized(ex.Recompute(5))])
+    table = result.to_frame()
+    assert table["policy"][1] == f"{twins[0].label} #2"
+    assert table["cache_bytes"].tolist() == [64 * (49 + 15), 64 * (49 + 15), 20 * 4 * 5]
+    assert table["perplexity"][0] != table["perplexity"][1]
+
+
+def test_eviction_cost_where_every_layer_has_a_native_window():
+    model = tiny.model("mistral")
+    cost = ex.eviction_cost(model, IDS, ex.Window(4))
+    dense = torch.cat(naive.stock(model.hf_model, IDS, output_attentions=True).attentions)
+    assert_allclose(cost.lost[40], dense[:, :, 40, :36].sum(-1), atol=1e-4)
+
+
 def test_compare_marks_the_first_eviction_and_the_trained_length():
     figure = ex.compare(tiny.model(), tiny.ids(300), [ex.Sink(2, 8)]).figure()
     marks = {note.text: note.x for note in figure.layout.annotations}
@@ -125,7 +141,7 @@ def test_sweep_on_threads_and_on_a_dask_cluster(tmp_path):
 
 
 def test_sinks_keep_the_real_model_fluent_but_give_it_no_longer_memory():
-    policies = [ex.Dense(), ex.Window(64), ex.Sink(4, 60)]
+    policies = [ex.Dense(), ex.Window(64), ex.Sink(4, 60), ex.DuoAttention(0.25, 4, 12)]
     table = (
         ex.recall(tiny.real(), policies, [16, 128], trials=2)
         .to_frame()
@@ -133,6 +149,9 @@ def test_sinks_keep_the_real_model_fluent_but_give_it_no_longer_memory():
     )
     assert table["success"]["Sink(4, 60)"].tolist() == [1, 0]
     assert table["success"]["Dense"].tolist() == [1, 1]
+    assert table["success"]["DuoAttention(25%, 4, 12)", 128] == 1
+    sizes = table["cache_bytes"][:, 128]
+    assert sizes["DuoAttention(25%, 4, 12)"] < sizes["Sink(4, 60)"] == 64 * 30 * 3 * 2 * 64 * 4
     far = table["filler_loss"][:, 128]
     assert far["Sink(4, 60)"] < far["Dense"] + 0.5 < far["Window(64)"]
 

@@ -3,45 +3,37 @@
 import ipywidgets as w
 
 from explorer.app.controls.form import Form, line, reveal, styled
-from explorer.app.controls.knobs import Knobs
+from explorer.app.controls.policy import PolicyControls
 from explorer.app.controls.source import SourceControls
 from explorer.app.controls.study import StudyControls
 from explorer.app.state.catalogue import STUDIES
 from explorer.app.state.session import Session
-from explorer.core.policies import POLICIES, Policy, PromptPolicy, Sink
+from explorer.core.policies import Policy
 
 
 class Controls(Form):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._imposed = -1
+        self._shown = (-1, 0)
         self.source, self.study = SourceControls(session), StudyControls(session)
-        self._knobs = Knobs(session, "policy")
-        self.policy = self.watch(
-            w.Dropdown(description="Policy", options=list(POLICIES)), session.choose_policy
-        )
-        self.prompt_tokens = self.watch(
-            w.IntSlider(min=8, max=2048, description="Prompt", tooltip="Tokens read as the prompt"),
-            lambda tokens: session.change(prompt_tokens=tokens),
-        )
+        self.policy = PolicyControls(session)
         self.tab = self.watch(w.ToggleButtons(options=["Live", *STUDIES]), self._choose_tab)
         self.play = self.button("Play", lambda: session.play(not session.playing), "Space bar")
-        self._transport = line(
+        self.transport = line(
             self.button("Reset", session.reset, "Go to the first token"),
             self.button("Back", lambda: session.step(-1), "Left arrow"),
             self.button("Step", lambda: session.step(1), "Right arrow"),
             styled(self.play, "sx-primary"),
             name="sx-transport",
         )
-        self._leave = self.button("Leave the saved run", lambda: session.change(imposed=True))
+        self.leave = self.button("Leave the saved run", lambda: session.change(imposed=True))
         self._tip = styled(w.Label(), "sx-tip")
         title = styled(w.Label("Sink Explorer"), "sx-title")
-        settings = self.policy, self._knobs.box, styled(self.prompt_tokens, "sx-short")
         self.lines = [
             styled(line(title, styled(self.tab, "sx-tabs")), "sx-header"),
-            line(*self.source.header, self._leave, self._tip),
+            line(*self.source.header, self.leave, self._tip),
             *self.source.lines,
-            line(*settings, self._transport),
+            line(self.policy.box, self.transport),
             self.study.box,
         ]
         self.sync()
@@ -52,19 +44,19 @@ class Controls(Form):
             setup, imposed, replaying = session.setup, session.imposed, session.replaying
             tab, playing, studying = session.tab, session.playing, session.study is not None
             can_study = not replaying and session.shown_setup is not None
-        if imposed != self._imposed:
-            self._imposed = imposed
-            self.source.show(setup)
-            self._knobs.show(setup.policy, disabled=replaying)
-            with self.writing():
-                self.policy.value, self.policy.disabled = type(setup.policy).__name__, replaying
-                self.prompt_tokens.value = setup.prompt_tokens
+            shown = session.shown
+        groups = shown.trace.info.layers * shown.trace.info.groups if shown else 0
+        if (imposed, groups) != self._shown:
+            if imposed != self._shown[0]:
+                self.source.show(setup)
+            self._shown = imposed, groups
+            self.policy.show(setup, replaying, groups)
+        self.policy.sync(setup, replaying)
+        reveal(self.policy.box, not (replaying and shown and shown.built_in_policy is None))
         self.play.description = "Pause" if playing else "Play"
         self._tip.value = _tip(setup.policy) if tab == "Live" and not replaying else ""
-        prompted = isinstance(setup.policy, PromptPolicy) and setup.mode == "Read"
-        reveal(self.prompt_tokens, prompted and not replaying)
-        reveal(self._transport, tab == "Live")
-        reveal(self._leave, replaying)
+        reveal(self.transport, tab == "Live")
+        reveal(self.leave, replaying)
         reveal(self.source.model, not replaying)
         reveal(self.source.mode, not replaying and tab == "Live")
         reveal(self.source.text, not replaying and (tab != "Live" or setup.mode == "Read"))
@@ -77,8 +69,8 @@ class Controls(Form):
 
 
 def _tip(policy: Policy) -> str:
-    if not isinstance(policy, Sink):
+    if not policy.unwrapped.position_scheme:
         return ""
-    if policy.sinks:
+    if policy.sink_count:
         return "Try it: drag Sinks to 0, and watch the perplexity."
     return "No sinks are left. Drag the slider back to see what they do."

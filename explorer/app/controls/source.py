@@ -38,7 +38,7 @@ class SourceControls(Form):
         self.decoder = self.watch(
             w.Dropdown(description="Decoder", options=list(DECODERS)), self._choose_decoder
         )
-        self._knobs = Knobs(session, "decoder")
+        self._knobs = Knobs(session)
         new_chat = self.button("New chat", lambda: session.change(messages=()))
         # An entry sends its value on Enter or on losing the focus, which a click on these causes.
         self._lines = {
@@ -62,7 +62,7 @@ class SourceControls(Form):
             self.model.value, self.text.value = setup.model, setup.document.name
             self.mode.value, self.prompt.value = setup.mode, setup.prompt
             self.decoder.value = type(setup.decoder).__name__
-        self._knobs.show(setup.decoder, disabled=False)
+        self._knobs.show([setup.decoder])
 
     def sync(self, setup: Setup, live: bool) -> None:
         reveal(self._lines["name"], self.model.value == _OTHER_MODEL)

@@ -1,17 +1,25 @@
-"""A study's result as a part of a frame."""
+"""The record of a study's result."""
 
 import json
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
-from explorer.app.frames.parts import Part
 from explorer.app.state.catalogue import StudyRequest
 from explorer.checks import size_text
 
 _SHARES = ("excess", "success", "sink_mass", "sink_rate", "lost_attention")
 
 
-def study(request: StudyRequest, result: Any) -> Part:
-    part = {
+class StudyRecord(TypedDict):
+    caption: str
+    summary: str
+    figure: dict[str, Any]  # plotly's
+    cost: NotRequired[dict[str, Any]]  # Eviction cost shows the text instead of a table
+    columns: NotRequired[list[str]]
+    rows: NotRequired[list[list[str]]]
+
+
+def study_record(request: StudyRequest, result: Any) -> StudyRecord:
+    record: StudyRecord = {
         "caption": request.caption,
         "summary": result.summary,
         "figure": json.loads(result.figure().to_json()),
@@ -19,11 +27,13 @@ def study(request: StudyRequest, result: Any) -> Part:
     frame = result.to_frame()
     if request.tab == "Eviction cost":
         columns = {name: frame[name].to_numpy() for name in ("kl", "loss", "dense_loss")}
-        return part | {
-            "cost": {"text": list(frame["text"]), "missed": result.most_missed, **columns}
-        }
-    rows = [[_cell(*item) for item in row.items()] for row in frame.to_dict("records")]
-    return part | {"columns": [name.replace("_", " ") for name in frame.columns], "rows": rows}
+        record["cost"] = {"text": list(frame["text"]), "missed": result.most_missed, **columns}
+    else:
+        record["columns"] = [name.replace("_", " ") for name in frame.columns]
+        record["rows"] = [
+            [_cell(*item) for item in row.items()] for row in frame.to_dict("records")
+        ]
+    return record
 
 
 def _cell(column: str, value: Any) -> str:

@@ -1,9 +1,11 @@
 """How arrays travel to the browser: in one binary buffer beside the JSON. See static/wire.js."""
 
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+
+Runs: TypeAlias = np.ndarray | dict[str, Any]  # what `runs` makes of whole numbers
 
 
 def pack(value: Any, buffer: bytearray) -> Any:
@@ -24,7 +26,7 @@ def pack(value: Any, buffer: bytearray) -> Any:
     return value
 
 
-def runs(numbers: np.ndarray) -> Any:
+def runs(numbers: np.ndarray) -> Runs:
     """Whole numbers as runs of equal differences, which shrinks a window to a few bytes."""
     # Few calls: a change of head makes hundreds of these, and each may wait for the interpreter.
     steps = numbers.copy()

@@ -26,13 +26,13 @@ def download(session: Session, kind: str) -> tuple[str, bytes]:
     if kind == "csv":
         return "run.csv", csv_bytes(shown.trace.to_frame()[: index + 1])
 
-    contents, details, room = shown.trace._contents(), {}, _RUN_ATTENTION_BYTES
+    contents, details, room = shown.records.contents(), {}, _RUN_ATTENTION_BYTES
     for at in sorted((at for at in contents.details if at <= index), reverse=True):
         room -= contents.details[at].nbytes
         if room < 0:
             break
         details[at] = contents.details[at]
-    figures, texts = contents.figures[: index + 1], contents.texts[: index + 1]
+    numbers, texts = contents.numbers[: index + 1], contents.texts[: index + 1]
     file = io.BytesIO()
-    archive.write(replace(contents, figures=figures, texts=texts, details=details), file)
+    archive.write(replace(contents, numbers=numbers, texts=texts, details=details), file)
     return "run.sinktrace", file.getvalue()

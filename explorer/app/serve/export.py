@@ -10,7 +10,7 @@ import numpy as np
 
 from explorer import checks
 from explorer.app import assets
-from explorer.app.frames import parts, wire
+from explorer.app.frames import keys, overview, wire
 from explorer.app.state.playback import Playback
 from explorer.record.files import replacing
 from explorer.record.trace import Trace
@@ -51,13 +51,13 @@ def page(shown: Playback, last: int, layer: int, head: int) -> bytes:
     count = min(_MOST_STEPS, last + 1)
     while True:
         steps = range(last + 1 - count, last + 1)
-        text = np.arange(max(0, steps[0] - parts.TEXT_TOKENS), last + 1)
+        text = np.arange(max(0, steps[0] - overview.TEXT_TOKENS), last + 1)
         text = np.union1d(text, np.arange(min(16, last + 1)))
         common = {
-            "run": parts.run(shown),
+            "run": overview.run_record(shown),
             "head": [layer, head],
-            "steps": [parts.step(shown, index) for index in steps],
-            "tokens": parts.tokens(trace, text),
+            "steps": [overview.step_record(shown, index) for index in steps],
+            "tokens": keys.tokens_record(shown.records, text),
             "length": len(trace),
         }
         blocks = [_block("common", common), _head_block(shown, steps, text, layer, head)]
@@ -85,14 +85,13 @@ def _heads_by_interest(trace: Trace, last: int, layer: int) -> list[tuple[int, i
 
 
 def _head_block(shown: Playback, steps: range, text: np.ndarray, layer: int, head: int) -> str:
-    trace = shown.trace
-    rows = (parts.row(trace, index, layer, head) for index in steps)
+    rows = (keys.row_record(shown, index, layer, head) for index in steps)
     frame = {
         "restart": [layer, head],
         "rows": {"add": [row for row in rows if row], "drop": []},
-        "norms": parts.norms(trace, text, layer, head),
-        "series": parts.series(shown, steps, layer, head),
-        "selection": parts.selection(trace, layer, head),
+        "norms": keys.norms_record(shown.records, text, layer, head),
+        "series": overview.series_record(shown, steps, layer, head),
+        "selection": keys.selection_record(shown.records, layer, head),
     }
     return _block(f"head-{layer}-{head}", frame)
 

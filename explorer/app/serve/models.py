@@ -3,7 +3,6 @@
 import io
 import json
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,11 +10,11 @@ from weakref import WeakValueDictionary
 from huggingface_hub import errors, hf_hub_download
 from tqdm import tqdm
 
+from explorer.app.state.worker import Report
 from explorer.checks import size_text
 from explorer.core.model import loading
+from explorer.core.runtime.load import load
 from explorer.core.runtime.model import Model
-
-Report = Callable[[str, float | None], None]  # what is happening, and the share that is done
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _IN_USE: WeakValueDictionary[tuple[str, str], Model] = WeakValueDictionary()
@@ -38,7 +37,7 @@ def open_model(name: str, device: str, trusted: bool, report: Report) -> Model:
     report(f"Loading and checking {name}", None)
     # Naming the attention overrides a config that would fetch a kernel's code from the Hub.
     options = {"use_safetensors": True, "attn_implementation": "eager", "local_files_only": offline}
-    model = loading.load(name, device, **options)
+    model = load(name, device, **options)
     if model.tokenizer is None:
         raise ValueError(f"{name} has no tokenizer, so it cannot read a text")
     _IN_USE[name, device] = model

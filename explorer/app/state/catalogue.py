@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from explorer.app.state.choices import PolicyChoices
 from explorer.app.state.setup import Setup
-from explorer.core.policies import POLICIES, Sink
+from explorer.core.policies import Sink, name_of
 
 if TYPE_CHECKING:
     from explorer.core.runtime.model import Model
@@ -18,6 +19,7 @@ class Study:
     home: str  # module.function, in explorer.studies
     question: str
     fields: tuple[str, ...]  # of the form
+    ticked: tuple[str, ...] = ()  # policies
 
 
 STUDIES = {
@@ -26,6 +28,7 @@ STUDIES = {
         "Which policy predicts this text best, at the cache size set above, and at what cost? "
         "Window only keeps the newest tokens; Recompute reads them afresh for every token.",
         ("policies", "max_tokens"),
+        ("Sink", "Window", "Dense", "Recompute"),
     ),
     "Eviction cost": Study(
         "eviction.eviction_cost",
@@ -40,8 +43,10 @@ STUDIES = {
     ),
     "Recall": Study(
         "recall.recall",
-        "A password is planted and asked for later. Do sinks give the model a longer memory?",
+        "A password is planted and asked for later. Do sinks give the model a longer memory? "
+        "Does DuoAttention, in which a few heads keep everything?",
         ("policies", "distances"),
+        ("Sink", "Window", "Dense", "DuoAttention"),
     ),
     "Why sinks form": Study(
         "profile.sink_profile",
@@ -64,16 +69,18 @@ class StudyRequest:
         return study(model, **self.arguments, progress=progress)
 
 
-def request(tab: str, setup: Setup, size: int, form: dict[str, Any]) -> StudyRequest:
+def request(
+    tab: str, setup: Setup, choices: PolicyChoices, size: int, form: dict[str, Any]
+) -> StudyRequest:
     arguments = {name: form[name] for name in STUDIES[tab].fields}
     for name in {"sinks", "windows", "distances"} & set(arguments):
         arguments[name] = _numbers(name, arguments[name])
     if "tolerance" in arguments:
         arguments["tolerance"] /= 100
     if "policies" in arguments:
-        own = type(setup.policy).__name__
+        own = name_of(type(setup.policy.unwrapped))
         arguments["policies"] = [
-            setup.policy if name == own else POLICIES[name].sized(size)
+            setup.policy if name == own else choices.instead_of(setup.policy, name, size)
             for name in arguments["policies"]
         ]
         if not arguments["policies"]:
@@ -81,7 +88,8 @@ def request(tab: str, setup: Setup, size: int, form: dict[str, Any]) -> StudyReq
     if tab == "Eviction cost":
         arguments["policy"] = setup.policy
     if tab == "Why sinks form":
-        arguments["policy"] = setup.policy if setup.policy.sink_count else Sink.sized(max(size, 2))
+        usable = setup.policy.sink_count and setup.policy.unwrapped.position_scheme
+        arguments["policy"] = setup.policy if usable else Sink.sized(max(size, 2))
     if tab == "Recall":
         return StudyRequest(tab, setup.model, arguments)
     caption = f"{setup.model} · {setup.document.name}"

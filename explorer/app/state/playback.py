@@ -1,19 +1,25 @@
 """A run as the screen sees it, whether a model is still adding to it or it comes from a file."""
 
-from explorer import checks
-from explorer.core.policies import POLICIES, Policy
+from explorer.core.policies import Policy
+from explorer.core.policies.describing import built_in, facts_of
+from explorer.record.info import PolicyFacts
 from explorer.record.trace import Trace
+
+MOST_KEYS = 16_384  # beyond this a step takes too long, and too much, to be watched
 
 
 class Playback:
     """On its own, the replay of a trace. `Run` extends it with a model."""
 
     def __init__(self, trace: Trace) -> None:
-        self.trace = trace
-        fields = dict(trace.info.policy)
-        name = checks.one_of("the run's policy", fields.pop("name", None), POLICIES)
-        self.policy: Policy = POLICIES[name](**fields)
-        self.policy_as_run = self.policy.as_run(shiftable=not trace.info.learned_positions)
+        self.trace, self.records = trace, trace.records
+        facts, description = trace.info.policy_facts, trace.info.policy
+        # A user's class may be unknown here, or have changed since, so it is never looked up.
+        known = built_in(description) if facts is None or facts.built_in else None
+        self.built_in_policy: Policy | None = known
+        if facts is None and known:  # format 1
+            facts = facts_of(known, shiftable=not trace.info.learned_positions)
+        self.facts = facts or PolicyFacts(str(description.get("name")), score_name="its score")
         self.status = "saved run"
         self.self_check = ""
         self.notes: list[str] = []
@@ -27,10 +33,3 @@ class Playback:
     @property
     def finished(self) -> bool:
         return True
-
-    @property
-    def first_eviction(self) -> int | None:
-        """The first step that misses a token."""
-        if (selection := self.trace.selection) is not None:
-            return selection.kept.shape[-1]
-        return self.policy.budget and self.policy.budget + 1

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from explorer.app.frames.parts import MOST_KEYS
-from explorer.app.state.playback import Playback
+from explorer.app.state.playback import MOST_KEYS, Playback
 from explorer.app.state.setup import Setup
 from explorer.checks import size_text
 from explorer.core.decoders import Greedy, Lookahead
-from explorer.core.policies import Dense, Policy, PromptPolicy, Window
+from explorer.core.policies import Dense, Policy, Window
 from explorer.core.runtime import limits
 from explorer.core.runtime.model import Model
 from explorer.core.runtime.stream import Stream
@@ -50,6 +49,7 @@ class Run(Playback):
                 "such as HuggingFaceTB/SmolLM2-135M-Instruct"
             )
         self.model, self.setup, self._memory_mb = model, setup, memory_mb
+        self.policy = setup.policy
         self._stream = Stream(model, setup.policy, memory_mb=memory_mb)
         super().__init__(self._stream.trace)
         self.status, self.self_check = "self-check passed", model.self_check
@@ -89,15 +89,15 @@ class Run(Playback):
     @property
     def nbytes(self) -> int:
         cached = self.trace[-1].cache_bytes if len(self.trace) else 0
-        return self.trace._detail_bytes + self.trace._rows.nbytes + cached
+        return self.records.nbytes + cached + self._stream.replayer.snapshot_bytes
 
     @property
     def steps_kept(self) -> int:
         """About how many steps' attention fits in the memory budget."""
-        newest = self.trace._details.get(len(self.trace) - 1)
+        newest = self.records.details.get(len(self.trace) - 1)
         if newest is None:
             return 0
-        keys = self.policy.budget or len(self.trace) + _CHUNK
+        keys = max(self.policy.budget or len(self.trace) + _CHUNK, newest.origins.shape[-1] - 1)
         return int(self._memory_mb * 1e6 / (newest.nbytes / newest.origins.shape[-1] * (keys + 1)))
 
     def advance(self, until: int, checkpoint: Callable[[], None]) -> None:
@@ -121,14 +121,13 @@ class Run(Playback):
         )
         return min(behind, key=lambda run: len(run.trace), default=None)
 
-    def give_up(self) -> None:
-        """Stop here for good, after a failure that would only come again."""
-        self._end = len(self.trace)
+    def stop_at(self, end: int) -> None:
+        self._end = min(self._end, end)
 
     def _read(self, until: int, checkpoint: Callable[[], None]) -> None:
         done, prompt = len(self.trace), self._prompt_length()
         end = prompt if done < prompt else min(self.length, done + _CHUNK, max(until, done) + 1)
-        chunks = self._stream._read(self.tokens.ids[done:end], self.tokens.texts[done:end])
+        chunks = self._stream.chunks(self.tokens.ids[done:end], self.tokens.texts[done:end])
         self._stream.engine.checkpoint = checkpoint
         try:
             next(chunks)
@@ -159,21 +158,22 @@ class Run(Playback):
         self._end = self._last_reachable()
 
     def _prompt_length(self) -> int:
-        if not isinstance(self.policy, PromptPolicy) or self._turns > 1:
+        if not self.policy.cuts_prompt or self._turns > 1:
             return 0
         given = self.setup.prompt_tokens if self.setup.mode == "Read" else self._given
         return min(given, self.length)
 
     def _last_reachable(self) -> int:
         """Refuse a run that cannot fit, and say where one that can will have to stop."""
-        anatomy, policy, tokens = self.model.anatomy, self.policy_as_run, len(self.tokens.ids)
+        engine, anatomy, tokens = self._stream.engine, self.model.anatomy, len(self.tokens.ids)
+        policy = engine.policy
         keys = min(tokens, policy.budget or tokens)
         if self._memory_mb:  # a baseline is cut short instead
-            limits.check_memory(anatomy, policy, 0, tokens)
+            limits.check_memory(engine.cache, policy, anatomy.heads, tokens)
             if keys > MOST_KEYS:
                 raise ValueError(
-                    f"{self.policy.label} would hold {keys:,} tokens, about "
-                    f"{size_text(keys * anatomy.token_bytes)}, and the page takes at most "
+                    f"{self.policy.label} would hold {keys:,} tokens, up to "
+                    f"{size_text(keys * engine.cache.token_bytes)}, and the page takes at most "
                     f"{MOST_KEYS:,}. Choose a policy with a smaller cache, or a shorter text"
                 )
         end = limits.ENDLESS if policy.budget else MOST_KEYS
@@ -189,7 +189,7 @@ class Run(Playback):
         if isinstance(self.setup.decoder, Lookahead) and self.setup.mode == "Generate":
             if self._greedy is None:
                 self._greedy = Run(self.model, replace(self.setup, decoder=Greedy()), 1)
-                self._greedy._end = min(self._end, self._given + _GREEDY_BASELINE)
+                self._greedy.stop_at(self._given + _GREEDY_BASELINE)
             wanted["greedy"] = self._greedy
         return wanted
 
@@ -202,7 +202,7 @@ class Run(Playback):
             # The same lists in another RunTokens: a cycle would keep the model in memory.
             tokens = RunTokens(self.tokens.ids, self.tokens.texts)
             run = Run(self.model, replace(self.setup, mode="Read", policy=policy), 0, tokens)
-            run._end = min(run._end, end)
+            run.stop_at(end)
         known[policy] = run  # the most recently used come last
         if len(known) > 5:
             del known[next(iter(known))]

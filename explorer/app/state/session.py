@@ -10,10 +10,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from explorer.app.state import choices
 from explorer.app.state.catalogue import StudyRequest
 from explorer.app.state.playback import Playback
 from explorer.app.state.setup import MODELS, Setup
-from explorer.core.policies import POLICIES, Sink
+from explorer.core.policies import Sink
 from explorer.record.trace import Trace
 
 
@@ -28,6 +29,7 @@ class Session:
         self.lock = threading.RLock()
         self.listeners: list[Callable[[], None]] = []
         self.setup = setup  # what is asked for
+        self.choices = choices.PolicyChoices(setup.policy)
         self.shown: Playback | None = None
         self.shown_setup: Setup | None = None  # what `shown` answers
         self.replaying = False
@@ -85,20 +87,40 @@ class Session:
             self.error, self.halted = "", False
             self.imposed += imposed
 
-    def adjust(self, part: str, **values: Any) -> None:
-        """Change fields of the "policy" or the "decoder"."""
+    def adjust(self, kind: type, **values: Any) -> None:
+        """Change fields of the decoder, the policy or a wrapper: of whichever is of this kind."""
         with self.lock:
-            current = getattr(self.setup, part)
             try:
-                adjusted = replace(current, **values)
+                if type(self.setup.decoder) is kind:
+                    self.change(decoder=replace(self.setup.decoder, **values))
+                else:
+                    self.change(policy=choices.adjusted(self.setup.policy, kind, values))
             except (ValueError, TypeError) as error:
                 self.complain(str(error))
-            else:
-                self.change(**{part: adjusted})
 
     def choose_policy(self, name: str) -> None:
         with self.lock:
-            self.change(policy=POLICIES[name].sized(self.size), imposed=True)
+            policy = self.choices.instead_of(self.setup.policy, name, self.size)
+            self.change(policy=policy, imposed=True)
+
+    def choose_bits(self, bits: int) -> None:
+        with self.lock:
+            self.change(policy=choices.with_bits(self.setup.policy, bits), imposed=True)
+
+    def choose_sharing(self, name: str) -> None:
+        with self.lock:
+            self.change(policy=choices.with_sharing(self.setup.policy, name), imposed=True)
+
+    def refresh_policies(self) -> None:
+        """Offer the user's new policies, and run the one on show again if it was redefined."""
+        with self.changing():
+            try:
+                policy = self.choices.refresh(self.setup.policy)
+            except (ValueError, TypeError) as error:
+                self.complain(f"The new definition cannot take the present settings: {error}")
+            else:
+                if policy is not self.setup.policy and not self.replaying:
+                    self.change(policy=policy, imposed=True)
 
     def choose_cell(self, sinks: int, window: int) -> None:
         self.change(policy=Sink(sinks, window), imposed=True)
@@ -110,7 +132,9 @@ class Session:
     def replay(self, trace: Trace) -> None:
         shown = Playback(trace)
         with self.lock:
-            self.change(policy=shown.policy, mode="Read", imposed=True)
+            self.change(
+                policy=shown.built_in_policy or self.setup.policy, mode="Read", imposed=True
+            )
             self.replaying, self.playing, self.opening = True, False, False
             self.goal = max(len(trace) - 1, 0)
             self.show(shown, self.setup)

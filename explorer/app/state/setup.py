@@ -5,7 +5,7 @@ from typing import Any
 
 from explorer.bundle import SAMPLES, sample_text
 from explorer.core.decoders import Decoder, Greedy
-from explorer.core.policies import Policy, PromptPolicy, Sink
+from explorer.core.policies import Policy, Sink
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-135M",
@@ -34,7 +34,7 @@ class Setup:
     policy: Policy = field(default_factory=lambda: Sink(4, 60))
     mode: str = "Read"
     document: Document = field(default_factory=Document.sample)
-    prompt_tokens: int = 160  # how much of the document a PromptPolicy gets as its prompt
+    prompt_tokens: int = 160  # how much of the document is the prompt, if the policy cuts one
     prompt: str = "The old lighthouse keeper opened the door and"
     messages: tuple[str, ...] = ()
     decoder: Decoder = field(default_factory=Greedy)
@@ -50,11 +50,7 @@ class Setup:
         """Setups with the same key give the same run."""
         if self.mode != "Read":
             return *self.source, self.policy, self.decoder
-        return (
-            *self.source,
-            self.policy,
-            isinstance(self.policy, PromptPolicy) and self.prompt_tokens,
-        )
+        return (*self.source, self.policy, self.policy.cuts_prompt and self.prompt_tokens)
 
     def continues(self, earlier: "Setup") -> bool:
         """Whether this is the same run, or the same chat with more messages."""

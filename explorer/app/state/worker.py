@@ -1,8 +1,8 @@
 """Does all of a session's model work on one thread, always the most urgent piece first."""
 
-import logging
 import sys
 import time
+import traceback
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +18,9 @@ if TYPE_CHECKING:  # these import torch, which must not hold up the first paint
     from explorer.core.runtime.model import Model
 
 Task = Callable[[], None]
+Report = Callable[[str, float | None], None]  # what is happening, and the share that is done
+# A model's name, whether that came from whoever started the page, and where to report.
+OpenModel = Callable[[str, bool, Report], "Model"]
 _AHEAD = 192  # steps computed beyond the playhead in Read mode
 _RUNS_REMEMBERED = 6
 
@@ -28,9 +31,9 @@ class _SupersededError(Exception):
 
 class Worker:
     def __init__(
-        self, session: Session, model: "Model | None", device: str, memory_mb: float
+        self, session: Session, model: "Model | None", open_model: OpenModel, memory_mb: float
     ) -> None:
-        self._session, self._device, self._memory_mb = session, device, memory_mb
+        self._session, self._open_model, self._memory_mb = session, open_model, memory_mb
         self._given = model
         self._trusted = session.setup.model
         self._runs: list[Run] = []  # the most recently wanted comes last
@@ -124,9 +127,7 @@ class Worker:
             report(f"Loading {setup.model}", None)
             if "torch" not in sys.modules:
                 time.sleep(0.25)  # importing it hogs the interpreter, so let the first frame out
-            from explorer.app.serve.models import open_model
-
-            model = open_model(setup.model, self._device, setup.model == self._trusted, report)
+            model = self._open_model(setup.model, setup.model == self._trusted, report)
         from explorer.app.state.run import Run
 
         alike = (run.tokens for run in self._runs if run.setup.source == setup.source)
@@ -167,7 +168,7 @@ class Worker:
         except Exception:
             if wanted:
                 raise
-            run.give_up()  # a baseline that fails just ends there
+            run.stop_at(len(run.trace))  # a baseline that fails just ends there
         session.set()
 
     def _report_reading(self, run: "Run", goal: int | None) -> None:
@@ -204,5 +205,5 @@ class Worker:
 def _explain(error: Exception) -> str:
     if isinstance(error, ValueError | MemoryError):
         return str(error)
-    logging.getLogger("explorer").error("Unexpected failure", exc_info=error)
-    return f"Unexpected failure: {error!r}. The log has the details"
+    innermost = "".join(traceback.format_tb(error.__traceback__, limit=-3))
+    return f"Unexpected failure: {error!r}\n{innermost}".strip()

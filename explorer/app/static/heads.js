@@ -14,11 +14,16 @@ export function headsPanel({ store, send, point }) {
     return layer >= 0 && layer < store.run.layers && head >= 0 && head < store.run.heads ? [layer, head] : null;
   }
   const available = (layer, head) => store.status.heads?.has(`${layer}-${head}`) ?? true;
+  function isFull(layer, head) {
+    const { fullHeads, groups, heads } = store.run;
+    return fullHeads?.some(([at, group]) => at === layer && group === Math.floor((head * groups) / heads));
+  }
 
   function describe(x, y) {
     const [layer, head] = headAt(x, y) ?? [];
     if (layer === undefined) return null;
     const lines = [["sink mass", exact(store.step.sinkMass[layer * store.run.heads + head])]];
+    if (store.run.fullHeads) lines.push(["holds", isFull(layer, head) ? "everything" : "sinks and a window"]);
     if (!available(layer, head)) lines.push(["map", "not in this file"]);
     return { title: `Layer ${layer}, head ${head}`, lines };
   }
@@ -29,7 +34,8 @@ export function headsPanel({ store, send, point }) {
 
   function draw(palette) {
     const { run, step, status } = store;
-    setText(element.hint, status.heads ? "Click a dotted head to see its map." : "Click a head to see its map.");
+    const click = status.heads ? "Click a dotted head to see its map." : "Click a head to see its map.";
+    setText(element.hint, run.fullHeads ? `${click} Green: full heads.` : click);
     const { pen, width, height } = sheet.begin();
     const [wide, high] = [width - left - 50, height - top - 18];
     cell = [wide / run.layers, high / run.heads];
@@ -41,6 +47,10 @@ export function headsPanel({ store, send, point }) {
       box(pen, shade(palette.mass, mass), x, y, right - x - gap, bottom - y - gap);
       if (status.heads && available(layer, head)) box(pen, palette.ink, x + cell[0] / 2 - 2, y + cell[1] / 2 - 2, 3, 3);
     });
+    for (const [layer, group] of run.fullHeads ?? []) {
+      const tall = (cell[1] * run.heads) / run.groups;
+      outline(pen, palette.good, left + layer * cell[0] + 0.5, top + group * tall + 0.5, cell[0] - 2, tall - 2, 2);
+    }
     outline(pen, palette.ink, left + store.layer * cell[0] - 1, top + store.head * cell[1] - 1, cell[0] + 1, cell[1] + 1, 2);
     for (let layer = 0; layer < run.layers; layer += niceStep(30 / cell[0])) {
       write(pen, layer, left + (layer + 0.5) * cell[0], height - 7, palette.muted, "center");

@@ -92,7 +92,7 @@ export function mapPanel({ store, send, point, redraw }) {
 /** A row's log probabilities, with their range over all keys and over those after the sinks. */
 function logsOf(row, lead) {
   if (row.logs) return row.logs;
-  const values = row.attention.map(Math.log);
+  const values = row.logAttention;
   const [all, others] = [[Infinity, -Infinity], [Infinity, -Infinity]];
   values.forEach((log, slot) => {
     if (log === -Infinity) return;

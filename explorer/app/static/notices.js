@@ -19,7 +19,7 @@ export function noticesPanel({ store, send }) {
   function draw() {
     const { status, run } = store;
     error.hidden = !status.error;
-    setText(message, status.error.replace(/([^.])$/, "$1."));
+    setText(message, status.error.replace(/^(.*[^.\n])$/, "$1."));
     const all = [status.note, ...(run?.notes ?? [])].filter(Boolean);
     notes.hidden = !all.length;
     setText(notes, all.join(" "));

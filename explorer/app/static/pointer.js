@@ -21,7 +21,7 @@ export function describeKey(store, origin, row) {
   if (slot >= 0) lines.push(["slot", slot], ["position id", row.positions[slot]]);
   if (slot >= 0 && row.attention) {
     const [key, value] = normsOf(store, row, slot);
-    const logit = Math.log(row.attention[slot]) + row.normalizer;
+    const logit = row.logAttention[slot] + row.normalizer;
     lines.push(["attention", exact(row.attention[slot])], ["logit", exact(logit)]);
     lines.push(["key norm", exact(key)], ["value norm", exact(value)]);
     if (row.scores) lines.push(["score", exact(row.scores[slot])]);

@@ -1,76 +1,128 @@
-// Why this head kept what it kept: SnapKV's votes, or the scores of H2O and TOVA.
+// Why this head kept what it kept: a prompt's scores, this step's scores, or how well heads copy.
 
 import { card, el, exact, setText, swatch } from "./dom.js";
 import { box, brokenAxis, outline, surface, write } from "./paint.js";
 import { describeKey } from "./pointer.js";
-import { currentRow, slotOf } from "./store.js";
+import { currentRow, groupLine, slotOf } from "./store.js";
+
+const KEY_LEGEND = ["kept for its score", "always stays", "evicted"];
+const HEAD_LEGEND = ["sinks and a window", "keeps everything"];
 
 export function reasonsPanel({ store, point }) {
   const sheet = surface("Why tokens are kept", point, describe);
-  const keys = [swatch("window", "kept for its score"), swatch("good", "protected window"), swatch("evicted", "evicted")];
+  const keys = ["window", "good", "evicted"].map((kind) => swatch(kind, kind));
   const element = card("reasons", "Why these tokens stay", el(".legend", ...keys), sheet.element);
   let axis = null;
 
   function describe(x) {
-    const [column, row, { selection }] = [axis?.at(x) ?? null, currentRow(store), store];
-    if (column === null || !row) return null;
+    const [column, row, { selection, run }] = [axis?.at(x) ?? null, currentRow(store), store];
+    if (column === null) return null;
+    if (run.fullHeads) {
+      const { values, kind } = byHead(run);
+      const lines = [["holds", HEAD_LEGEND[+(kind(column) === "good")]]];
+      if (run.headScores) lines.push(["copying score", exact(values[column])]);
+      return { title: `Layer ${Math.floor(column / run.groups)}, key-value head ${column % run.groups}`, lines };
+    }
+    if (!row) return null;
     if (!selection) return column < row.origins.length ? describeKey(store, row.origins[column], row) : null;
     const found = describeKey(store, column, row);
-    found.lines.push(["raw vote", exact(selection.votes[column])], ["pooled vote", exact(selection.pooled[column])]);
+    if (run.byVotes) found.lines.push(["raw vote", exact(selection.votes[column])]);
+    found.lines.push([run.byVotes ? "pooled vote" : "score", exact(selection.pooled[column])]);
     return found;
   }
 
-  function votes({ pooled, votes: raw, kept, window }) {
-    const older = kept.length - window;
-    const cutOff = pooled.reduce((least, vote, i) => (i < older && kept[i] ? Math.min(least, vote) : least), Infinity);
-    const hint = `The prompt's last ${window} tokens (the observation window) vote. Bars are pooled votes, dots this head's raw ones.`;
-    const kind = (i) => (i >= older ? "good" : kept[i] ? "window" : "evicted");
-    return { values: pooled, dots: raw, cutOff, kind, hint, name: "stream index", pointed: store.pointed ?? -1 };
+  function byPrompt({ pooled, votes, kept, window }, { byVotes, scoreName }) {
+    const kind = (i) => (!kept[i] ? "evicted" : i >= kept.length - window || pooled[i] === Infinity ? "good" : "window");
+    const hint = byVotes
+      ? `The prompt's last ${window} tokens (the observation window) vote. Bars are pooled votes, dots this head's raw ones.`
+      : `Each bar is the score of one of the prompt's keys: ${scoreName}. The lowest went when the prompt ended.`;
+    return { values: pooled, dots: byVotes && votes, kind, hint, name: "stream index", pointed: store.pointed ?? -1 };
   }
 
-  function scores(row) {
-    const { run } = store;
-    const isProtected = (slot) => row.origins[slot] > row.index - run.protected;
-    const cutOff = row.scores.reduce((least, score, slot) => (isProtected(slot) ? least : Math.min(least, score)), Infinity);
-    const full = row.origins.length > run.budget;
-    const victim = full ? row.scores.findIndex((score, slot) => score === cutOff && !isProtected(slot)) : -1;
-    const kind = (slot) => (slot === victim ? "evicted" : isProtected(slot) ? "good" : "window");
-    const hint = `Each bar is a key's score: ${run.scoreName}. Once the cache is full, the lowest goes after every step.`;
+  function byStep(row, { protected: newest, scoreName }) {
+    const kind = (slot) => (!row.stays[slot] ? "evicted" : row.origins[slot] > row.index - newest ? "good" : "window");
+    const hint = `Each bar is a key's score: ${scoreName}. Once the cache is full, the lowest goes after every step.`;
     const pointed = store.pointed === null ? -1 : slotOf(row, store.pointed);
-    return { values: row.scores, cutOff: full ? cutOff : Infinity, kind, hint, name: "slot", pointed };
+    return { values: row.scores, kind, hint, name: "slot", pointed, showsAll: true };
+  }
+
+  function byHead({ fullHeads, headScores, layers, groups }) {
+    const full = new Set(fullHeads.map(([layer, group]) => layer * groups + group));
+    const values = headScores?.flat() ?? Array.from({ length: layers * groups }, (_, i) => (full.has(i) ? 1 : 0.03));
+    const hint = headScores
+      ? "Each bar is a key-value head's attention to the token that it must copy from far back. The best keep everything."
+      : "Each bar is a key-value head. Those that the policy lists keep everything.";
+    const kind = (i) => (full.has(i) ? "good" : "window");
+    return { values, kind, hint, name: "layer", pointed: groupLine(store), per: groups, showsAll: true, unscaled: !headScores };
   }
 
   function draw(palette) {
-    const chart = store.selection ? votes(store.selection) : scores(currentRow(store));
+    const { run, selection } = store;
+    const chart = run.fullHeads ? byHead(run) : selection ? byPrompt(selection, run) : byStep(currentRow(store), run);
+    const { values, kind, dots, per } = chart;
     setText(element.hint, chart.hint);
+    keys.forEach((key, i) => {
+      const words = (per ? HEAD_LEGEND : KEY_LEGEND)[i];
+      key.hidden = !words;
+      key.lastChild.textContent = words ?? "";
+    });
     const { pen, width, height } = sheet.begin();
     const [left, base] = [84, height - 20];
     const wide = width - left - 48;
-    axis = brokenAxis(left, wide, 0, 0, chart.values.length - 1);
-    const positive = [...chart.values].filter((value) => value > 0);
-    const top = Math.ceil(Math.log10(positive.reduce((a, b) => Math.max(a, b), 1e-9)));
-    const floor = Math.max(top - 8, Math.floor(Math.log10(positive.reduce((a, b) => Math.min(a, b), 10 ** top)) - 0.3));
-    const y = (value) => base - (base - 8) * Math.max(0, Math.min(1, (Math.log10(value) - floor) / (top - floor)));
-    for (let power = top; power >= floor; power -= Math.ceil((top - floor) / 5)) {
-      box(pen, palette.line, left, y(10 ** power), wide, 1);
-      write(pen, Math.abs(power) < 4 ? +(10 ** power).toPrecision(1) : `1e${power}`, left - 10, y(10 ** power), palette.muted, "right");
+    axis = brokenAxis(left, wide, 0, 0, values.length - 1);
+    const ranked = (i) => chart.showsAll || kind(i) !== "good";
+    const scale = scoreScale([...values].filter((value, i) => ranked(i) && Number.isFinite(value)), Boolean(per));
+    const y = (value) => base - (base - 8) * Math.max(0, Math.min(1, scale.place(value) || 0));
+    for (const [value, words] of chart.unscaled ? [] : scale.ticks) {
+      box(pen, palette.line, left, y(value), wide, 1);
+      write(pen, words, left - 10, y(value), palette.muted, "right");
     }
-    chart.values.forEach((value, i) => {
-      const voter = chart.dots && chart.kind(i) === "good";
-      const peak = voter ? 8 : y(value);
-      pen.globalAlpha = voter ? 0.4 : 1;
-      box(pen, palette[chart.kind(i)], axis.x(i), peak, Math.max(1, axis.narrow - 1), base - peak);
-      if (chart.dots && !voter) box(pen, palette.ink, axis.x(i) + axis.narrow / 2 - 1.5, y(chart.dots[i]) - 1, 2, 2);
+    values.forEach((value, i) => {
+      const peak = ranked(i) ? y(value) : 8;
+      pen.globalAlpha = ranked(i) ? 1 : 0.4;
+      box(pen, palette[kind(i)], axis.x(i), peak, Math.max(1, axis.narrow - 1), base - peak);
+      if (dots && ranked(i)) box(pen, palette.ink, axis.x(i) + axis.narrow / 2 - 1.5, y(dots[i]) - 1, 2, 2);
     });
     pen.globalAlpha = 1;
-    if (Number.isFinite(chart.cutOff)) {
-      box(pen, palette.ink, left, y(chart.cutOff), wide, 1);
-      write(pen, "cut-off", left + wide + 6, y(chart.cutOff), palette.ink);
+    const [winners, losers] = per ? ["good", "window"] : ["window", "evicted"];
+    const cutOff = values.reduce((least, value, i) => (kind(i) === winners ? Math.min(least, value) : least), Infinity);
+    if (Number.isFinite(cutOff) && !chart.unscaled && values.some((_, i) => kind(i) === losers)) {
+      box(pen, palette.ink, left, y(cutOff), wide, 1);
+      write(pen, "cut-off", left + wide + 6, y(cutOff), palette.ink);
     }
-    for (const tick of axis.ticks(60)) write(pen, tick, axis.x(tick) + axis.narrow / 2, height - 8, palette.ink, "center");
+    const every = per ? per * Math.ceil(30 / (per * axis.narrow)) : 0;
+    const ticks = per ? [...values.keys()].filter((i) => i % every === 0) : axis.ticks(60);
+    for (const tick of ticks) write(pen, tick / (per ?? 1), axis.x(tick) + axis.narrow / 2, height - 8, palette.ink, "center");
     write(pen, chart.name, left - 10, height - 8, palette.muted, "right");
     if (axis.has(chart.pointed)) outline(pen, palette.ink, axis.x(chart.pointed) - 1, 1, axis.narrow + 1, base, 1);
   }
-  const applies = () => (store.selection ? store.step.index + 1 >= store.selection.kept.length : currentRow(store)?.scores);
+
+  function applies() {
+    const { run, selection, step } = store;
+    return run.fullHeads || (selection ? step.index + 1 >= selection.kept.length : currentRow(store)?.scores);
+  }
   return { element, needs: ["step", "rows", "selection", "pointer"], applies, draw };
+}
+
+/** Logarithmic for scores that span decades and are never negative, else linear. `place` is 0 to 1. */
+function scoreScale(values, fromZero) {
+  const most = values.reduce((a, b) => Math.max(a, b), -Infinity);
+  const least = values.reduce((a, b) => Math.min(a, b), Infinity);
+  const leastPositive = values.reduce((a, b) => (b > 0 ? Math.min(a, b) : a), Infinity);
+  if (!fromZero && least >= 0 && most > 30 * leastPositive) {
+    const top = Math.ceil(Math.log10(most));
+    const floor = Math.max(top - 8, Math.floor(Math.log10(leastPositive) - 0.3));
+    const ticks = [];
+    for (let power = top; power >= floor; power -= Math.ceil((top - floor) / 5)) {
+      ticks.push([10 ** power, Math.abs(power) < 4 ? +(10 ** power).toPrecision(1) : `1e${power}`]);
+    }
+    return { ticks, place: (value) => (Math.log10(value) - floor) / (top - floor) };
+  }
+  const range = most - (fromZero ? 0 : least) || 1;
+  const low = fromZero ? 0 : least - range / 12; // so that the lowest still has a bar
+  const unit = 10 ** Math.floor(Math.log10(range / 2));
+  const stride = unit * (range / unit > 10 ? 5 : range / unit > 5 ? 2 : 1);
+  const count = Math.floor(most / stride) - Math.ceil(low / stride) + 1;
+  const marks = Array.from({ length: count || 0 }, (_, i) => (Math.ceil(low / stride) + i) * stride);
+  return { ticks: marks.map((value) => [value, +value.toPrecision(7)]), place: (value) => (value - low) / (most - low) };
 }

@@ -2,6 +2,7 @@
 
 import { card, percent, setText } from "./dom.js";
 import { box, brokenAxis, niceStep, outline, surface, write } from "./paint.js";
+import { groupLine } from "./store.js";
 
 export function retentionPanel({ store, send, point }) {
   const sheet = surface("Kept tokens by head", point, describe);
@@ -42,8 +43,7 @@ export function retentionPanel({ store, send, point }) {
       box(pen, palette.window, axis.x(i % retention.columns), Math.floor(i / retention.columns) * rowHeight, axis.narrow + 0.4, rowHeight + 0.4);
     });
     pen.globalAlpha = 1;
-    const line = store.layer * run.groups + Math.floor((store.head * run.groups) / run.heads);
-    outline(pen, palette.ink, left - 2, line * rowHeight - 0.5, wide + 4, rowHeight + 1, 1);
+    outline(pen, palette.ink, left - 2, groupLine(store) * rowHeight - 0.5, wide + 4, rowHeight + 1, 1);
     for (let layer = 0; layer < run.layers; layer += niceStep(16 / (rowHeight * run.groups))) {
       write(pen, layer ? layer : "layer 0", left - 6, Math.max(6, (layer + 0.5) * run.groups * rowHeight), palette.muted, "right");
     }

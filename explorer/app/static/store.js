@@ -20,7 +20,7 @@ export function applyFrame(store, frame) {
   });
   norms?.index.forEach((index, i) => store.norms.set(index, [norms.key[i], norms.value[i]]));
   rows?.drop.forEach((index) => store.rows.delete(index));
-  rows?.add.forEach((row) => store.rows.set(row.index, row));
+  rows?.add.forEach((row) => store.rows.set(row.index, { ...row, attention: row.logAttention.map(Math.exp) }));
 }
 
 /** The current step's keys in the chosen head, unless its attention is no longer kept. */
@@ -28,6 +28,9 @@ export const currentRow = (store) => store.rows.get(store.step.index);
 
 /** The cache to draw: while a slider's run is being computed, the one that it will have. */
 export const currentCache = (store) => store.plan ?? currentRow(store);
+
+/** The chosen head's place among the key-value heads of all layers. */
+export const groupLine = ({ layer, head, run }) => layer * run.groups + Math.floor((head * run.groups) / run.heads);
 
 export function kindOf(store, origin, cache) {
   if (origin === cache.index) return "query";

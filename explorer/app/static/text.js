@@ -82,7 +82,7 @@ export function textPanel({ store, point }) {
     });
     setText(element.hint, `${run.summary} Shading is this head's attention.`);
     setText(legend.children[1].lastChild, run.positions ? "window" : "kept");
-    legend.firstChild.hidden = !run.positions;
+    legend.firstChild.hidden = !run.positions && !run.sinks;
   }
   return { element, needs: ["step", "rows", "tokens", "plan", "pointer"], draw };
 }

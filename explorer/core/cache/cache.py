@@ -1,127 +1,152 @@
-"""The key-value cache. A new token takes the slot of an evicted one; nothing else moves."""
+"""The key-value cache of a whole model: a cache per layer, and the tables that they share."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from explorer.core.cache.columns import Columns
+from explorer.core.cache.layer import LayerCache, Segment, compacted
+from explorer.core.cache.storage import PackedStorage, Storage
+from explorer.core.cache.table import BLOCK, Table
 from explorer.core.model.anatomy import Anatomy
-from explorer.record.parts import EMPTY
+from explorer.core.policies import Dense, Policy
+from explorer.core.policies.base import Head
+from explorer.record.info import EMPTY
 
-_BLOCK = 64  # slots are allocated this many at a time, up to the budget
+SIZES = np.dtype([("cache_tokens", "<i4"), ("cache_bytes", "<i8"), ("evicted", "?")])
+_DENSE = Dense()
 
 
 class Cache:
-    """Each layer's keys and values live on that layer's device; the bookkeeping is on the host.
-
-    `origins` [layers, groups, slots] has axes of length 1 while all heads hold the same tokens.
-    """
-
-    def __init__(self, anatomy: Anatomy, budget: int | None, start: int = 0) -> None:
-        def empty(channels: int) -> list[Tensor]:
-            shape = (anatomy.groups, 0, channels)
-            return [
-                torch.zeros(shape, dtype=anatomy.dtype, device=x.device) for x in anatomy.layers
-            ]
-
-        self.keys, self.values = empty(anatomy.key_channels), empty(anatomy.value_channels)
-        self.origins = np.full((1, 1, 0), EMPTY)
-        self.scores = np.zeros((1, 1, 0))  # like `origins`, for policies that score keys
-        self.hidden: dict[int, np.ndarray] = {}  # by stream index, for contrastive search
+    @torch.inference_mode()
+    def __init__(
+        self, anatomy: Anatomy, policy: Policy, full_heads: Iterable[Head] = (), start: int = 0
+    ) -> None:
         self.start = start  # the stream index that has position 0
-        self._budget = budget
-        self._groups = anatomy.groups
+        self.layers: list[LayerCache] = []
+        rule, bits, exempt = policy.unwrapped, policy.storage_bits, set(full_heads)
+        stepwise = [] if policy.cuts_prompt else policy.allowances(len(anatomy.layers), None)
+        shared: dict[object, Table] = {}
+        for number, layer in enumerate(anatomy.layers):
+            key_storage, value_storage = (
+                PackedStorage(width, anatomy.dtype, bits) if bits else Storage(width, anatomy.dtype)
+                for width in (layer.key_channels, layer.value_channels)
+            )
+            cache = LayerCache(layer, key_storage, value_storage, [])
+            self.layers.append(cache)
+            everyone, window, device = range(layer.groups), layer.native_window, layer.device
+            if stepwise:  # each head chooses for itself
+                allowance = stepwise[number]
+                for groups in [tuple(everyone)] if allowance.even else zip(everyone):
+                    table = Table.empty(rule, window, allowance.capacity, device, len(groups))
+                    table.scores = table.origins.float()
+                    cache.add_segment(groups, table)
+                continue
+            for full, own in ((False, rule), (True, _DENSE)):
+                if groups := tuple(g for g in everyone if ((number, g) in exempt) == full):
+                    limit = own.size if exempt and not full else own.budget
+                    table = Table.empty(own, window, limit, device)
+                    cache.add_segment(groups, shared.setdefault((full, window, device), table))
 
     @property
-    def slots(self) -> int:
-        return self.origins.shape[-1]
+    def segments(self) -> list[Segment]:
+        return [segment for layer in self.layers for segment in layer.segments]
+
+    @property
+    def tables(self) -> list[Table]:
+        return list(dict.fromkeys(segment.table for segment in self.segments))
 
     @property
     def held(self) -> int:
-        return int((self.origins != EMPTY).sum(-1).max())
+        """The most tokens that any head holds."""
+        return max(table.held for table in self.tables)
 
-    def origins_with(self, index: np.ndarray) -> np.ndarray:
-        """The stream indices of the slots, followed by those of new tokens."""
-        new = np.broadcast_to(index, (*self.origins.shape[:2], len(index)))
-        return np.concatenate([self.origins, new], -1)
+    @property
+    def token_bytes(self) -> int:
+        """What a token takes if every head holds it."""
+        return sum(segment.token_bytes for segment in self.segments)
 
-    @torch.inference_mode()
-    def reserve(self, more: int) -> None:
-        """Make room for `more` tokens. Running out of memory half way does no harm."""
-        wanted = -(-(self.held + more) // _BLOCK) * _BLOCK
-        wanted = min(wanted, self._budget or wanted)
-        if wanted <= self.slots:
-            return
-        for tensors in (self.keys, self.values):
-            for layer, tensor in enumerate(tensors):
-                tensors[layer] = torch.nn.functional.pad(
-                    tensor, (0, 0, 0, wanted - tensor.shape[1])
-                )
-        padding = ((0, 0), (0, 0), (0, wanted - self.slots))
-        self.origins, self.scores = (
-            np.pad(self.origins, padding, constant_values=EMPTY),
-            np.pad(self.scores, padding),
-        )
+    @property
+    def allocated_bytes(self) -> int:
+        return sum(segment.keys.nbytes + segment.values.nbytes for segment in self.segments)
 
-    @torch.inference_mode()
-    def store(
-        self,
-        index: np.ndarray,
-        keys: list[Tensor],
-        values: list[Tensor],
-        hidden: np.ndarray,
-        keep: np.ndarray,
-        scores: np.ndarray | None = None,
-    ) -> None:
-        """Add new tokens, and evict. `keep` and `scores` cover the slots, then the new tokens."""
-        stays, enters = keep[..., : self.slots], keep[..., self.slots :]
-        taken = ~stays & ((~stays).cumsum(-1) <= enters.sum(-1, keepdims=True))
-        moves: dict[object, Tensor] = {}
-        writes = []  # gathered first, so that running out of memory changes nothing
-        for layer, device in enumerate(tensor.device for tensor in self.keys):
-            own = layer % len(keep)
-            if (own, device) not in moves:
-                moves[own, device] = self._moves(taken[own], enters[own]).to(device)
-            group, slot, token = moves[own, device]
-            for held, new in ((self.keys, keys), (self.values, values)):
-                writes.append((held[layer], (group, slot), new[layer][group, token]))
-        for tensor, places, vectors in writes:
-            tensor[places] = vectors
+    def sizes(self, index: np.ndarray, held: Mapping[Table, Sequence[int]]) -> np.ndarray:
+        """[steps] of SIZES, if each table holds so many tokens after the steps `index`."""
+        token_bytes = dict.fromkeys(held, 0)
+        for segment in self.segments:
+            token_bytes[segment.table] += segment.token_bytes
+        counts = np.array(list(held.values()))  # [tables, steps]
+        sizes = np.empty(len(index), SIZES)
+        sizes["cache_tokens"] = counts.max(0)
+        sizes["cache_bytes"] = list(token_bytes.values()) @ counts
+        sizes["evicted"] = (counts < [table.dense_count(index) for table in held]).any(0)
+        return sizes
 
-        origins = np.where(stays, self.origins, EMPTY)
-        origins[taken] = np.broadcast_to(index, enters.shape)[enters]
-        if scores is not None:
-            self.scores = np.where(stays, scores[..., : self.slots], 0)
-            self.scores[taken] = scores[..., self.slots :][enters]
-        gone = np.append(np.broadcast_to(self.origins, stays.shape)[~stays], index)
-        self.origins = origins
-        self.hidden.update(zip(index.tolist(), map(np.copy, hidden), strict=True))
-        self._forget(gone)
+    def stream_indices(self) -> list[int]:
+        """Those that any head holds."""
+        origins = np.concatenate([table.origins.cpu().numpy().ravel() for table in self.tables])
+        return np.unique(origins[origins != EMPTY]).tolist()
 
     @torch.inference_mode()
-    def shrink(self, keep: np.ndarray) -> None:
+    def store(self, columns: Mapping[Table, Columns], new: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Add each layer's new keys and values [groups, tokens, width], and evict.
+
+        If memory runs out, the cache holds what it did before.
+        """
+        self._make_room({table: each.held_after[-1] for table, each in columns.items()})
+        changes = {table: each.changes() for table, each in columns.items()}
+        writes = []
+        for layer, (keys, values) in zip(self.layers, new, strict=True):
+            for segment in layer.segments:
+                move = changes[segment.table][0]
+                writes.append(move.write(segment.keys, segment.own(keys)))
+                writes.append(move.write(segment.values, segment.own(values)))
+        for stored, places, vectors in writes:
+            stored.scatter_(1, places, vectors)
+        for table, (_, origins, scores) in changes.items():
+            table.origins, table.scores, table.held = origins, scores, columns[table].held_after[-1]
+
+    @torch.inference_mode()
+    def trim(self) -> None:
+        """Give back the places of tables that have emptied by more than a block."""
+        for table in self.tables:
+            if table.places - table.held > BLOCK:
+                small, places = compacted(table, table.origins != EMPTY)
+                users = [segment for segment in self.segments if segment.table is table]
+                moved = [[t.take_along_dim(places, 1) for t in user.stored()] for user in users]
+                for user, (keys, values) in zip(users, moved, strict=True):
+                    user.table, user.keys, user.values = small, keys, values
+
+    @torch.inference_mode()
+    def cut(self, kept: np.ndarray) -> None:
         """Keep only the stream indices marked in [layers, groups, tokens], and free the rest."""
-        layers, groups, _ = np.ogrid[: len(keep), : self._groups, :1]
-        stays = keep[layers, groups, self.origins] & (self.origins != EMPTY)
-        order = np.argsort(~stays, kind="stable")[..., : stays.sum(-1).max()]
+        pairs = zip(self.layers, kept, strict=True)
+        self.layers = [kv.cut(torch.tensor(marks, device=kv.layer.device)) for kv, marks in pairs]
 
-        def gathered(tensors: list[Tensor]) -> list[Tensor]:
-            picks = torch.from_numpy(order)[..., None]
-            return [
-                t.take_along_dim(p.to(t.device), 1) for t, p in zip(tensors, picks, strict=True)
-            ]
+    @torch.inference_mode()
+    def copy(self) -> "Cache":
+        tables = {table: replace(table) for table in self.tables}  # their tensors never change
 
-        self.keys, self.values = gathered(self.keys), gathered(self.values)
-        before = self.origins
-        self.origins = np.take_along_axis(np.where(stays, before, EMPTY), order, -1)
-        self.scores = np.zeros((1, 1, self.slots))
-        self._forget(before)
+        def copied(old: Segment) -> Segment:
+            keys, values = old.keys.clone(), old.values.clone()
+            return replace(old, table=tables[old.table], keys=keys, values=values)
 
-    def _moves(self, taken: np.ndarray, enters: np.ndarray) -> Tensor:
-        """[3, moves]: the group, the slot, and the new token that goes there."""
-        group, slot = np.nonzero(np.broadcast_to(taken, (self._groups, taken.shape[1])))
-        _, token = np.nonzero(np.broadcast_to(enters, (self._groups, enters.shape[1])))
-        return torch.from_numpy(np.stack([group, slot, token]))
+        twin = copy.copy(self)
+        twin.layers = [replace(x, segments=list(map(copied, x.segments))) for x in self.layers]
+        return twin
 
-    def _forget(self, doubtful: np.ndarray) -> None:
-        for index in np.unique(doubtful[~np.isin(doubtful, self.origins)]).tolist():
-            self.hidden.pop(index, None)
+    def _make_room(self, tokens: dict[Table, int]) -> None:
+        """One layer at a time, so that the cache is never in memory twice."""
+        wanted = {table: table.places_for(n) for table, n in tokens.items() if n > table.places}
+        if wanted:
+            for segment in self.segments:
+                segment.grow(wanted.get(segment.table, 0))
+        for table, places in wanted.items():
+            more = (0, places - table.places)
+            scores = None if table.scores is None else pad(table.scores, more)
+            table.origins, table.scores = pad(table.origins, more, value=EMPTY), scores

@@ -3,22 +3,50 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from explorer.core.policies import Policy
 from explorer.core.settings import Settings
+from explorer.record.detail import Guesses
 
 if TYPE_CHECKING:
-    from explorer.core.runtime.engine import Engine
-    from explorer.core.runtime.forward import Pass
+    from torch import Tensor
+
+
+class Pass(Protocol):
+    """A forward pass that has been tried out. See runtime/forward.py."""
+
+    tokens: list[int]
+    logits: "Tensor"
+    guesses: Guesses | None
+
+    @property
+    def index(self) -> np.ndarray: ...
+    @property
+    def hidden(self) -> np.ndarray: ...
+    def logits_at(self, row: int) -> np.ndarray: ...
+
+
+class Engine(Protocol):
+    """The stream as a decoder sees it. See runtime/engine.py."""
+
+    policy: Policy
+    tokens: Any
+    logits: np.ndarray
+
+    def __len__(self) -> int: ...
+    def attempt(self, tokens: list[int], parents: list[int] | None = None) -> Pass: ...
+    def has_positions_for(self, more: int) -> bool: ...
+    def cached_hidden_states(self) -> np.ndarray: ...
+
 
 # The next token's logits [vocabulary], given tokens that would follow the stream, and the
 # model's own logits after them. A script's logits processors act here.
 Adjust = Callable[[list[int], np.ndarray], np.ndarray]
 # Each item names a row of a pass, which the engine accepts before it asks for the next.
-Choices = Iterator[tuple["Pass", int]]
+Choices = Iterator[tuple[Any, int]]
 
 
 @dataclass(frozen=True)
@@ -28,7 +56,7 @@ class Decoder(Settings, ABC):
         return
 
     @abstractmethod
-    def choose(self, engine: "Engine", adjust: Adjust) -> Choices:
+    def choose(self, engine: Engine, adjust: Adjust) -> Choices:
         """Go on for ever; the engine stops asking."""
 
 

@@ -1,13 +1,9 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from explorer.core.decoders.base import Adjust, Choices, Decoder, softmax
+from explorer.core.decoders.base import Adjust, Choices, Decoder, Engine, softmax
 from explorer.core.settings import knob
-
-if TYPE_CHECKING:
-    from explorer.core.runtime.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -23,14 +19,14 @@ class Contrastive(Decoder):
     top_k: int = knob(5, "Likeliest tokens to try", least=1, slider=16)
     penalty_alpha: float = knob(0.6, "Weight of the penalty", most=1, slider=1, step=0.01)
 
-    def choose(self, engine: "Engine", adjust: Adjust) -> Choices:
+    def choose(self, engine: Engine, adjust: Adjust) -> Choices:
         while True:
             logits = adjust([], engine.logits)
             count = min(self.top_k, int(np.isfinite(logits).sum()))
             tokens = np.argpartition(-logits, count - 1)[:count]
             tried = engine.attempt(tokens.tolist(), parents=[-1] * count)
-            earlier = np.stack(list(engine.cache.hidden.values()))
-            likeness = (_unit(tried.hidden) @ _unit(earlier).T).max(axis=1)
+            earlier = engine.cached_hidden_states().reshape(-1, tried.hidden.shape[1])
+            likeness = (_unit(tried.hidden) @ _unit(earlier).T).max(axis=1, initial=-1)
             alpha = self.penalty_alpha
             best = int(((1 - alpha) * softmax(logits)[tokens] - alpha * likeness).argmax())
             if engine.policy.no_guessing:

@@ -1,10 +1,6 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from explorer.core.decoders.base import Adjust, Choices, Decoder
-
-if TYPE_CHECKING:
-    from explorer.core.runtime.engine import Engine
+from explorer.core.decoders.base import Adjust, Choices, Decoder, Engine
 
 
 @dataclass(frozen=True)
@@ -13,6 +9,6 @@ class Greedy(Decoder):
 
     summary = "Always takes the likeliest token."
 
-    def choose(self, engine: "Engine", adjust: Adjust) -> Choices:
+    def choose(self, engine: Engine, adjust: Adjust) -> Choices:
         while True:
             yield engine.attempt([int(adjust([], engine.logits).argmax())]), 0

@@ -1,17 +1,12 @@
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from explorer.core.decoders.base import Adjust, Choices, Decoder
+from explorer.core.decoders.base import Adjust, Choices, Decoder, Engine, Pass
 from explorer.core.policies import Policy
 from explorer.core.settings import knob
-from explorer.record.parts import Guesses
-
-if TYPE_CHECKING:
-    from explorer.core.runtime.engine import Engine
-    from explorer.core.runtime.forward import Pass
+from explorer.record.detail import Guesses
 
 _POOL_SHOWN = 12
 
@@ -35,11 +30,11 @@ class Lookahead(Decoder):
     def check(self, policy: Policy) -> None:
         if policy.no_guessing:
             raise ValueError(
-                f"Lookahead cannot be exact under {type(policy).__name__}: {policy.no_guessing}. "
-                "Use Dense, Sink, Window or SnapKV"
+                f"Lookahead cannot be exact under {type(policy.unwrapped).__name__}: "
+                f"{policy.no_guessing}. Use a policy such as Dense, Sink or SnapKV"
             )
 
-    def choose(self, engine: "Engine", adjust: Adjust) -> Choices:
+    def choose(self, engine: Engine, adjust: Adjust) -> Choices:
         pool = _Pool(self.guesses)
         shape = (self.level - 1, self.window)
         grid = np.random.default_rng(0).choice(engine.tokens[-256:], shape)
@@ -87,7 +82,7 @@ def _lay_out(
     return tokens, parents, starts
 
 
-def _verify(tried: "Pass", start: int, length: int, adjust: Adjust) -> list[int]:
+def _verify(tried: Pass, start: int, length: int, adjust: Adjust) -> list[int]:
     """The rows of the current token, and of as much of a candidate as greedy agrees with."""
     path = [0]
     for row in range(start, start + length):

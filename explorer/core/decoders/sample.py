@@ -1,13 +1,9 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from explorer.core.decoders.base import Adjust, Choices, Decoder, softmax
+from explorer.core.decoders.base import Adjust, Choices, Decoder, Engine, softmax
 from explorer.core.settings import knob
-
-if TYPE_CHECKING:
-    from explorer.core.runtime.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -27,7 +23,7 @@ class Sample(Decoder):
     top_p: float = knob(1.0, "Probability to draw from", least=0.01, most=1, slider=1, step=0.01)
     seed: int | None = knob(None, "The same seed gives the same text", slider=100, optional=True)
 
-    def choose(self, engine: "Engine", adjust: Adjust) -> Choices:
+    def choose(self, engine: Engine, adjust: Adjust) -> Choices:
         while True:
             random = np.random.default_rng(None if self.seed is None else [self.seed, len(engine)])
             logits = adjust([], engine.logits).astype(np.float64) / self.temperature

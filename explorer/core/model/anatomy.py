@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -22,6 +21,9 @@ class Layer:
     device: torch.device
     rotary: Rotary
     native_window: int | None  # the model's own sliding window, which counts the query
+    groups: int
+    key_channels: int
+    value_channels: int
 
 
 @dataclass(frozen=True)
@@ -29,19 +31,11 @@ class Anatomy:
     layers: tuple[Layer, ...]
     heads: int
     groups: int
-    key_channels: int
-    value_channels: int
     dtype: torch.dtype
     trained_length: int | None
     learned_positions: bool  # added to the embedding from a finite table, so never shifted
     learned_sink: bool
     slopes: tuple[float, ...]
-
-    @property
-    def token_bytes(self) -> int:
-        """What one token takes in the cache."""
-        channels = self.key_channels + self.value_channels
-        return len(self.layers) * self.groups * channels * self.dtype.itemsize
 
     @property
     def native_window(self) -> int | None:
@@ -72,13 +66,13 @@ def examine(network: Network) -> Anatomy:
             rotary = replace(rotary, frequencies=family.frequencies, interleaved=family.interleaved)
         elif not learned:
             rotary = _match_rotary(network.twin, number, start["key"], moved["key"], position)
-        layers.append(Layer(start["key"].device, rotary, _native_window(config, number, start)))
+        window, (groups, _, channels) = _native_window(config, number, start), start["key"].shape
+        device, value_channels = start["key"].device, start["value"].shape[-1]
+        layers.append(Layer(device, rotary, window, groups, channels, value_channels))
     return Anatomy(
         layers=tuple(layers),
         heads=len(query),
         groups=len(key),
-        key_channels=key.shape[-1],
-        value_channels=value.shape[-1],
         dtype=value.dtype,
         trained_length=trained,
         learned_positions=learned,
@@ -101,7 +95,7 @@ def _match_rotary(model: Any, number: int, start: Tensor, moved: Tensor, positio
     """The rotation that takes a layer's key at position 0 to the same key at `position`."""
 
     def error(rotary: Rotary) -> float:
-        turned = rotary.turn(np.array([position]), start.device).apply(start.float())
+        turned = rotary.rotation(torch.tensor([position], device=start.device)).apply(start.float())
         return float((turned - moved).norm() / moved.float().norm())
 
     best = min(_rotaries(model, start.shape[-1]), key=error)

@@ -1,68 +1,23 @@
-"""Loading a model by name, with an error that says which thing went wrong."""
+"""Finding and loading a model's files, with an error that says which thing went wrong."""
 
-import os
 import threading
-from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from huggingface_hub import errors as hub
 from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+from packaging.specifiers import SpecifierSet
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from explorer import checks
 from explorer.core.model.anatomy import UnsupportedModelError
 from explorer.core.model.guards import memory_advice
-from explorer.core.runtime.model import Model, check_kind, check_version
 
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+SUPPORTED_TRANSFORMERS = ">=5.17,<6"
 # Arguments that say where files come from, so the config and the tokenizer need them too.
 _SOURCE_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 _LOADING = threading.Lock()  # from_pretrained changes torch's defaults while it runs
-
-
-def load(
-    name: str | os.PathLike[str],
-    device: str = "auto",
-    dtype: str | torch.dtype = "auto",
-    *,
-    compile: bool | str = "auto",
-    **options: Any,
-) -> Model:
-    """Load a model from the Hugging Face Hub or a folder.
-
-    device: "auto" takes CUDA, then MPS, then the CPU.
-    dtype: "auto" is float32 on the CPU, and half precision on a GPU if that passes the self-check.
-    compile: True compiles the one-token step when it first runs. "auto" does so once
-        steps have taken long enough to repay it.
-    options: go to transformers' `from_pretrained`, such as `revision` or `device_map`.
-    """
-    if not isinstance(name, str | os.PathLike) or not str(name).strip():
-        raise ValueError(f"name must be a model's name or folder, not {name!r}")
-    checks.one_of("compile", compile, ("auto", True, False))
-    name, target = os.fspath(name), pick_device(device)
-    dtype = options.pop("torch_dtype", dtype)
-    if not isinstance(dtype, torch.dtype):
-        checks.one_of("dtype", dtype, ("auto", *_DTYPES))
-    config, source = find(name, options)
-    tokenizer = _tokenizer(name, source)
-
-    def build(precision: torch.dtype) -> Model:
-        given = {"device_map": target, **options, **source, "dtype": precision}
-        model = Model(pretrained(name, **given), tokenizer, compile)
-        model._rebuild = partial(_load_once, name, device, precision, compile, _Options(options))
-        return model
-
-    if dtype != "auto":
-        return build(dtype if isinstance(dtype, torch.dtype) else _DTYPES[dtype])
-    if target.type == "cpu" or options.get("device_map") == "cpu":
-        return build(torch.float32)
-    try:
-        return build(half_precision(target, config))
-    except UnsupportedModelError:
-        pass  # outside the handler, the first copy's weights are free again
-    return build(torch.float32)
 
 
 def pick_device(device: Any) -> torch.device:
@@ -153,7 +108,7 @@ def pretrained(name: str, **options: Any) -> Any:
         raise ValueError(f"cannot load {name}: {error}") from error
 
 
-def _tokenizer(name: str, source: dict[str, Any]) -> Any:
+def load_tokenizer(name: str, source: dict[str, Any]) -> Any:
     """None for a folder of bare weights, which can still be fed token ids."""
     folder = Path(name, source.get("subfolder", ""))
     if folder.is_dir() and not [*folder.glob("tokenizer*"), *folder.glob("vocab*")]:
@@ -164,16 +119,29 @@ def _tokenizer(name: str, source: dict[str, Any]) -> Any:
         raise ValueError(f"cannot load the tokenizer of {name}: {error}") from error
 
 
-class _Options(dict[str, Any]):
-    """`from_pretrained` arguments that can be part of a cache's key."""
+def check_version() -> None:
+    if not SpecifierSet(SUPPORTED_TRANSFORMERS).contains(
+        transformers.__version__, prereleases=True
+    ):
+        raise ValueError(
+            f"transformers {transformers.__version__} is installed, but Sink Explorer supports "
+            f"{SUPPORTED_TRANSFORMERS}: pip install 'transformers{SUPPORTED_TRANSFORMERS}'"
+        )
 
-    def __hash__(self) -> int:  # type: ignore[override]
-        return hash(repr(self))
 
-
-@lru_cache(maxsize=1)
-def _load_once(
-    name: str, device: str, dtype: torch.dtype, compile: bool | str, options: _Options
-) -> Model:
-    """A pickled model travels as its name, and a worker loads it once for all its tasks."""
-    return load(name, device, dtype, compile=compile, **options)
+def check_kind(name: str, config: Any) -> None:
+    text = config.get_text_config()
+    if config.is_encoder_decoder:
+        kind = "an encoder-decoder model"
+    elif type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        kind = "an encoder, which reads a whole text at once"
+    elif not hasattr(text, "num_attention_heads") or hasattr(text, "state_size"):
+        kind = "a state-space or recurrent model, which has no key-value cache"
+    elif type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        kind = "not a language model that writes text"
+    else:
+        return
+    raise UnsupportedModelError(
+        f"{name} is {kind}. Sink Explorer runs decoder-only attention models, "
+        "such as HuggingFaceTB/SmolLM2-135M"
+    )

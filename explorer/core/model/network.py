@@ -7,7 +7,7 @@ import copy
 import threading
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,43 +15,56 @@ from transformers import AttentionInterface
 
 from explorer.core.model.families import Family, family_of
 from explorer.core.model.products import ThreadedLinear, speed_up
-from explorer.core.runtime.attention import Job, Result, attend
 
 _NAME = "sink_explorer"
+
+
+class LayerAttention(Protocol):
+    """What to run in place of one layer's attention. It gives the output, and any result."""
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scaling: float,
+        softcap: float | None,
+        sink_logit: Tensor | None,
+    ) -> tuple[Tensor, Any]: ...
 
 
 def twin_of(model: Any) -> Any:
     """A copy of the modules and the config that shares the weights, offloaded ones included."""
     shared: list[Any] = list(chain(model.parameters(), model.buffers()))
     for module in model.modules():
-        hook = getattr(module, "_hf_hook", None)
-        for part in getattr(hook, "hooks", [hook]):
+        offloading = getattr(module, "_hf_hook", None)
+        for part in getattr(offloading, "hooks", [offloading]):
             shared += [getattr(part, name, None) for name in ("weights_map", "tied_params_map")]
     return copy.deepcopy(model, {id(item): item for item in shared}).eval()
 
 
 class AttentionHook:
-    """Where one layer finds its job and leaves its result.
+    """Where one layer finds the attention to run, and leaves its result.
 
     It hangs on the layer's module, because some families drop extra arguments on the way down
     and torch.compile cannot read a ContextVar.
     """
 
     def __init__(self) -> None:
-        self.job: Job | None = None
-        self.result: Result | None = None
+        self.layer: LayerAttention | None = None
+        self.result: Any = None
         self.probed: dict[str, Any] = {}
         self.checkpoint: Callable[[], None] | None = None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        if self.job is None:  # a probe: one token, whose output does not depend on its position
+        if self.layer is None:  # a probe: one token, whose output does not depend on its position
             self.probed = {"query": query, "key": key, "value": value, **options}
             return value.repeat_interleave(len(query) // len(value), 0).transpose(0, 1)
         if self.checkpoint:
             self.checkpoint()
         scaling = options.get("scaling") or query.shape[-1] ** -0.5
-        output, self.result = attend(
-            self.job, query, key, value, scaling, options.get("softcap"), options.get("s_aux")
+        output, self.result = self.layer.attend(
+            query, key, value, scaling, options.get("softcap"), options.get("s_aux")
         )
         return output
 
@@ -62,7 +75,7 @@ def _attention(
     return module.sink_explorer_hook(query[0], key[0], value[0], **options)[None], None
 
 
-def _tap(module: nn.Module, port: AttentionHook, family: Family, heads: int) -> None:
+def _tap(module: nn.Module, hook: AttentionHook, family: Family, heads: int) -> None:
     projected: dict[nn.Module, Tensor] = {}
     projections = [module.get_submodule(name) for name in family.projections]
 
@@ -79,7 +92,7 @@ def _tap(module: nn.Module, port: AttentionHook, family: Family, heads: int) -> 
             parts = [packed[:, :, :-2].flatten(1, 2), packed[:, :, -2], packed[:, :, -1]]
         else:
             parts = list(fused.view(tokens, 3, heads, -1).unbind(1))
-        output = port(*(part.transpose(0, 1) for part in parts), scaling=family.scaling)
+        output = hook(*(part.transpose(0, 1) for part in parts), scaling=family.scaling)
         return (output.reshape(inputs[0].shape),)
 
     for projection in projections:
@@ -88,14 +101,14 @@ def _tap(module: nn.Module, port: AttentionHook, family: Family, heads: int) -> 
 
 
 class Network:
-    """A twin of a model, with a port in each layer. Passes from several threads take turns."""
+    """A twin of a model, with a hook in each layer. Passes from several threads take turns."""
 
     def __init__(self, model: Any) -> None:
         self.twin = twin_of(model)
         speed_up(self.twin, ThreadedLinear)
         config = self.twin.config.get_text_config()
         self.family = family_of(config)
-        self.ports = [AttentionHook() for _ in range(config.num_hidden_layers)]
+        self.hooks = [AttentionHook() for _ in range(config.num_hidden_layers)]
         self._lock = threading.Lock()
         self._hidden: list[Tensor] = []
 
@@ -107,9 +120,9 @@ class Network:
             if layer is None:
                 continue
             if self.family is None:
-                module.sink_explorer_hook = self.ports[layer]
+                module.sink_explorer_hook = self.hooks[layer]
             elif hasattr(module, self.family.output):
-                _tap(module, self.ports[layer], self.family, config.num_attention_heads)
+                _tap(module, self.hooks[layer], self.family, config.num_attention_heads)
         hidden = self._hidden  # not `self`, which would make a cycle that delays freeing weights
         self.twin.get_output_embeddings().register_forward_pre_hook(
             lambda _, inputs: hidden.append(inputs[0])
@@ -120,30 +133,30 @@ class Network:
         with self._lock:
             self._call([token], [position])
             self._hidden.clear()
-            return [port.probed for port in self.ports]
+            return [hook.probed for hook in self.hooks]
 
     def run(
         self,
         tokens: Sequence[int],
         positions: Sequence[int],
-        jobs: Sequence[Job],
+        layers: Sequence[LayerAttention],
         checkpoint: Callable[[], None] | None = None,
-    ) -> tuple[Tensor, Tensor, list[Result]]:
+    ) -> tuple[Tensor, Tensor, list[Any]]:
         """Logits [tokens, vocabulary], last hidden states [tokens, width], and layers' results.
 
         `checkpoint` is called in every layer, and may raise to abandon the pass.
         """
         with self._lock:
             try:
-                for port, job in zip(self.ports, jobs, strict=True):
-                    port.job, port.checkpoint = job, checkpoint
+                for hook, layer in zip(self.hooks, layers, strict=True):
+                    hook.layer, hook.checkpoint = layer, checkpoint
                 logits = self._call(tokens, positions)
-                results = [port.result for port in self.ports if port.result is not None]
+                results = [hook.result for hook in self.hooks if hook.result is not None]
                 return logits, self._hidden[0].flatten(0, 1), results
             finally:
                 self._hidden.clear()
-                for port in self.ports:
-                    port.job = port.result = port.checkpoint = None
+                for hook in self.hooks:
+                    hook.layer = hook.result = hook.checkpoint = None
 
     @torch.inference_mode()
     def _call(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:

@@ -17,9 +17,14 @@ class Rotation(NamedTuple):
     partner: Tensor  # [channels]: the channel that each one is rotated with
 
     def apply(self, vectors: Tensor) -> Tensor:
-        """[heads, tokens, channels] → the same, rotated."""
+        """[…, tokens, channels] → the same, rotated."""
         swapped = vectors.gather(-1, self.partner.expand(vectors.shape))
         return torch.addcmul(vectors * self.cos, swapped, self.sin)
+
+    def mean_matrix(self) -> Tensor:
+        """[channels, channels]: the mean over the tokens of the matrices that `apply` applies."""
+        mean = Rotation(self.cos.mean(0), self.sin.mean(0), self.partner)
+        return mean.apply(torch.eye(len(self.partner), device=self.cos.device)).T
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,11 @@ class Rotary:
         partner[first], partner[second] = second, first
         return speeds, partner
 
-    def turn(self, positions: np.ndarray, device: torch.device) -> Rotation:
-        speeds, partner = self._channels
-        angles = positions[:, None] * speeds  # float64: float32 is wrong after a million tokens
-        cos, sin = (torch.from_numpy(f(angles).astype(np.float32)) for f in (np.cos, np.sin))
-        return Rotation(cos.to(device), sin.to(device), torch.from_numpy(partner).to(device))
+    def rotation(self, positions: Tensor) -> Rotation:
+        # In float64, since float32 is wrong after a million tokens. MPS has no float64.
+        device = positions.device
+        exact = positions.cpu() if device.type == "mps" else positions
+        speeds, partner = (torch.from_numpy(each).to(exact.device) for each in self._channels)
+        angles = exact[..., None] * speeds
+        cos, sin = angles.cos().float(), angles.sin().float()
+        return Rotation(cos.to(device), sin.to(device), partner.to(device))

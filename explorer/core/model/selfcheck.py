@@ -1,42 +1,37 @@
 """Compares a short run with stock transformers, so that no model is ever drawn wrongly."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from explorer.core.model.anatomy import UnsupportedModelError, switch_length
+from explorer.core.model.anatomy import Anatomy, UnsupportedModelError, switch_length
 from explorer.core.model.network import input_device, twin_of
-from explorer.core.policies import Dense
-from explorer.core.runtime.engine import Engine
-
-if TYPE_CHECKING:
-    from explorer.core.runtime.model import Model
+from explorer.core.text.vocabulary import Vocabulary
 
 _TEXT = "The river ran past the old mill, and the miller's daughter counted the sacks."
 _TOKENS = 12
 _SHIFT = 17
 
+# Two pieces of a text → all logits, and the second's attention [layers, heads, queries, keys].
+Read = Callable[[list[int], list[int]], tuple[Tensor, Tensor]]
 
-def self_check(model: "Model") -> str:
+
+def self_check(hf_model: Any, anatomy: Anatomy, vocabulary: Vocabulary, read: Read) -> str:
     """Say what was found, or raise UnsupportedModelError."""
-    anatomy, vocabulary = model.anatomy, model.vocabulary
-    room = switch_length(model.config) or anatomy.trained_length or _TOKENS + _SHIFT
+    config = hf_model.config.get_text_config()
+    room = switch_length(config) or anatomy.trained_length or _TOKENS + _SHIFT
     if vocabulary.tokenizer:
         ids = vocabulary.ids(_TEXT)
     else:
         ids = np.random.default_rng(0).integers(vocabulary.size, size=_TOKENS).tolist()
     ids = ids[: min(_TOKENS, room)]
+    half = len(ids) // 2
+    logits, attention = read(ids[:half], ids[half:])  # so that some keys come from the cache
 
-    # In two passes, so that the second reads keys from the cache.
-    engine, half = Engine(model, Dense(), recording=True), len(ids) // 2
-    first, second = (tried for part in (ids[:half], ids[half:]) for tried in engine.read(part))
-    logits = torch.cat([first.logits, second.logits]).cpu()
-    layers = [result.attention.flatten(0, 1).cpu() for result in second.results]
-    attention = torch.stack(layers)[..., second.layout.origins[0, 0] >= 0]
-
-    stock = twin_of(model.hf_model)
+    stock = twin_of(hf_model)
     if not anatomy.slopes:  # the faster implementations return no attention, and skip softcap
         stock.config._attn_implementation = "eager"
     exact = anatomy.dtype == torch.float32

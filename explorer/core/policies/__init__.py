@@ -1,16 +1,45 @@
 """Cache policies. Listing one in POLICIES puts it in the page, the command line and the tests."""
 
-from explorer.core.policies.base import Policy, PromptPolicy, ScoringPolicy
+import inspect
+
+from explorer.core.policies.adakv import AdaKV, Adaptive
+from explorer.core.policies.base import DEFINED, Policy, PromptPolicy, ScoringPolicy
 from explorer.core.policies.dense import Dense
+from explorer.core.policies.duo import DuoAttention
+from explorer.core.policies.expected import ExpectedAttention
 from explorer.core.policies.h2o import H2O
+from explorer.core.policies.keydiff import KeyDiff
+from explorer.core.policies.knorm import Knorm
+from explorer.core.policies.pyramid import Pyramid, PyramidKV
+from explorer.core.policies.quantized import Quantized
 from explorer.core.policies.recompute import Recompute
+from explorer.core.policies.scorer import Scorer
 from explorer.core.policies.sink import Sink
 from explorer.core.policies.snapkv import SnapKV
 from explorer.core.policies.tova import TOVA
 from explorer.core.policies.window import Window
 
 POLICIES: dict[str, type[Policy]] = {
-    policy.__name__: policy for policy in (Sink, Window, Dense, Recompute, SnapKV, H2O, TOVA)
+    policy.__name__: policy
+    for policy in (
+        *(Sink, Window, Dense, Recompute),
+        *(H2O, TOVA),
+        *(SnapKV, PyramidKV, AdaKV, Knorm, KeyDiff, ExpectedAttention),
+        DuoAttention,
+    )
 }
+WRAPPERS: dict[str, type[Policy]] = {kind.__name__: kind for kind in (Quantized, Pyramid, Adaptive)}
 
-__all__ = ["POLICIES", "Policy", "PromptPolicy", "ScoringPolicy"]
+__all__ = ["POLICIES", "Policy", "PromptPolicy", "Scorer", "ScoringPolicy"]
+
+
+def name_of(kind: type[Policy]) -> str:
+    """Its name in the page. A user's class does not hide a built-in one of the same name."""
+    name = kind.__name__
+    return f"{name} (yours)" if name in POLICIES and not kind.is_built_in() else name
+
+
+def available() -> dict[str, type[Policy]]:
+    """The built-in policies, then the newest definition of each of the user's, by `name_of`."""
+    own = (kind for kind in list(DEFINED.values()) if not inspect.isabstract(kind))
+    return POLICIES | {name_of(kind): kind for kind in own}

@@ -1,26 +1,83 @@
-"""What a cache policy can decide. Policies hold no state, and work on numpy arrays.
+"""What a cache policy can decide. Policies hold no state.
 
 `index` is the stream index of a query and `origins` those of keys; the two broadcast.
 """
 
+import inspect
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 
+from explorer.core.policies.view import View
 from explorer.core.settings import Settings
-from explorer.record.parts import Selection
+from explorer.record.detail import Selection
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 STAND_IN_SINKS = 4  # sink mass is measured on this many first tokens where a policy has no sinks
+DEFINED: WeakValueDictionary[str, type["Policy"]] = WeakValueDictionary()  # users', by name
+
+Array: TypeAlias = Any  # of numpy or, in a method marked `takes_tensors`, of torch too
+Head: TypeAlias = tuple[int, int]  # a layer, and one of its key-value heads
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def takes_tensors(method: F) -> F:
+    """Marks a method that can run on the device. Any other is given numpy arrays."""
+    vars(method)["takes_tensors"] = True
+    return method
+
+
+class ModelHeads(Protocol):
+    """What a policy may ask about the model that it runs on."""
+
+    @property
+    def cache_shape(self) -> tuple[int, int]:
+        """Layers, and key-value heads in each."""
+
+    @property
+    def copying_scores(self) -> np.ndarray:
+        """[layers, groups]: how well each copies from far back."""
+
+
+class FullHeads(NamedTuple):
+    """The heads that keep everything."""
+
+    heads: list[Head]
+    scores: np.ndarray | None = None  # [layers, groups], if the heads were chosen by these
+
+
+class Allowance(NamedTuple):
+    """How many keys the heads of one layer hold under a scoring policy."""
+
+    capacity: int  # on average
+    protected: int  # the newest, which always stay
+    floor: int  # each head's own; the rest go to the best scores of any head
+
+    @property
+    def even(self) -> bool:
+        return self.floor == self.capacity
 
 
 @dataclass(frozen=True)
 class Policy(Settings):
     """The defaults keep every token, at its original position."""
 
-    # Why tokens cannot be tried out ahead of their turn, or "" if they can.
-    no_guessing: ClassVar[str] = ""
+    picker_group: ClassVar[str] = "By position"
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if not cls.is_built_in():
+            DEFINED[cls.__name__] = cls  # a notebook's cell that is run again replaces its class
+
+    @classmethod
+    def is_built_in(cls) -> bool:
+        return cls.__module__.startswith("explorer.core.")
 
     @classmethod
     def sized(cls, tokens: int) -> Self:
@@ -34,29 +91,38 @@ class Policy(Settings):
 
     @property
     def budget(self) -> int | None:
-        """The most tokens that the cache holds between steps."""
+        """The most tokens that a head holds between steps, on average. None if that grows."""
         return None
 
     @property
     def sink_count(self) -> int:
         return 0
 
+    @property
+    def no_guessing(self) -> str:
+        """Why tokens cannot be tried out ahead of their turn, or "" if they can."""
+        return ""
+
     def as_run(self, shiftable: bool) -> "Policy":
         """The policy that does the work, on a model whose keys can or cannot change position."""
         return self
 
-    def sees(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
+    @takes_tensors
+    def sees(self, index: Array, origins: Array) -> Array:
         """Which earlier tokens a query may attend to. What the next one may not is evicted."""
         return origins <= index
 
-    def arrival(self, index: np.ndarray) -> np.ndarray:
+    @takes_tensors
+    def arrival(self, index: Array) -> Array:
         """The position by which a token's key is rotated, once, as it enters the cache."""
         return index
 
-    def position_ids(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
+    @takes_tensors
+    def position_ids(self, index: Array, origins: Array) -> Array:
         return origins
 
-    def distances(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
+    @takes_tensors
+    def distances(self, index: Array, origins: Array) -> Array:
         """How far back each key lies, as a model's own sliding window counts it."""
         return index - origins
 
@@ -64,13 +130,85 @@ class Policy(Settings):
         """How many position ids a stream of this length uses."""
         return tokens
 
+    # The rest answers the package, so that it need not ask which kind a policy is.
+
+    @property
+    def unwrapped(self) -> "Policy":
+        """The policy inside any wrappers, such as `Quantized`."""
+        return self
+
+    @property
+    def storage_bits(self) -> int | None:
+        return None
+
+    @property
+    def position_scheme(self) -> str | None:
+        """The name of its way of giving out position ids, if it has a choice of them."""
+        return None
+
+    @property
+    def rereads(self) -> int | None:
+        """How many tokens are read afresh for every query, if any are."""
+        return None
+
+    @property
+    def evicts_by_position(self) -> bool:
+        return type(self).sees is not Policy.sees
+
+    @property
+    def foreseeable(self) -> bool:
+        """Whether `sees` alone says what every head holds, and is safe to ask at any time."""
+        return self.is_built_in() and self.scoring_policy is None
+
+    @property
+    def scoring_policy(self) -> "ScoringPolicy | None":
+        return None
+
+    @property
+    def cuts_prompt(self) -> bool:
+        """Whether the first feed is a prompt, which is evicted from once."""
+        return self.scoring_policy is not None and self.scoring_policy.when == "prompt"
+
+    def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
+        """One per layer under a scoring policy. `prompt` is its length, if it is being cut."""
+        return []
+
+    def full_heads_in(self, model: ModelHeads) -> FullHeads | None:
+        """The heads that are exempt from `sees`, if the policy treats heads differently."""
+        return None
+
 
 @dataclass(frozen=True)
 class ScoringPolicy(Policy, ABC):
-    """Evicts the key with the lowest score after every step, and the oldest among equals."""
+    """Evicts the keys with the lowest scores, down to `size` in each head.
 
-    no_guessing = "what it evicts depends on the attention of each token before"
-    score_name: ClassVar[str]
+    `Scorer` adds the usual fields. A subclass may also define `score(scores, attention)`, and is
+    then given `view.previous` and `view.attention` as numpy arrays.
+    """
+
+    picker_group = "By score, at every step"
+    score_name: ClassVar[str] = "what the policy's score method gave it"
+    by_votes: ClassVar[bool] = False  # the scores are pooled attention, and ties favour the old
+    shares_between: ClassVar[str] = ""  # "layers" or "heads", if its own allowances are uneven
+    _takes_arrays: ClassVar[bool]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        parameters = inspect.signature(cls.score).parameters.values()
+        needed = [p for p in parameters if p.default is p.empty and p.kind != p.VAR_KEYWORD]
+        cls._takes_arrays = len(needed) == 3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.evicts_by_position and self.when == "step":
+            raise ValueError(
+                f"{type(self).__name__} has both sees and score; to drop a key first, score it -inf"
+            )
+
+    @property
+    def when(self) -> str:
+        """It evicts after every "step", or once after the "prompt"."""
+        return "step"
 
     @property
     def protected(self) -> int:
@@ -78,16 +216,43 @@ class ScoringPolicy(Policy, ABC):
         return 0
 
     @abstractmethod
-    def score(self, scores: np.ndarray, attention: np.ndarray) -> np.ndarray:
-        """One layer's new scores [groups, keys], from the old and the newest query's attention.
+    def score(self, view: View) -> "Tensor":
+        """[groups, keys]. The lowest go, and the oldest among equals."""
 
-        `attention` is [groups, heads of a group, keys].
-        """
+    def query_total(self, queries: "Tensor", origins: "Tensor") -> "Tensor | None":
+        """What to add up of a chunk's unrotated queries, for `view.query_totals`."""
+        return None
+
+    @property
+    def no_guessing(self) -> str:
+        return "" if self.cuts_prompt else "what it evicts depends on each token before"
+
+    @property
+    def scoring_policy(self) -> "ScoringPolicy":
+        return self
+
+    def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
+        capacity = 2**31 if self.size is None else self.size
+        return [Allowance(capacity, self.protected, capacity)] * layers
+
+    def scores_for(self, view: View) -> Any:
+        """Calls `score` in whichever form it has."""
+        score: Any = self.score
+        if not self._takes_arrays:
+            return score(view)
+        return score(view.previous.cpu().double().numpy(), view.attention.cpu().numpy())
+
+    def selection_from(self, votes: np.ndarray, groups: int) -> Selection | None:
+        """What to keep of a prompt, if the policy chooses that itself instead of scoring."""
+        return None
 
 
 @dataclass(frozen=True)
-class PromptPolicy(Policy, ABC):
-    """Evicts once, after the first feed."""
+class PromptPolicy(ScoringPolicy, ABC):
+    """Chooses what to keep of the first feed for all layers at once, in numpy."""
+
+    when = "prompt"
+    by_votes = True
 
     @abstractmethod
     def voters(self, prompt: int, layers: int) -> np.ndarray:
@@ -96,3 +261,14 @@ class PromptPolicy(Policy, ABC):
     @abstractmethod
     def select(self, votes: np.ndarray, groups: int) -> Selection:
         """Choose from the voters' summed attention, [layers, heads, prompt]."""
+
+    def score(self, view: View) -> "Tensor":
+        return view.attention.mean(1)
+
+    def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
+        whole = prompt or 0
+        voters = self.voters(whole, layers).tolist()
+        return [Allowance(n or whole, n, n or whole) for n in voters]
+
+    def selection_from(self, votes: np.ndarray, groups: int) -> Selection:
+        return self.select(votes, groups)

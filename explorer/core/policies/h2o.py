@@ -1,10 +1,12 @@
 from dataclasses import dataclass
-from typing import Self
-
-import numpy as np
+from typing import TYPE_CHECKING, Self
 
 from explorer.core.policies.base import ScoringPolicy
+from explorer.core.policies.view import View
 from explorer.core.settings import knob
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -33,5 +35,5 @@ class H2O(ScoringPolicy):
     def protected(self) -> int:
         return self.window
 
-    def score(self, scores: np.ndarray, attention: np.ndarray) -> np.ndarray:
-        return scores + attention.mean(axis=1)
+    def score(self, view: View) -> "Tensor":
+        return view.previous + view.attention.mean(1)

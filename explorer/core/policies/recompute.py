@@ -1,9 +1,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-
-from explorer.core.policies.base import Policy
+from explorer.core.policies.base import Array, Policy, takes_tensors
 from explorer.core.settings import knob
 
 
@@ -28,7 +26,12 @@ class Recompute(Policy):
     def budget(self) -> int:
         return self.window
 
-    def sees(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
+    @property
+    def rereads(self) -> int:
+        return self.window
+
+    @takes_tensors
+    def sees(self, index: Array, origins: Array) -> Array:
         return origins >= index - self.window
 
     def reach(self, tokens: int) -> int:

@@ -1,9 +1,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-import numpy as np
-
-from explorer.core.policies.base import Policy
+from explorer.core.policies.base import Array, Policy, takes_tensors
 from explorer.core.settings import knob
 
 
@@ -40,23 +38,31 @@ class Sink(Policy):
     def sink_count(self) -> int:
         return self.sinks
 
+    @property
+    def position_scheme(self) -> str:
+        return self.positions
+
     def as_run(self, shiftable: bool) -> Policy:
         stuck = self.positions == "shifted" and not shiftable
         return replace(self, positions="stale") if stuck else self
 
-    def sees(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
+    @takes_tensors
+    def sees(self, index: Array, origins: Array) -> Array:
         return (origins < self.sinks) | (origins >= index - self.window)
 
-    def arrival(self, index: np.ndarray) -> np.ndarray:
+    @takes_tensors
+    def arrival(self, index: Array) -> Array:
         # A shift keeps distances inside the window, so there stream indices stand in for it.
-        return np.minimum(index, self.budget) if self.positions == "stale" else index
+        return index.clip(max=self.budget) if self.positions == "stale" else index
 
-    def position_ids(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
+    @takes_tensors
+    def position_ids(self, index: Array, origins: Array) -> Array:
         if self.positions == "shifted":
             return self._slots(index, origins)
         return self.arrival(origins)
 
-    def distances(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
+    @takes_tensors
+    def distances(self, index: Array, origins: Array) -> Array:
         if self.positions == "original":
             return index - origins
         return self._slots(index, index) - self._slots(index, origins)
@@ -64,6 +70,6 @@ class Sink(Policy):
     def reach(self, tokens: int) -> int:
         return tokens if self.positions == "original" else min(tokens, self.budget + 1)
 
-    def _slots(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
-        evicted = np.maximum(index - self.budget, 0)
-        return np.where(origins < self.sinks, origins, origins - evicted)
+    def _slots(self, index: Array, origins: Array) -> Array:
+        evicted = (index - self.budget).clip(min=0)
+        return origins - (origins >= self.sinks) * evicted

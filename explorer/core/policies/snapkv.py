@@ -1,18 +1,20 @@
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
-from explorer.core.policies.base import PromptPolicy
+from explorer.core.policies.base import Allowance, ScoringPolicy
+from explorer.core.policies.view import View
 from explorer.core.settings import knob
-from explorer.record.parts import Selection
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 PerLayer = int | tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class SnapKV(PromptPolicy):
+class SnapKV(ScoringPolicy):
     """SnapKV (arXiv 2404.14469): the prompt's last `window` queries vote on what to keep of it.
 
     The first feed is the prompt, and gets full attention. Nothing is evicted afterwards, so the
@@ -21,10 +23,14 @@ class SnapKV(PromptPolicy):
     the older key wins. Each number may be a list with one entry per layer.
     """
 
+    picker_group = "By score, once after the prompt"
     summary = (
         "Shrinks the prompt once, by the votes of its last tokens. "
         "Nothing is evicted afterwards, so the cache grows again."
     )
+    score_name = "pooled votes"
+    when = "prompt"
+    by_votes = True
 
     capacity: PerLayer = knob(256, "Prompt tokens kept", least=2, slider=1024, per_layer=True)
     window: PerLayer = knob(
@@ -53,26 +59,23 @@ class SnapKV(PromptPolicy):
     def size(self) -> int:
         return int(np.max(self.capacity))
 
-    def voters(self, prompt: int, layers: int) -> np.ndarray:
-        capacities, windows, _ = self._per_layer(layers)
-        return np.where(prompt > capacities, windows, 0)
+    def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
+        capacities, windows, _ = (each.tolist() for each in self._per_layer(layers))
+        return [Allowance(c, w, c) for c, w in zip(capacities, windows, strict=True)]
 
-    def select(self, votes: np.ndarray, groups: int) -> Selection:
-        layers, _, prompt = votes.shape
-        capacities, windows, kernels = self._per_layer(layers)
-        votes = np.where(np.arange(prompt) < prompt - windows[:, None, None], votes, 0)
-        pooled = np.zeros((layers, groups, prompt), np.float32)
-        kept = np.ones((layers, groups, prompt), bool)
-        for layer in np.flatnonzero(prompt > capacities):
-            older, kernel = prompt - windows[layer], kernels[layer]
-            padded = np.pad(votes[layer, :, :older], ((0, 0), (kernel // 2, kernel // 2)))
-            spans = sliding_window_view(padded, kernel, axis=-1)
-            merged = spans.max(-1) if self.pooling == "max" else spans.mean(-1)
-            pooled[layer, :, :older] = merged.reshape(groups, -1, older).mean(1)
-            ranking = np.argsort(-pooled[layer, :, :older], kind="stable")
-            losers = ranking[:, capacities[layer] - windows[layer] :]
-            np.put_along_axis(kept[layer], losers, False, axis=-1)
-        return Selection(votes, pooled, kept, windows)
+    def score(self, view: View) -> "Tensor":
+        window, kernel = (
+            value[view.layer] if isinstance(value, tuple) else value
+            for value in (self.window, self.kernel)
+        )
+        votes = view.attention[..., :-window]  # [groups, heads of a group, older keys]
+        older, margin = votes.shape[-1], kernel // 2
+        padded = votes.new_zeros(*votes.shape[:2], older + 2 * margin)
+        padded[..., margin : margin + older] = votes
+        spans = padded.unfold(-1, kernel, 1)
+        scores = votes.new_zeros(view.origins.shape)
+        scores[:, :older] = (spans.amax(-1) if self.pooling == "max" else spans.mean(-1)).mean(1)
+        return scores
 
     def _per_layer(self, layers: int) -> list[np.ndarray]:
         values = {"capacity": self.capacity, "window": self.window, "kernel": self.kernel}

@@ -1,10 +1,12 @@
 from dataclasses import dataclass
-from typing import Self
-
-import numpy as np
+from typing import TYPE_CHECKING, Self
 
 from explorer.core.policies.base import ScoringPolicy
+from explorer.core.policies.view import View
 from explorer.core.settings import knob
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -28,5 +30,5 @@ class TOVA(ScoringPolicy):
     def budget(self) -> int:
         return self.capacity
 
-    def score(self, scores: np.ndarray, attention: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(attention.mean(axis=(0, 1)), scores.shape)
+    def score(self, view: View) -> "Tensor":
+        return view.attention.mean((0, 1)).expand_as(view.previous)

@@ -1,6 +1,6 @@
 """The one attention function, which every policy, decoder and model family goes through.
 
-It changes nothing. `columns` are the cache's slots followed by the tokens of the pass.
+It changes nothing. `columns` are a segment's places followed by the tokens of the pass.
 """
 
 from collections.abc import Callable
@@ -9,81 +9,146 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from explorer.core.cache.storage import Storage
 from explorer.core.model.rotary import Rotation
 
 
-class Job(NamedTuple):
-    """What one layer needs for one pass. Axes of length 1 broadcast."""
+class SegmentInputs(NamedTuple):
+    """The cache of some of a layer's key-value heads. Axes of length 1 broadcast."""
 
-    keys: Tensor  # [groups, slots, channels], already rotated
-    values: Tensor  # [groups, slots, channels]
-    turn: Rotation
-    sink_turn: Rotation  # the queries' rotation towards the sinks
+    keys: Tensor  # [groups, places, width], rotated, as stored
+    values: Tensor  # [groups, places, width], as stored
     is_sink: Tensor  # [groups, 1, 1, columns], bool
     bias: Tensor  # [groups, heads of a group, tokens, columns]: -inf hides a key
-    sink_span: int  # the sinks lie in this many first columns; 0 if they need no turn of their own
-    first_recorded: int  # attention is returned from this token on
-    sift: Callable[[Tensor], Tensor] | None = None  # scores → which keys are evicted by then
+    picks: Tensor | None  # which of the layer's groups these are; None is all
 
 
-class Result(NamedTuple):
-    keys: Tensor  # [groups, tokens, channels], rotated
-    values: Tensor  # [groups, tokens, channels]
-    attention: Tensor  # [groups, heads of a group, recorded tokens, columns]
-    normalizer: Tensor  # [groups, heads of a group, recorded tokens]
+class LayerResult(NamedTuple):
+    queries: Tensor  # [groups, heads of a group, tokens, channels], unrotated
+    keys: Tensor  # [groups, tokens, width], rotated, as stored
+    values: Tensor  # [groups, tokens, width], as stored
+    # Per segment, [groups, heads of a group, recorded tokens, columns]. A learned sink comes last.
+    logits: tuple[Tensor, ...]
+    top_logit: Tensor  # [groups, heads of a group, recorded tokens]
+    top_share: Tensor  # like `top_logit`: the attention that it gets
     sink_mass: Tensor  # [groups, heads of a group, tokens]
 
 
+class LayerInputs(NamedTuple):
+    """What one layer needs for one pass."""
+
+    segments: tuple[SegmentInputs, ...]
+    key_storage: Storage
+    value_storage: Storage
+    rotation: Rotation
+    sink_rotation: Rotation  # the queries' rotation towards the sinks
+    sink_span: int  # the sinks lie in this many first columns; 0 if they need no turn of their own
+    recorded: slice | None  # the tokens whose logits are returned; None is all
+    # Queries, new keys and values, and each segment's logits → which columns each token sees.
+    evict: Callable[[Tensor, Tensor, Tensor, list[Tensor]], list[Tensor]] | None = None
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scaling: float,
+        softcap: float | None,
+        sink_logit: Tensor | None,
+    ) -> tuple[Tensor, LayerResult]:
+        return attend(self, query, key, value, scaling, softcap, sink_logit)
+
+
 def attend(
-    job: Job,
+    inputs: LayerInputs,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     scaling: float,
     softcap: float | None = None,
     sink_logit: Tensor | None = None,
-) -> tuple[Tensor, Result]:
+) -> tuple[Tensor, LayerResult]:
     """Unrotated [heads or groups, tokens, channels] → output [tokens, heads, channels]."""
-    heads, tokens, _ = query.shape
-    groups, slots, _ = job.keys.shape
-    # Scores are float32 whatever the model's precision: some models' overflow or lose all
+    query = query.unflatten(0, (len(key), -1))
+    stored_key = inputs.key_storage.pack(inputs.rotation.apply(key.float()).to(value.dtype))
+    stored_value = inputs.value_storage.pack(value)
+    key, value = inputs.key_storage.unpack(stored_key), inputs.value_storage.unpack(stored_value)
+    # Logits are float32 whatever the model's precision: some models' overflow or lose all
     # their digits in half precision.
-    query = query.float() * scaling
-    key = job.turn.apply(key.float()).to(value.dtype)
+    scaled = query.float() * scaling
+    logits = [_logits(inputs, part, scaled, key, softcap, sink_logit) for part in inputs.segments]
+    if inputs.evict:
+        seen = inputs.evict(query, stored_key, stored_value, logits)
+        for own, visible in zip(logits, seen, strict=True):
+            own[..., : visible.shape[-1]].masked_fill_(~visible[:, None], -torch.inf)
 
-    def products(turn: Rotation, *keys: Tensor) -> Tensor:
-        turned = turn.apply(query).reshape(groups, -1, query.shape[-1])
+    parts = [_mix(inputs, *each, value) for each in zip(inputs.segments, logits, strict=True)]
+    output, top_logit, top_share, sink_mass = _joined(inputs.segments, [p[1:] for p in parts])
+    recorded = tuple(part[0] for part in parts)
+    result = LayerResult(query, stored_key, stored_value, recorded, top_logit, top_share, sink_mass)
+    return output.view(-1, *value.shape[1:]).transpose(0, 1).contiguous(), result
+
+
+def _own(segment: SegmentInputs, by_group: Tensor) -> Tensor:
+    return by_group if segment.picks is None else by_group[segment.picks]
+
+
+def _logits(
+    inputs: LayerInputs,
+    segment: SegmentInputs,
+    query: Tensor,
+    key: Tensor,
+    softcap: float | None,
+    sink_logit: Tensor | None,
+) -> Tensor:
+    """[groups, heads of a group, tokens, columns]"""
+    learned = None if sink_logit is None else sink_logit.float().view(len(query), -1, 1, 1)
+    query, key = _own(segment, query), _own(segment, key)
+    held = inputs.key_storage.unpack(segment.keys)
+
+    def products(rotation: Rotation, *keys: Tensor) -> Tensor:
+        turned = rotation.apply(query).flatten(1, 2)
         parts = [torch.bmm(turned, part.float().mT) for part in keys]
-        return torch.cat(parts, -1).view(groups, heads // groups, tokens, -1)
+        return torch.cat(parts, -1).view(*query.shape[:3], -1)
 
-    scores = products(job.turn, job.keys, key)
-    if job.sink_span:
+    logits = products(inputs.rotation, held, key)
+    if span := inputs.sink_span:
         # Shifting moves the window towards the sinks. Turning the query back by as much has the
-        # same effect on the sinks' scores, so that no cached key is ever rotated again.
-        span = job.sink_span
-        start = (job.keys[:, :span],) if span <= slots else (job.keys, key[:, : span - slots])
-        to_sinks = products(job.sink_turn, *start)
-        scores[..., :span] = torch.where(job.is_sink[..., :span], to_sinks, scores[..., :span])
-
+        # same effect on the sinks' logits, so that no cached key is ever rotated again.
+        places = held.shape[1]
+        start = (held[:, :span],) if span <= places else (held, key[:, : span - places])
+        to_sinks = products(inputs.sink_rotation, *start)
+        logits[..., :span] = torch.where(segment.is_sink[..., :span], to_sinks, logits[..., :span])
     if softcap:
-        scores = torch.tanh(scores / softcap) * softcap
-    scores += job.bias
-    if sink_logit is not None:
-        learned = sink_logit.float().view(groups, -1, 1, 1).expand(-1, -1, tokens, 1)
-        scores = torch.cat([scores, learned], -1)
-    if job.sift:
-        scores = scores.masked_fill(job.sift(scores), -torch.inf)
-    shares = scores.softmax(-1)
-    attention = shares[..., : slots + tokens]
+        logits = torch.tanh(logits / softcap) * softcap
+    logits += segment.bias
+    if learned is None:
+        return logits
+    return torch.cat([logits, _own(segment, learned).expand(*logits.shape[:3], 1)], -1)
 
-    weights = attention.to(value.dtype).flatten(1, 2)
-    to_held, to_new = weights.split([slots, tokens], -1)
-    output = torch.bmm(to_new, value).baddbmm_(to_held, job.values)
 
-    sink_mass = (attention * job.is_sink).sum(-1)
-    if first := job.first_recorded:
-        scores, shares = scores[:, :, first:], shares[:, :, first:]
-        attention = attention[:, :, first:].clone()  # a view would keep the rest alive
-    normalizer = scores.amax(-1) - shares.amax(-1).log()
-    output = output.view(heads, tokens, -1).transpose(0, 1).contiguous()
-    return output, Result(key, value, attention, normalizer, sink_mass)
+def _mix(
+    inputs: LayerInputs, segment: SegmentInputs, logits: Tensor, value: Tensor
+) -> tuple[Tensor, ...]:
+    """A segment's recorded logits, its output, and the last three fields of `LayerResult`."""
+    places, tokens = segment.values.shape[1], value.shape[1]
+    shares = logits.softmax(-1)
+    attention = shares[..., : places + tokens]
+    to_held, to_new = attention.to(value.dtype).flatten(1, 2).split([places, tokens], -1)
+    output = torch.bmm(to_new, _own(segment, value))
+    output.baddbmm_(to_held, inputs.value_storage.unpack(segment.values))
+    sink_mass = (attention * segment.is_sink).sum(-1)
+    if inputs.recorded:
+        shares = shares[:, :, inputs.recorded]
+        logits = logits[:, :, inputs.recorded].clone()  # a view would keep the rest alive
+    return logits, output, logits.amax(-1), shares.amax(-1), sink_mass
+
+
+def _joined(
+    segments: tuple[SegmentInputs, ...], parts: list[tuple[Tensor, ...]]
+) -> tuple[Tensor, ...]:
+    """The segments' tensors, as tensors over all of the layer's groups."""
+    if len(segments) == 1:
+        return parts[0]
+    order = torch.cat([each.picks for each in segments if each.picks is not None]).argsort()
+    return tuple(torch.cat(like)[order] for like in zip(*parts, strict=True))

@@ -1,5 +1,6 @@
 """The one-token step under torch.compile. One layer is compiled, and all layers reuse its code."""
 
+import copy
 import threading
 import time
 import warnings
@@ -14,9 +15,9 @@ from torch import Tensor, nn
 from explorer.core.model.anatomy import Anatomy
 from explorer.core.model.network import Network
 from explorer.core.model.products import SummedLinear, speed_up
-from explorer.core.runtime.attention import Job, Result
+from explorer.core.runtime.attention import LayerInputs, LayerResult, SegmentInputs
 
-Outputs = tuple[Tensor, Tensor, list[Result]]
+Outputs = tuple[Tensor, Tensor, list[LayerResult]]
 
 # "auto" compiles once plain steps have cost about as much as compiling will.
 _PATIENCE_SECONDS = {"cpu": 60.0, "cuda": 5.0}
@@ -51,17 +52,14 @@ class CompiledStep:
         self,
         tokens: Sequence[int],
         positions: Sequence[int],
-        jobs: Sequence[Job],
+        inputs: Sequence[LayerInputs],
         plain: Callable[[], Outputs],
     ) -> Outputs:
-        first = jobs[0]
-        per_head = len(first.is_sink) > 1
-        fits = first.sink_span <= _SINK_SPAN < first.keys.shape[1]
-        if len(tokens) > 1 or first.sift or per_head or not fits:
+        if len(tokens) > 1 or not all(map(_fits, inputs)):
             return plain()
         if self._network:
             try:
-                return self._step(self._network, tokens, positions, jobs)
+                return self._step(self._network, tokens, positions, inputs)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
@@ -78,8 +76,8 @@ class CompiledStep:
             waits = self._at_once or threading.current_thread() is threading.main_thread()
             # Copies, because the stream goes on writing to its cache meanwhile.
             with torch.inference_mode():
-                jobs = [j._replace(keys=j.keys.clone(), values=j.values.clone()) for j in jobs]
-            work = partial(self._compile, tokens, positions, jobs, outputs[0])
+                inputs = [each._replace(segments=(_copied(each.segments[0]),)) for each in inputs]
+            work = partial(self._compile, tokens, positions, inputs, outputs[0])
             if waits:
                 work()
             else:
@@ -87,7 +85,11 @@ class CompiledStep:
         return outputs
 
     def _compile(
-        self, tokens: Sequence[int], positions: Sequence[int], jobs: Sequence[Job], logits: Tensor
+        self,
+        tokens: Sequence[int],
+        positions: Sequence[int],
+        inputs: Sequence[LayerInputs],
+        logits: Tensor,
     ) -> None:
         try:
             network = Network(self._hf_model)
@@ -99,7 +101,7 @@ class CompiledStep:
             for layer in (*_layers(network), network.twin.get_output_embeddings()):
                 speed_up(layer, SummedLinear)
                 layer.forward = partial(through, layer)
-            error = (self._step(network, tokens, positions, jobs)[0] - logits).norm()
+            error = (self._step(network, tokens, positions, inputs)[0] - logits).norm()
             if not error <= 0.05 * (logits - logits.mean()).norm():
                 raise RuntimeError("its logits differ from the plain step's")
             self._network = network
@@ -107,16 +109,20 @@ class CompiledStep:
             self._give_up(error)
 
     def _step(
-        self, network: Network, tokens: Sequence[int], positions: Sequence[int], jobs: Sequence[Job]
+        self,
+        network: Network,
+        tokens: Sequence[int],
+        positions: Sequence[int],
+        inputs: Sequence[LayerInputs],
     ) -> Outputs:
         # One form for every setting, so that moving a slider compiles nothing again.
-        jobs = [job._replace(sink_span=_SINK_SPAN) for job in jobs]
-        for job in jobs:
-            for tensor, axis in ((job.keys, 1), (job.values, 1), (job.is_sink, 3), (job.bias, 3)):
+        inputs = [each._replace(sink_span=_SINK_SPAN) for each in inputs]
+        for [(keys, values, is_sink, bias, _)] in (each.segments for each in inputs):
+            for tensor, axis in ((keys, 1), (values, 1), (is_sink, 3), (bias, 3)):
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)
         if self._device.type == "cuda":
-            return _GRAPH_THREAD.submit(_replay, network, tokens, positions, jobs).result()
-        return network.run(tokens, positions, jobs)
+            return _GRAPH_THREAD.submit(_replay, network, tokens, positions, inputs).result()
+        return network.run(tokens, positions, inputs)
 
     def _give_up(self, error: Exception) -> None:
         self._network = None
@@ -126,14 +132,24 @@ class CompiledStep:
 
 @torch.inference_mode()
 def _replay(
-    network: Network, tokens: Sequence[int], positions: Sequence[int], jobs: Sequence[Job]
+    network: Network, tokens: Sequence[int], positions: Sequence[int], inputs: Sequence[LayerInputs]
 ) -> Outputs:
     torch.compiler.cudagraph_mark_step_begin()
-    logits, hidden, results = network.run(tokens, positions, jobs)
+    logits, hidden, results = network.run(tokens, positions, inputs)
     # The next step, perhaps another stream's, overwrites a graph's outputs.
-    return logits.clone(), hidden.clone(), [Result(*map(Tensor.clone, each)) for each in results]
+    return logits.clone(), hidden.clone(), copy.deepcopy(results)
+
+
+def _fits(inputs: LayerInputs) -> bool:
+    first = inputs.segments[0]
+    alike = len(inputs.segments) == len(first.is_sink) == 1 and first.keys.is_floating_point()
+    return alike and inputs.sink_span <= _SINK_SPAN < first.keys.shape[1]
+
+
+def _copied(segment: SegmentInputs) -> SegmentInputs:
+    return segment._replace(keys=segment.keys.clone(), values=segment.values.clone())
 
 
 def _layers(network: Network) -> nn.ModuleList:
     lists = (module for module in network.twin.modules() if isinstance(module, nn.ModuleList))
-    return next(layers for layers in lists if len(layers) == len(network.ports))
+    return next(layers for layers in lists if len(layers) == len(network.hooks))

@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from explorer.checks import size_text
+from explorer.core.cache.cache import Cache
 from explorer.core.model.anatomy import Anatomy, switch_length
 from explorer.core.policies import Policy
 
@@ -39,7 +40,7 @@ def review(anatomy: Anatomy, asked: Policy, run: Policy) -> list[str]:
         else:
             notes.append(
                 f"The model's own {where} is the limit that binds: there, keys further back "
-                "get no attention although they are cached, sinks included."
+                "are dropped whatever the policy, sinks included."
             )
     return notes
 
@@ -79,17 +80,20 @@ def free_memory(device: torch.device) -> int:
     return psutil.virtual_memory().available
 
 
-def check_memory(anatomy: Anatomy, policy: Policy, held: int, more: int) -> None:
-    tokens = min(held + more, policy.budget or ENDLESS)
-    if (tokens - held) * anatomy.token_bytes < 1e7:
-        return  # not worth asking the system on every step
-    # Each key takes its place in the cache, and in one step's attention and its working copies.
-    per_layer = anatomy.token_bytes / len(anatomy.layers) + 12 * anatomy.heads
-    for device, layers in Counter(layer.device for layer in anatomy.layers).items():
-        needed, free = (tokens - held) * per_layer * layers, free_memory(device)
-        if needed > 0.8 * free:
+def check_memory(cache: Cache, policy: Policy, heads: int, more: int) -> None:
+    needed: Counter[torch.device] = Counter()
+    most = 0
+    for kv in cache.layers:
+        added = [segment.table.growth(more) for segment in kv.segments]
+        stored = sum(n * segment.token_bytes for n, segment in zip(added, kv.segments, strict=True))
+        # Each key also takes its place in one step's attention and its working copies.
+        needed[kv.layer.device] += stored + 12 * heads * max(added)
+        most = max(most, *added)
+    for device, size in needed.items():
+        # A little more is not worth asking the system about on every step.
+        if size > 1e7 and size > 0.8 * (free := free_memory(device)):
             raise ValueError(
-                f"{policy} would hold {tokens:,} tokens and need about {size_text(needed)} more "
-                f"on {device}, where {size_text(free)} is free; use a shorter text or a smaller "
-                "cache, such as Sink(4, 1020)"
+                f"{policy} would hold {cache.held + most:,} tokens and need about "
+                f"{size_text(size)} more on {device}, where {size_text(free)} is free; use a "
+                "shorter text or a smaller cache, such as Sink(4, 1020)"
             )

@@ -1,29 +1,35 @@
 """A transformers model, examined and checked, ready for streams."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
+import torch
 import transformers
-from packaging.specifiers import SpecifierSet
 from torch import Tensor
 
 from explorer import checks
 from explorer.core.model.anatomy import UnsupportedModelError, examine
 from explorer.core.model.guards import memory_advice
+from explorer.core.model.loading import SUPPORTED_TRANSFORMERS, check_kind, check_version
 from explorer.core.model.network import Network
 from explorer.core.model.selfcheck import self_check
-from explorer.core.runtime.attention import Job, Result
-from explorer.core.runtime.compiled import CompiledStep
+from explorer.core.policies import Dense
+from explorer.core.runtime.attention import LayerInputs
+from explorer.core.runtime.compiled import CompiledStep, Outputs
+from explorer.core.runtime.copying import copying_scores
+from explorer.core.runtime.engine import Engine
 from explorer.core.text.vocabulary import Vocabulary
-
-SUPPORTED_TRANSFORMERS = ">=5.17,<6"
 
 
 class Model:
-    """What `load` and `wrap` return. It can be pickled, for executors in other processes."""
+    """What `load` and `wrap` return; use those to make one.
 
-    def __init__(self, hf_model: Any, tokenizer: Any, compile: bool | str) -> None:
+    It can be pickled, for executors in other processes.
+    """
+
+    def __init__(self, hf_model: Any, tokenizer: Any = None, compile: bool | str = "auto") -> None:
         checks.one_of("compile", compile, ("auto", True, False))
         if not isinstance(hf_model, transformers.PreTrainedModel):
             raise ValueError(
@@ -37,7 +43,7 @@ class Model:
             raise ValueError(f"{self.name} predicts no tokens; load it with AutoModelForCausalLM")
         self.config = hf_model.config.get_text_config()
         self.vocabulary = Vocabulary(tokenizer, hf_model.get_input_embeddings().num_embeddings)
-        self._rebuild: Callable[[], Model] = partial(Model, hf_model, tokenizer, compile)
+        self.rebuild: Callable[[], Model] = partial(Model, hf_model, tokenizer, compile)
         self.compiled: CompiledStep | None = None
         try:
             with memory_advice():
@@ -46,7 +52,7 @@ class Model:
                 self.device = "+".join(dict.fromkeys(str(x.device) for x in anatomy.layers))
                 self.dtype = str(anatomy.dtype).removeprefix("torch.")
                 self.trained_length = anatomy.trained_length
-                self.self_check = self_check(self)
+                self.self_check = self_check(hf_model, anatomy, self.vocabulary, self._read_densely)
         except UnsupportedModelError as error:
             raise UnsupportedModelError(f"{self.name} cannot be run: {error}") from None
         except (RuntimeError, TypeError, AttributeError, LookupError, ValueError) as error:
@@ -61,17 +67,37 @@ class Model:
         return f"Model({self.name}, {self.device}, {self.dtype})"
 
     def __reduce__(self) -> tuple[Callable[[], "Model"], tuple[()]]:
-        return self._rebuild, ()
+        return self.rebuild, ()
 
-    def _run(
+    @property
+    def cache_shape(self) -> tuple[int, int]:
+        return len(self.anatomy.layers), self.anatomy.groups
+
+    @cached_property
+    def copying_scores(self) -> np.ndarray:
+        return copying_scores(self, self.vocabulary)
+
+    def run(
         self,
         tokens: Sequence[int],
         positions: Sequence[int],
-        jobs: Sequence[Job],
+        inputs: Sequence[LayerInputs],
         checkpoint: Callable[[], None] | None,
-    ) -> tuple[Tensor, Tensor, list[Result]]:
-        plain = partial(self._network.run, tokens, positions, jobs, checkpoint)
-        return self.compiled.run(tokens, positions, jobs, plain) if self.compiled else plain()
+    ) -> Outputs:
+        plain = partial(self._network.run, tokens, positions, inputs, checkpoint)
+        return self.compiled.run(tokens, positions, inputs, plain) if self.compiled else plain()
+
+    def _read_densely(self, first: list[int], second: list[int]) -> tuple[Tensor, Tensor]:
+        engine = Engine(self, Dense())
+        logits = [tried.logits for tried in engine.read(first)]
+        tried, layers = engine.attempt(second), []
+        for layer in range(len(tried.results)):
+            by_column = tried.attention(layer).flatten(0, 1)
+            by_index = by_column.new_zeros(*by_column.shape[:2], len(first) + len(second))
+            layers.append(
+                by_index.index_add(2, tried.origins(layer)[0].clamp(min=0), by_column).cpu()
+            )
+        return torch.cat([*logits, tried.logits]).cpu(), torch.stack(layers)
 
 
 @checks.known_keywords
@@ -87,31 +113,3 @@ def require_model(model: Any) -> Model:
     if not isinstance(model, Model):
         raise ValueError(f"model must come from load() or wrap(), not be a {type(model).__name__}")
     return model
-
-
-def check_version() -> None:
-    if not SpecifierSet(SUPPORTED_TRANSFORMERS).contains(
-        transformers.__version__, prereleases=True
-    ):
-        raise ValueError(
-            f"transformers {transformers.__version__} is installed, but Sink Explorer supports "
-            f"{SUPPORTED_TRANSFORMERS}: pip install 'transformers{SUPPORTED_TRANSFORMERS}'"
-        )
-
-
-def check_kind(name: str, config: Any) -> None:
-    text = config.get_text_config()
-    if config.is_encoder_decoder:
-        kind = "an encoder-decoder model"
-    elif type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
-        kind = "an encoder, which reads a whole text at once"
-    elif not hasattr(text, "num_attention_heads") or hasattr(text, "state_size"):
-        kind = "a state-space or recurrent model, which has no key-value cache"
-    elif type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        kind = "not a language model that writes text"
-    else:
-        return
-    raise UnsupportedModelError(
-        f"{name} is {kind}. Sink Explorer runs decoder-only attention models, "
-        "such as HuggingFaceTB/SmolLM2-135M"
-    )

@@ -1,4 +1,4 @@
-"""Works out who sees whom in a pass, and at what position, before any layer runs."""
+"""The plan of a pass: who sees whom and at what position, worked out before any layer runs."""
 
 from functools import cache, partial
 
@@ -7,101 +7,118 @@ import torch
 from torch import Tensor
 
 from explorer.core.cache.cache import Cache
-from explorer.core.cache.sieve import Sieve
-from explorer.core.decoders.base import lineage
+from explorer.core.cache.columns import Arrivals, Columns
+from explorer.core.cache.stepwise import StepwiseEviction
+from explorer.core.cache.table import Table
+from explorer.core.cache.view import not_a_number
 from explorer.core.model.anatomy import Anatomy
 from explorer.core.model.rotary import Rotary, Rotation
-from explorer.core.policies import Policy, ScoringPolicy
+from explorer.core.policies import Policy
 from explorer.core.policies.base import STAND_IN_SINKS
-from explorer.core.runtime.attention import Job
-from explorer.record.parts import EMPTY
+from explorer.core.runtime.attention import LayerInputs, LayerResult, SegmentInputs
 
 
-class Layout:
-    """The tokens of a pass form a chain after the stream, or a tree if `parents` is given."""
-
+class Plan:
+    @torch.inference_mode()
     def __init__(
-        self,
-        anatomy: Anatomy,
-        policy: Policy,
-        kv: Cache,
-        first_index: int,
-        tokens: int,
-        parents: list[int] | None,
-        first_recorded: int,
+        self, anatomy: Anatomy, policy: Policy, kv: Cache, arrivals: Arrivals, recorded: slice
     ) -> None:
-        self.anatomy, self._policy, self._cache = anatomy, policy, kv
-        self.first_recorded = first_recorded
-        follows = np.tri(tokens, dtype=bool) if parents is None else lineage(parents)
-        self.index = first_index + follows.sum(1) - 1  # [tokens]
-
-        self.origins = kv.origins_with(self.index)  # [layers, groups, columns]
-        origins = self.origins[:, :, None]
-        # [layers, groups, tokens, columns]
-        self.visible = (origins != EMPTY) & policy.sees(self.index[:, None], origins)
-        self.visible[..., kv.slots :] &= follows
-
-        self.sieve = None
-        if isinstance(policy, ScoringPolicy) and parents is None:
-            shape = (len(anatomy.layers), anatomy.groups, self.origins.shape[-1])
-            self.origins = np.broadcast_to(self.origins, shape)
-            self.sieve = Sieve(policy, self.index, self.origins, kv.scores, first_recorded)
+        """`recorded` are the tokens whose attention is wanted, with a start and a stop."""
+        self._anatomy, self._rule, self._scorer = anatomy, policy.unwrapped, policy.scoring_policy
+        self.cache, self.arrivals, self.recorded = kv, arrivals, recorded
+        self._evictions: list[StepwiseEviction] = []
+        # A tree is only tried out under a policy that scores every step, and never accepted.
+        if self._scorer and not policy.cuts_prompt and arrivals.is_chain:
+            layers = zip(policy.allowances(len(kv.layers), None), kv.layers, strict=True)
+            self._evictions = [
+                StepwiseEviction(self._scorer, allowance, number, layer, arrivals, recorded)
+                for number, (allowance, layer) in enumerate(layers)
+            ]
+        scored = (each for eviction in self._evictions for each in eviction.columns)
+        self.columns: dict[Table, Columns] = {each.table: each for each in scored}
+        if not self.columns:
+            self.columns = {table: Columns(table, arrivals) for table in kv.tables}
 
     @property
     def model_positions(self) -> list[int]:
         """Position 0 makes the model hand over unrotated keys; a learned table needs real ones."""
-        if self.anatomy.learned_positions:
-            return (self._policy.arrival(self.index) - self._cache.start).tolist()
-        return [0] * len(self.index)
+        index = self.arrivals.index
+        if self._anatomy.learned_positions:
+            return (self._rule.arrival(index) - self.cache.start).tolist()
+        return [0] * len(index)
 
     def position_ids(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
-        return self._policy.position_ids(index, origins) - self._cache.start
+        return self._rule.position_ids(index, origins) - self.cache.start
 
     @torch.inference_mode()
-    def jobs(self) -> list[Job]:
-        arrival = self._policy.arrival(self.index) - self._cache.start
-        sinks = self._policy.sink_count
-        own = self.position_ids(self.index, self.index) if sinks else arrival
-        span = 0
-        if (own != arrival).any():
-            origins = self.origins[0, 0]
-            span = 1 + int(np.flatnonzero((origins != EMPTY) & (origins < sinks))[-1])
+    def layer_inputs(self) -> list[LayerInputs]:
+        index, sinks = self.arrivals.index, self._rule.sink_count
+        arrival = self._rule.arrival(index) - self.cache.start
+        own = self.position_ids(index, index) if sinks else arrival
+        shifted = (own != arrival).any()
 
-        def _turns(rotary: Rotary, device: torch.device) -> tuple[Rotation, Rotation]:
-            return rotary.turn(arrival, device), rotary.turn(own, device)
+        def rotate(rotary: Rotary, device: torch.device) -> tuple[Rotation, Rotation]:
+            first, second = (torch.from_numpy(each).to(device) for each in (arrival, own))
+            return rotary.rotation(first), rotary.rotation(second)
 
         # Layers mostly need the same tensors, so each is made once.
-        turns, bias, is_sink = cache(_turns), cache(self._bias), cache(self._is_sink)
-        slots, jobs = self._cache.slots, []
-        for number, layer in enumerate(self.anatomy.layers):
-            row = number % len(self.visible)
-            keys, values = self._cache.keys[number], self._cache.values[number]
-            job = Job(
-                keys if keys.shape[1] == slots else keys[:, :slots],
-                values if values.shape[1] == slots else values[:, :slots],
-                *turns(layer.rotary, layer.device),
-                is_sink(row, layer.device),
-                bias(row, layer.native_window, layer.device),
-                span,
-                self.first_recorded,
-                partial(self.sieve.sift, number) if self.sieve else None,
+        rotations, bias, is_sink = cache(rotate), cache(self._bias), cache(self._is_sink)
+        recorded = None if self.recorded == slice(0, len(index)) else self.recorded
+        inputs = []
+        for number, kv in enumerate(self.cache.layers):
+            segments = tuple(
+                SegmentInputs(
+                    *each.stored(),
+                    is_sink(each.table),
+                    bias(each.table, each.groups if self._anatomy.slopes else ()),
+                    each.picks,
+                )
+                for each in kv.segments
             )
-            jobs.append(job)
-        return jobs
+            # Tokens take the first free place, so the sinks lie in the first places or are new.
+            span = sinks + (kv.segments[0].table.places if index[0] < sinks else 0)
+            evicts = self._evictions and len(index) > 1
+            inputs.append(
+                LayerInputs(
+                    segments,
+                    kv.key_storage,
+                    kv.value_storage,
+                    *rotations(kv.layer.rotary, kv.layer.device),
+                    span if shifted else 0,
+                    recorded,
+                    self._evictions[number] if evicts else None,
+                )
+            )
+        return inputs
 
-    def _is_sink(self, layer: int, device: torch.device) -> Tensor:
-        origins = self.origins[layer, :, None, None]
-        sinks = (origins != EMPTY) & (origins < (self._policy.sink_count or STAND_IN_SINKS))
-        return torch.from_numpy(sinks).to(device)
+    @torch.inference_mode()
+    def finish(self, results: list[LayerResult]) -> None:
+        """What a lone token evicts matters to no layer, so it is scored after them all."""
+        if self._evictions and len(self.arrivals) == 1:
+            for evict, result in zip(self._evictions, results, strict=True):
+                evict(result.queries, result.keys, result.values, list(result.logits))
 
-    def _bias(self, layer: int, native_window: int | None, device: torch.device) -> Tensor:
-        index, origins = self.index[:, None], self.origins[layer, :, None, None]
-        visible = self.visible[layer, :, None]
-        if native_window:
-            visible = visible & (self._policy.distances(index, origins) < native_window)
-        bias = np.zeros((), np.float32)
-        if self.anatomy.slopes:
-            slopes = np.reshape(self.anatomy.slopes, (self.anatomy.groups, -1, 1, 1))
-            behind = self.position_ids(index, origins) - self.position_ids(index, index)
-            bias = slopes.astype(np.float32) * behind.astype(np.float32)
-        return torch.from_numpy(np.where(visible, bias, np.float32("-inf"))).to(device)
+    @torch.inference_mode()
+    def check_scores(self) -> None:
+        flags = [(at, flag) for at, each in enumerate(self._evictions) for flag in each.failed]
+        if self._scorer and flags:
+            device = flags[0][1].device
+            failed = torch.stack([flag.to(device) for _, flag in flags]).tolist()
+            if any(failed):
+                raise not_a_number(self._scorer, flags[failed.index(True)][0])
+
+    def _is_sink(self, table: Table) -> Tensor:
+        columns = self.columns[table]
+        first = columns.origins < (self._rule.sink_count or STAND_IN_SINKS)
+        return (first & columns.filled)[:, None, None]
+
+    def _bias(self, table: Table, groups: tuple[int, ...]) -> Tensor:
+        columns = self.columns[table]
+        visible = columns.visible[:, None]
+        if not groups:
+            return torch.where(visible, 0.0, -torch.inf).float()
+        slopes = np.reshape(self._anatomy.slopes, (self._anatomy.groups, -1, 1, 1))[list(groups)]
+        index, ids = columns.index[:, None], partial(table.ask, table.rule.position_ids)
+        behind = ids(index, columns.origins[:, None, None]) - ids(index, index)
+        bias = torch.tensor(slopes, dtype=torch.float32, device=index.device) * behind
+        return bias.where(visible, -torch.inf)

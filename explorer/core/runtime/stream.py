@@ -1,7 +1,6 @@
 """A model reading and writing one sequence under one cache policy."""
 
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib.metadata import version
@@ -13,12 +12,16 @@ from explorer import checks
 from explorer.core.decoders import Decoder, Greedy
 from explorer.core.decoders.base import require_decoder
 from explorer.core.policies import Policy, Sink
+from explorer.core.policies.describing import facts_of
 from explorer.core.runtime.engine import Engine
 from explorer.core.runtime.forward import Pass
 from explorer.core.runtime.model import Model, require_model
 from explorer.core.runtime.recorder import record
+from explorer.core.runtime.replay import Replayer
 from explorer.core.text.vocabulary import Detokenizer
-from explorer.record.parts import Detail, RunInfo
+from explorer.record.detail import Detail
+from explorer.record.info import RunInfo
+from explorer.record.records import Records, check_room
 from explorer.record.step import Step
 from explorer.record.trace import Trace
 
@@ -30,6 +33,7 @@ class Stream:
     """Runs `model` step by step, and records every step in `trace`.
 
     Full attention is kept for the newest steps that fit in `memory_mb`, and always for the last.
+    Copies of the cache, from which `at` recomputes older steps, take up to a quarter of that again.
     After an error or Ctrl-C the stream holds the tokens that it had finished, and can go on.
     Several streams may share a model, also across threads.
     """
@@ -53,8 +57,12 @@ class Stream:
             policy=policy.describe(),
             versions=dict(_VERSIONS),
             notes=self.engine.notes,
+            policy_facts=facts_of(policy, not anatomy.learned_positions, self.engine.full_heads),
+            native_windows=[layer.native_window for layer in anatomy.layers],
         )
-        self.trace = Trace(info, model.vocabulary.label, budget)
+        self._records = Records(info, model.vocabulary.label, budget)
+        self.trace = Trace(self._records)
+        self.replayer = Replayer(self.engine, self._records, budget // 4)
         self._detokenizer = Detokenizer(model.vocabulary)
 
     def __len__(self) -> int:
@@ -80,14 +88,32 @@ class Stream:
         self._require_tokens()
         return self.engine.logits.copy()
 
-    def feed(self, text: str | Iterable[int]) -> None:
-        """Read a text or a list of token ids, of any length."""
-        vocabulary = self.model.vocabulary
+    def at(self, index: int) -> Step:
+        """Step `index` with its attention, which is recomputed if it is no longer kept."""
+        step = self.trace[checks.whole("index", index, -(2**62))]
+        if step.has_attention:
+            return step
+        return self._records.step(step.index, self.replayer.detail(step.index))
+
+    @checks.known_keywords
+    def feed(
+        self, text: str | Iterable[int], *, progress: Callable[[float], object] | None = None
+    ) -> None:
+        """Read a text of any length, or token ids: a list, or what a tokenizer returned.
+
+        `progress` is called with the share that has been read. To stop, raise from it.
+        """
+        if progress is not None and not callable(progress):
+            raise ValueError(f"progress must be a function of one number, not {progress!r}")
+        vocabulary, start, texts = self.model.vocabulary, len(self), None
         if isinstance(text, str):
-            chunks = self._read(*vocabulary.encode(text, starts_stream=not len(self)))
+            ids, texts = vocabulary.encode(text, starts_stream=not start)
         else:
-            chunks = self._read(vocabulary.check(text, "text"))
-        deque(chunks, maxlen=0)
+            ids = vocabulary.check(text, "text")
+        for tried in self.chunks(ids, texts):
+            del tried  # or two chunks' attention would be alive at once
+            if progress:
+                progress((len(self) - start) / len(ids))
 
     @checks.known_keywords
     def generate(self, max_new_tokens: int, decoder: Decoder = Greedy()) -> Iterator[Step]:
@@ -100,8 +126,14 @@ class Stream:
         self._require_tokens()
         return self._generate(count, decoder)
 
-    def _read(self, ids: list[int], texts: list[str] | None = None) -> Iterator[Pass]:
+    def check_room(self, more: int) -> None:
+        """Refuse `more` tokens if the cache or the trace could not hold them."""
+        self.engine.check_room(more)
+        check_room(self.trace.info, len(self) + more)
+
+    def chunks(self, ids: list[int], texts: list[str] | None = None) -> Iterator[Pass]:
         """`feed`, one chunk each time the caller asks. `texts` are the tokens' own, if known."""
+        self._records.reserve(len(ids))
         chunks, start = self.engine.read(ids), len(self)
         while ids and (tried := self._advance(chunks, texts, start)) is not None:
             yield tried
@@ -120,34 +152,45 @@ class Stream:
         decoder: Decoder | None = None,
     ) -> T | None:
         """Let the engine take its next turn, and record the tokens that it accepts."""
-        began = time.perf_counter()
+        began, engine, records = time.perf_counter(), self.engine, self._records
 
-        def prepare(tried: Pass, rows: slice) -> Callable[[], None]:
-            figures, details = record(self.engine, tried, rows, self.trace._rows.dtype)
-            figures["generated"] = decoder is not None
-            figures["starts_pass"][0] = rows.start == 0 or tried.guesses is None
-            figures["seconds"] = (time.perf_counter() - began) / len(figures)
-            self.trace._reserve(len(figures))
-            return partial(commit, tried.tokens[rows], figures, details)
+        def prepare(tried: Pass, rows: slice, sizes: np.ndarray) -> Callable[[], None]:
+            self._note_cut()  # one that failed at first is made as the next feed begins
+            numbers, details = record(records, tried, rows, engine.logits)
+            numbers[list(sizes.dtype.names or ())] = sizes
+            numbers["generated"] = decoder is not None
+            numbers["seconds"] = (time.perf_counter() - began) / len(numbers)
+            if tried.index[0] == len(self):
+                numbers["starts_pass"][0] = True
+                self.replayer.take_snapshot()
+            records.reserve(len(numbers))
+            return partial(commit, tried, rows, numbers, details)
 
-        def commit(tokens: list[int], figures: np.ndarray, details: dict[int, Detail]) -> None:
+        def commit(
+            tried: Pass, rows: slice, numbers: np.ndarray, details: dict[int, Detail]
+        ) -> None:
+            tokens = tried.tokens[rows]
             if texts is None:
-                spelt = self._detokenizer.texts(tokens)
+                own = self._detokenizer.texts(tokens)
             else:
-                done = len(self) - start
-                spelt = texts[done : done + len(tokens)]
+                own = texts[len(self) - start : len(self) - start + len(tokens)]
                 self._detokenizer.follow(tokens)
             if decoder:
                 self._note_decoder(decoder)
-            self.trace._append(figures, spelt, details)
+            if tried.parents is not None:
+                self.replayer.note_tree(tried, rows.start)
+            records.append(numbers, own, details)
 
-        self.engine.on_accept = prepare
+        engine.on_accept = prepare
         try:
             return next(work, None)
         finally:
-            self.engine.on_accept = None
-            if self.engine.selection and not self.trace.selection:
-                self.trace._select(self.engine.selection, self.engine.anatomy.token_bytes)
+            engine.on_accept = None
+            self._note_cut()
+
+    def _note_cut(self) -> None:
+        if self.engine.selection and not self._records.selection:
+            self._records.note_cut(self.engine.selection, self.engine.sizes())
 
     def _note_decoder(self, decoder: Decoder) -> None:
         used, settings = self.trace.info.decoders, decoder.describe()

@@ -3,7 +3,8 @@
 import operator
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -30,15 +31,19 @@ class Vocabulary:
         return self.encode(text, True)[0] if isinstance(text, str) else self.check(text, name)
 
     def check(self, tokens: Any, name: str) -> list[int]:
+        """Token ids from a list, or from what a tokenizer returns for one text."""
         try:
-            if isinstance(tokens, bytes | bytearray):
-                raise TypeError
-            items = list(tokens.tolist() if hasattr(tokens, "tolist") else tokens)
+            if isinstance(tokens, Mapping):
+                ids, mask = _one_row(tokens["input_ids"]), tokens.get("attention_mask")
+                tokens = ids if mask is None else list(compress(ids, _one_row(mask)))
+            items = _one_row(tokens)
             if any(isinstance(item, bool) for item in items):
                 raise TypeError
             ids = [operator.index(item) for item in items]
-        except TypeError:
-            raise ValueError(f"{name} must be a string or a flat list of token ids") from None
+        except (TypeError, KeyError):
+            raise ValueError(
+                f"{name} must be a string or a flat list of token ids, or a batch of one such list"
+            ) from None
         for token in ids:
             if not 0 <= token < self.size:
                 raise ValueError(
@@ -89,6 +94,13 @@ class Vocabulary:
         if all(character in _BYTE_OF for character in piece):
             return f"‹{bytes(_BYTE_OF[character] for character in piece).hex(' ').upper()}›"
         return str(piece)
+
+
+def _one_row(tokens: Any) -> list[Any]:
+    if isinstance(tokens, bytes | bytearray):
+        raise TypeError
+    items = list(tokens.tolist() if hasattr(tokens, "tolist") else tokens)
+    return items[0] if len(items) == 1 and isinstance(items[0], list) else items
 
 
 class Detokenizer:

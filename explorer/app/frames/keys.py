@@ -1,0 +1,173 @@
+"""The records of what heads hold: their keys, the tokens behind those, and why they were kept."""
+
+from typing import NotRequired, TypedDict
+
+import numpy as np
+
+from explorer.app.frames.overview import MAP_ROWS, TEXT_TOKENS
+from explorer.app.frames.wire import Runs, runs
+from explorer.app.state.playback import MOST_KEYS, Playback
+from explorer.core.policies import Policy
+from explorer.record.detail import of_group
+from explorer.record.info import EMPTY, PolicyFacts, RunInfo
+from explorer.record.records import Records
+
+_EVICTED_SHOWN = 96
+
+
+class RowRecord(TypedDict):
+    """One query's keys in one head."""
+
+    index: int
+    origins: Runs
+    positions: Runs
+    logAttention: np.ndarray
+    normalizer: float  # a logit is logAttention + normalizer
+    scores: NotRequired[np.ndarray]
+    stays: NotRequired[np.ndarray]
+    keyNorms: NotRequired[np.ndarray]
+    valueNorms: NotRequired[np.ndarray]
+
+
+def row_record(shown: Playback, index: int, layer: int, head: int) -> RowRecord | None:
+    """None if the step's attention is no longer kept."""
+    detail = shown.records.details.get(index)
+    if detail is None:
+        return None
+    group = shown.trace.info.group_of(head)
+    origins, positions = (
+        of_group(each, layer, group) for each in (detail.origins, detail.positions)
+    )
+    real = slice(origins.searchsorted(EMPTY, "right"), None)  # any padding comes first
+    row: RowRecord = {
+        "index": index,
+        "origins": runs(origins[real]),
+        "positions": runs(positions[real]),
+        "logAttention": detail.log_attention(layer, head)[real],
+        "normalizer": float(detail.normalizer[layer, head]),
+    }
+    if detail.scores is not None:
+        row["scores"] = scores = detail.scores[layer, group, real]
+        known = detail.stays
+        row["stays"] = _stays(scores, shown.facts) if known is None else known[layer, group, real]
+    if detail.norms is not None:
+        row["keyNorms"], row["valueNorms"] = detail.norms[:, layer, group][:, real]
+    return row
+
+
+def _stays(scores: np.ndarray, facts: PolicyFacts) -> np.ndarray:
+    """Format 1 did not record which key went, but it was the lowest once the cache was full."""
+    stays = np.ones(len(scores), bool)
+    if facts.budget and len(scores) > facts.budget:
+        stays[scores[: len(scores) - facts.protected].argmin()] = False
+    return stays
+
+
+class PlanRecord(TypedDict):
+    index: int
+    sinks: int
+    origins: Runs
+    positions: Runs
+
+
+def plan_record(policy: Policy, info: RunInfo, index: int, layer: int) -> PlanRecord | None:
+    """The cache that `policy` will have at a step, if that is known without running the model."""
+    if not policy.unwrapped.foreseeable:
+        return None
+    rule = policy.as_run(shiftable=not info.learned_positions).unwrapped
+    at, origins = np.array(index), np.arange(index + 1)
+    origins = origins[rule.sees(at, origins)][-MOST_KEYS:]
+    first = origins[0] if rule.rereads else 0  # which counts from the start of its window
+    if info.native_windows and (window := info.native_windows[layer]):
+        origins = origins[rule.distances(at, origins) < window]
+    return {
+        "index": index,
+        "sinks": rule.sink_count,
+        "origins": runs(origins),
+        "positions": runs(rule.position_ids(at, origins) - first),
+    }
+
+
+def tokens_needed(records: Records, index: int, layer: int, head: int, reach: int) -> np.ndarray:
+    """The stream indices whose text the screen may show. `reach` is the widest window in play."""
+    back = min(TEXT_TOKENS, max(reach + _EVICTED_SHOWN, MAP_ROWS))
+    spans = [np.arange(min(16, index + 1)), np.arange(max(0, index - back), index + 1)]
+    # Any key of a row in the map was held by its oldest row, or has come since.
+    for at in (max(0, index - MAP_ROWS + 1), index):
+        if (detail := records.details.get(at)) is not None:
+            spans.append(of_group(detail.origins, layer, records.info.group_of(head)))
+    needed = np.unique(np.concatenate(spans))
+    return needed[needed != EMPTY]
+
+
+class TokensRecord(TypedDict):
+    index: Runs
+    text: list[str]
+    label: list[str]
+    loss: np.ndarray
+    generated: np.ndarray
+    drop: NotRequired[np.ndarray]
+
+
+def tokens_record(records: Records, indices: np.ndarray) -> TokensRecord:
+    numbers = records.numbers
+    return {
+        "index": runs(indices),
+        "text": [records.texts[index] for index in indices.tolist()],
+        "label": [records.label(token) for token in numbers["token_id"][indices].tolist()],
+        "loss": numbers["loss"][indices],
+        "generated": numbers["generated"][indices],
+    }
+
+
+class NormsRecord(TypedDict):
+    index: Runs
+    key: np.ndarray
+    value: np.ndarray
+
+
+def norms_record(records: Records, indices: np.ndarray, layer: int, head: int) -> NormsRecord:
+    where, numbers = (indices, layer, records.info.group_of(head)), records.numbers
+    return {
+        "index": runs(indices),
+        "key": numbers["key_norm"][where],
+        "value": numbers["value_norm"][where],
+    }
+
+
+class SelectionRecord(TypedDict):
+    votes: np.ndarray
+    pooled: np.ndarray
+    kept: np.ndarray
+    window: int
+
+
+def selection_record(records: Records, layer: int, head: int) -> SelectionRecord | None:
+    if (chosen := records.selection) is None:
+        return None
+    group = records.info.group_of(head)
+    return {
+        "votes": chosen.votes[layer, head],
+        "pooled": chosen.pooled[layer, group],
+        "kept": chosen.kept[layer, group],
+        "window": int(chosen.windows[layer]),
+    }
+
+
+class RetentionRecord(TypedDict):
+    index: int
+    width: int  # tokens in a stretch
+    columns: int
+    held: np.ndarray  # for each key-value head, the share (0 to 255) that it holds of each stretch
+
+
+def retention_record(records: Records, index: int) -> RetentionRecord | None:
+    detail = records.details.get(index)
+    if detail is None or detail.origins.shape[:2] == (1, 1):
+        return None
+    origins = detail.origins.reshape(-1, detail.origins.shape[-1])
+    width = index // 200 + 1
+    sizes = np.bincount(np.arange(index + 1) // width)
+    held = [np.bincount(own[own != EMPTY] // width, minlength=len(sizes)) for own in origins]
+    shares = np.ceil(255 * np.array(held) / sizes).astype(np.uint8)
+    return {"index": index, "width": width, "columns": len(sizes), "held": shares}

@@ -1,0 +1,161 @@
+"""The records of a run and of a step that do not depend on the chosen head, and the curves."""
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+import numpy as np
+
+from explorer.app.frames.lookahead import LookaheadRecord, lookahead_record
+from explorer.app.frames.wire import Runs, runs
+from explorer.app.state.playback import Playback
+from explorer.core.policies.base import STAND_IN_SINKS
+from explorer.record.info import EMPTY
+from explorer.record.trace import Trace
+
+MAP_ROWS = 128
+TEXT_TOKENS = 1200
+_POINTS = 240
+_SMOOTHING = 16
+
+
+class RunRecord(TypedDict):
+    model: str
+    machine: str
+    selfCheck: str
+    layers: int
+    heads: int
+    groups: int
+    trainedLength: int | None
+    policy: str
+    summary: str
+    positions: str | None
+    sinks: int
+    massTokens: int
+    budget: int | None
+    grows: bool
+    firstEviction: int | None
+    scoreName: str | None
+    protected: int
+    byVotes: bool
+    fullHeads: list[list[int]] | None
+    headScores: list[list[float]] | None
+    notes: list[str]
+    mapRows: int
+    textTokens: int
+
+
+def run_record(shown: Playback) -> RunRecord:
+    info, facts = shown.trace.info, shown.facts
+    unknown = shown.built_in_policy is None
+    return {
+        "model": info.model,
+        "machine": " · ".join([*[facts.label] * unknown, info.device, info.dtype, shown.status]),
+        "selfCheck": shown.self_check,
+        "layers": info.layers,
+        "heads": info.heads,
+        "groups": info.groups,
+        "trainedLength": info.trained_length,
+        "policy": facts.label,
+        "summary": facts.summary,
+        "positions": facts.positions,
+        "sinks": facts.sinks,
+        "massTokens": facts.sinks or STAND_IN_SINKS,
+        "budget": facts.budget,
+        "grows": _grows(shown),
+        "firstEviction": shown.records.first_eviction,
+        "scoreName": facts.score_name,
+        "protected": facts.protected,
+        "byVotes": facts.by_votes,
+        "fullHeads": facts.full_heads,
+        "headScores": facts.head_scores,
+        "notes": [*info.notes, *shown.notes],
+        "mapRows": MAP_ROWS,
+        "textTokens": TEXT_TOKENS,
+    }
+
+
+class StepRecord(TypedDict):
+    index: int
+    sinkMass: np.ndarray
+    learnedMass: float | None
+    likeliest: list[tuple[str, float]]
+    scoredFrom: int
+    perplexity: float | None
+    baselines: dict[str, float | None]
+    cacheTokens: int
+    cacheBytes: int
+    ragged: bool  # heads hold different numbers of keys
+    rate: float
+    generated: bool
+    lookahead: LookaheadRecord | None
+
+
+def step_record(shown: Playback, index: int) -> StepRecord:
+    trace, eviction = shown.trace, shown.records.first_eviction
+    here, detail = trace[index], shown.records.details.get(index)
+    first = eviction + 1 if eviction and index > eviction else 1
+
+    def perplexity(of: Trace) -> float | None:
+        losses = of.records.numbers["loss"][first : index + 1]
+        return float(np.exp(losses.mean(dtype=float))) if len(of) > index >= first else None
+
+    learned = here.learned_sink_mass if here.has_attention else None
+    return {
+        "index": index,
+        "sinkMass": here.sink_mass,
+        "learnedMass": None if learned is None else float(learned.mean()),
+        "likeliest": here.likeliest,
+        "scoredFrom": first,
+        "perplexity": perplexity(trace),
+        "baselines": {name: perplexity(other) for name, other in _compared(shown).items()},
+        "cacheTokens": here.cache_tokens,
+        "cacheBytes": here.cache_bytes,
+        "ragged": detail is not None and EMPTY in detail.origins[..., 0],
+        "rate": float(1 / shown.records.numbers["seconds"][: index + 1][-32:].mean()),
+        "generated": here.generated,
+        "lookahead": lookahead_record(shown, index),
+    }
+
+
+class SeriesRecord(TypedDict):
+    x: Runs
+    span: int  # a point of a loss curve is the mean of so many tokens up to it
+    mass: np.ndarray
+    headMass: np.ndarray
+    loss: np.ndarray
+    baselines: dict[str, np.ndarray]
+    megabytes: np.ndarray | None
+
+
+def series_record(shown: Playback, steps: Sequence[int], layer: int, head: int) -> SeriesRecord:
+    """Curves up to the last of `steps`, with a point at each of them and others spread evenly."""
+    index = steps[-1]
+    x = np.union1d(np.linspace(0, index, _POINTS).round().astype(int), steps)
+    span = max(_SMOOTHING, index // _POINTS)
+
+    def smoothed(trace: Trace) -> np.ndarray:
+        sums = np.append(0, trace.records.numbers["loss"][1 : index + 1].cumsum(dtype=float))
+        ends = x[x < min(len(sums), len(trace))]
+        starts = np.maximum(ends - span, 0)
+        with np.errstate(invalid="ignore"):
+            return (sums[ends] - sums[starts]) / (ends - starts)
+
+    numbers = shown.records.numbers[x]
+    return {
+        "x": runs(x),
+        "span": span,
+        "mass": numbers["sink_mass"].mean((1, 2)),
+        "headMass": numbers["sink_mass"][:, layer, head],
+        "loss": smoothed(shown.trace),
+        "baselines": {name: smoothed(other) for name, other in _compared(shown).items()},
+        "megabytes": numbers["cache_bytes"] / 1e6 if _grows(shown) else None,
+    }
+
+
+def _grows(shown: Playback) -> bool:
+    windows = shown.trace.info.native_windows
+    return shown.facts.budget is None and not (windows and all(windows))
+
+
+def _compared(shown: Playback) -> dict[str, Trace]:
+    return {name: other for name, other in shown.baselines.items() if name != "greedy"}

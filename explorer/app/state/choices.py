@@ -1,0 +1,73 @@
+"""The policies that one page offers, and how its controls turn one into another."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+from explorer.core import policies
+from explorer.core.policies import Adaptive, Policy, Pyramid, Quantized, name_of
+from explorer.core.policies.wrapper import Sharing, Wrapper, wrapped, wrappers
+
+SHARING: dict[str, type[Sharing]] = {"between layers": Pyramid, "between heads": Adaptive}
+
+
+class PolicyChoices:
+    def __init__(self, first: Policy) -> None:
+        self._defined = policies.available()
+        self.kinds = self._defined | {name_of(type(first.unwrapped)): type(first.unwrapped)}
+        self._last: dict[str, Policy] = {}  # the settings with which each was left
+
+    def groups(self) -> dict[str, list[str]]:
+        """The names, under their headings."""
+        grouped: dict[str, list[str]] = {}
+        for name, kind in self.kinds.items():
+            heading = kind.picker_group if kind.is_built_in() else "Your own"
+            grouped.setdefault(heading, []).append(name)
+        return grouped
+
+    def instead_of(self, current: Policy, name: str, size: int) -> Policy:
+        """The policy `name` at a cache of `size` tokens, stored as the current one is."""
+        self._last[name_of(type(current.unwrapped))] = current.unwrapped
+        last, kind = self._last.get(name), self.kinds[name]
+        if last is None or type(last) is not kind or last.size not in (None, size):
+            try:
+                last = kind.sized(size)
+            except TypeError as error:
+                raise ValueError(f"{name} needs a default for every field: {error}") from error
+        return with_bits(last, current.storage_bits)
+
+    def refresh(self, current: Policy) -> Policy:
+        """Take in the classes defined since the last look. Gives `current` as it is now defined."""
+        defined = policies.available()
+        new = {name: kind for name, kind in defined.items() if self._defined.get(name) is not kind}
+        self._defined, self.kinds = defined, self.kinds | new
+        old = current.unwrapped
+        if (kind := new.get(name_of(type(old)))) is None:
+            return current
+        # What was left at its default follows the new definition.
+        values = {item.name: (getattr(old, item.name), item.default) for item in fields(old)}
+        moved = {name: now for name, (now, usual) in values.items() if repr(now) != repr(usual)}
+        given = {name: value for name, value in moved.items() if name in kind.knobs()}
+        return wrapped(kind(**given), wrappers(current))
+
+
+def adjusted(policy: Policy, kind: Any, values: dict[str, Any]) -> Policy:
+    """With new values in the policy, or in the wrapper around it, that is of this kind."""
+
+    def turned(part: Any) -> Any:
+        return replace(part, **values) if type(part) is kind else part
+
+    return wrapped(turned(policy.unwrapped), list(map(turned, wrappers(policy))))
+
+
+def with_bits(policy: Policy, bits: int | None) -> Policy:
+    bare = wrapped(policy.unwrapped, sharings(policy))
+    return Quantized(bare, bits) if bits else bare
+
+
+def with_sharing(policy: Policy, name: str) -> Policy:
+    shared = SHARING[name](policy.unwrapped) if name else policy.unwrapped
+    return with_bits(shared, policy.storage_bits)
+
+
+def sharings(policy: Policy) -> list[Wrapper]:
+    return [each for each in wrappers(policy) if type(each) in SHARING.values()]

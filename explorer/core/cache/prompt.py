@@ -1,0 +1,115 @@
+"""Evicts by score once, after a prompt that was read in chunks."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from explorer.core.cache.cache import Cache
+from explorer.core.cache.calling import call_policy
+from explorer.core.cache.layer import LayerCache
+from explorer.core.cache.ranking import survivors
+from explorer.core.cache.view import Candidates, KeyView, not_a_number, scores_of
+from explorer.core.policies import ScoringPolicy
+from explorer.core.policies.base import Allowance
+from explorer.record.detail import Selection
+
+
+class Totals(NamedTuple):
+    """What one layer has gathered of the prompt so far."""
+
+    votes: Tensor | None = None  # [groups, heads of a group, prompt]: the last queries' attention
+    queries: Tensor | None = None  # the sum of the policy's `query_total`
+    newest: Tensor | None = None  # [groups, heads of a group, 1, channels], unrotated
+
+
+@dataclass(frozen=True)
+class Prompt:
+    policy: ScoringPolicy
+    length: int
+    allowances: list[Allowance]
+    totals: list[Totals]
+
+    @property
+    def needs_cut(self) -> bool:
+        return any(each.capacity < self.length for each in self.allowances)
+
+    @property
+    def first_voter(self) -> int:
+        """The first token whose attention is needed."""
+        voters = (max(1, each.protected) for each in self.allowances if each.capacity < self.length)
+        return self.length - max(voters, default=0)
+
+    @torch.inference_mode()
+    def with_chunk(
+        self, first: int, layers: Iterable[tuple[Tensor, Tensor, Tensor | None]]
+    ) -> "Prompt":
+        """After a chunk that begins at stream index `first`, and may yet fail to be accepted.
+
+        Each layer gives its unrotated queries [groups, heads of a group, tokens, channels], its
+        columns' origins, and their attention if the chunk reaches `first_voter`.
+        """
+        totals = []
+        for (queries, origins, attention), old, allowance in zip(
+            layers, self.totals, self.allowances, strict=True
+        ):
+            votes, queries = old.votes, queries.float()
+            if attention is not None and allowance.capacity < self.length:
+                voters = attention[
+                    :, :, max(0, self.length - max(1, allowance.protected) - first) :
+                ]
+                cast = voters.sum(2)
+                votes = cast.new_zeros(*cast.shape[:2], self.length) if votes is None else votes
+                votes = votes.scatter_add(2, origins.clamp(min=0).expand_as(cast), cast)
+            total = self.policy.query_total(queries, origins[0, -queries.shape[2] :])
+            if total is not None and old.queries is not None:
+                total = total + old.queries
+            totals.append(Totals(votes, total, queries[:, :, -1:].clone()))
+        return replace(self, totals=totals)
+
+    @torch.inference_mode()
+    def select(self, cache: Cache, heads: int) -> Selection:
+        groups = cache.layers[0].layer.groups
+        votes = np.zeros((len(cache.layers), heads, self.length), np.float32)
+        for row, (cast, _, _) in zip(votes, self.totals, strict=True):
+            row[:] = 0 if cast is None else cast.flatten(0, 1).cpu().numpy()
+        policy = self.policy
+        if chosen := call_policy(
+            lambda: f"{policy.label}: select", policy.selection_from, votes, groups
+        ):
+            return chosen
+
+        scores = np.full((len(votes), groups, self.length), np.nan, np.float32)
+        kept = np.zeros(scores.shape, bool)
+        for number, layer in enumerate(cache.layers):
+            origins, worth, stays = self._rank(number, layer)
+            scores[number][:, origins], kept[number][:, origins] = worth, stays
+        windows = np.array([each.protected for each in self.allowances])
+        older = np.arange(self.length) < self.length - windows[:, None, None]
+        return Selection(np.where(older, votes, 0), scores, kept, windows)
+
+    def _rank(self, number: int, cache: LayerCache) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The stream indices that a layer holds, and their scores and fates [groups, keys]."""
+        [segment], allowance, newest = cache.segments, self.allowances[number], self.length - 1
+        table, (votes, total, query) = segment.table, self.totals[number]
+        columns = table.origins[0].argsort()[table.places - table.held :]
+        origins = table.origins[0, columns]
+        scores = origins.new_zeros(len(segment.groups), table.held, dtype=torch.float32)
+        stays = scores == 0
+        if table.held > allowance.capacity and votes is not None and query is not None:
+            everywhere = table.origins.expand(len(scores), -1)
+            candidates = Candidates(number, cache, segment, everywhere, query)
+            living, attention = columns.expand_as(scores), partial(votes.index_select, 2, origins)
+            view = KeyView(candidates, living, newest, 0, scores, attention)
+            if total is not None:
+                view.query_totals = total
+            scores = scores_of(self.policy, view)
+            if scores.isnan().any():
+                raise not_a_number(self.policy, number)
+            by_head = list(scores), [origins] * len(scores)
+            stays = torch.stack(survivors(*by_head, newest, allowance, self.policy.by_votes))
+        return origins.cpu().numpy(), scores.cpu().numpy(), stays.cpu().numpy()

@@ -1,0 +1,101 @@
+"""Which token each place of a cache holds.
+
+A *place* is a row of the stored keys and values. A new token takes the place of an evicted one and
+nothing else moves, so places are in no order. (A *slot* is a key's rank, oldest first.)
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from explorer.core.cache.calling import call_policy
+from explorer.core.policies import Policy
+from explorer.record.info import EMPTY
+
+BLOCK = 64  # places are allocated this many at a time
+
+
+@dataclass(eq=False)
+class Table:
+    """Heads that always hold the same tokens share one table, across layers too.
+
+    It has a single row then, and else one per key-value head. All rows hold equally many tokens.
+    """
+
+    rule: Policy  # its `sees` says which keys expire
+    native_window: int | None  # the model's own sliding window, which counts the query
+    limit: int | None  # the most tokens that a row is expected to hold
+    origins: Tensor  # [rows, places]
+    scores: Tensor | None = None  # like `origins`, under a policy that scores at every step
+    held: int = 0
+
+    @classmethod
+    def empty(
+        cls,
+        rule: Policy,
+        native_window: int | None,
+        limit: int | None,
+        device: torch.device,
+        rows: int = 1,
+    ) -> "Table":
+        limits = (limit, native_window and native_window - 1)
+        least = min((each for each in limits if each is not None), default=None)
+        return cls(rule, native_window, least, torch.full((rows, 0), EMPTY, device=device))
+
+    @property
+    def places(self) -> int:
+        return self.origins.shape[1]
+
+    @property
+    def expires(self) -> bool:
+        """Whether keys leave as they age."""
+        return self.native_window is not None or self.rule.evicts_by_position
+
+    def places_for(self, tokens: int) -> int:
+        blocks = -(-tokens // BLOCK) * BLOCK
+        return (
+            min(blocks, self.limit) if self.limit is not None and tokens <= self.limit else blocks
+        )
+
+    def growth(self, more: int) -> int:
+        """How many more tokens a row is expected to hold once `more` have arrived."""
+        return more if self.limit is None else max(0, min(more, self.limit - self.held))
+
+    def dense_count(self, index: np.ndarray) -> np.ndarray:
+        """How many tokens a row would hold after each step, if the policy evicted none."""
+        return np.minimum(index + 1, self.native_window - 1) if self.native_window else index + 1
+
+    def sees(self, index: Tensor, origins: Tensor) -> Tensor:
+        seen = self.ask(self.rule.sees, index, origins)
+        if self.native_window:
+            seen = seen & (self.ask(self.rule.distances, index, origins) < self.native_window)
+        return seen
+
+    def ask(self, method: Callable[..., Any], *indices: Tensor) -> Tensor:
+        """Call one of the rule's methods on stream indices: on the device, if it can run there."""
+        if getattr(method, "takes_tensors", False):
+            return method(*indices)
+        arrays = [each.cpu().numpy().copy() for each in indices]
+        answer = call_policy(lambda: f"{self.rule.label}: {method.__name__}", method, *arrays)
+        return torch.tensor(np.array(answer), device=self.origins.device)
+
+
+class Move(NamedTuple):
+    """Puts tokens of a pass into places. Its shapes do not depend on what is evicted."""
+
+    places: Tensor  # [rows, moves, 1]
+    tokens: Tensor | None = None  # like `places`; None: the pass's one token, which enters
+    enters: Tensor | None = None  # like `places`, bool: where false, the place stays as it is
+
+    def write(self, stored: Tensor, new: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """What to scatter along the places of `stored` [rows, places, width], and where."""
+        shape = (len(stored), -1, stored.shape[-1])
+        places = self.places.expand(shape)
+        if self.tokens is not None and self.enters is not None:
+            new = new.gather(1, self.tokens.expand(shape))
+            new = new.where(self.enters, stored.gather(1, places))
+        return stored, places, new

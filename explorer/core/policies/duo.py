@@ -1,0 +1,97 @@
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+from explorer import checks
+from explorer.core.policies.base import Array, FullHeads, Head, ModelHeads, Policy, takes_tensors
+from explorer.core.settings import knob
+
+
+@dataclass(frozen=True)
+class DuoAttention(Policy):
+    """DuoAttention (arXiv 2410.10819): a few heads keep everything, the rest sinks and a window.
+
+    `full_heads` lists (layer, group) pairs. A share, such as 0.25, stands for
+    `retrieval_heads(model).top(0.25)`. Positions stay original.
+    """
+
+    picker_group = "By head"
+    summary = "The heads that copy from far back keep everything; the rest keep sinks and a window."
+
+    full_heads: Any = knob(0.25, "Share of the heads that keep everything", most=1, step=0.01)
+    sinks: int = knob(4, "First tokens that are never evicted", slider=16)
+    window: int = knob(252, "Newest tokens that the other heads see", least=1, slider=1024)
+
+    def __post_init__(self) -> None:
+        heads = self.full_heads
+        listed = None if isinstance(heads, Real) else _pairs(heads)
+        object.__setattr__(self, "full_heads", heads if listed is None else 0)
+        super().__post_init__()
+        if listed is not None:
+            object.__setattr__(self, "full_heads", listed)
+
+    @classmethod
+    def sized(cls, tokens: int) -> Self:
+        sinks = min(4, tokens - 1)
+        return cls(sinks=sinks, window=tokens - sinks)
+
+    @property
+    def size(self) -> int:
+        return self.sinks + self.window
+
+    @property
+    def budget(self) -> int | None:
+        return None if self.full_heads else self.size
+
+    @property
+    def sink_count(self) -> int:
+        return self.sinks
+
+    @property
+    def foreseeable(self) -> bool:
+        return False
+
+    @property
+    def label(self) -> str:
+        heads = self.full_heads
+        full = f"{len(heads)} heads" if isinstance(heads, tuple) else f"{100 * heads:g}%"
+        return f"{type(self).__name__}({full}, {self.sinks}, {self.window})"
+
+    def slider_value(self, name: str, groups: int) -> float:
+        if name == "full_heads" and isinstance(self.full_heads, tuple):
+            return len(self.full_heads) / groups if groups else 0
+        return super().slider_value(name, groups)
+
+    @takes_tensors
+    def sees(self, index: Array, origins: Array) -> Array:
+        return (origins < self.sinks) | (origins >= index - self.window)
+
+    def full_heads_in(self, model: ModelHeads) -> FullHeads:
+        if not isinstance(self.full_heads, tuple):
+            return FullHeads(top_heads(model.copying_scores, self.full_heads), model.copying_scores)
+        layers, groups = model.cache_shape
+        for layer, group in self.full_heads:
+            if layer >= layers or group >= groups:
+                raise ValueError(
+                    f"full_heads lists ({layer}, {group}), but the model has {layers} layers of "
+                    f"{groups} key-value heads, counted from 0"
+                )
+        return FullHeads(list(self.full_heads))
+
+
+def top_heads(scores: np.ndarray, share: float) -> list[Head]:
+    """The best `share` of [layers, groups], rounded to a whole number of heads, best first."""
+    best = np.argsort(-scores, axis=None, kind="stable")[: round(share * scores.size)]
+    return [divmod(place, scores.shape[1]) for place in best.tolist()]
+
+
+def _pairs(heads: Any) -> tuple[Head, ...]:
+    try:
+        pairs = {(checks.whole("", a, 0), checks.whole("", b, 0)) for a, b in heads}
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"full_heads must be a list of (layer, group) pairs or a share, not {heads!r:.80}"
+        ) from None
+    return tuple(sorted(pairs))

@@ -1,0 +1,106 @@
+"""Recomputes the attention of steps that have left the memory budget.
+
+The same passes run again, cut as they were the first time. Passes of other shapes would round
+differently, and a near tie between scores could then fall the other way.
+"""
+
+import warnings
+
+import numpy as np
+
+from explorer.core.cache.cache import Cache
+from explorer.core.runtime.engine import Engine
+from explorer.core.runtime.forward import Pass
+from explorer.core.runtime.recorder import record
+from explorer.record.detail import Detail
+from explorer.record.records import Records
+
+_MOST_SNAPSHOTS = 16
+_FIRST_SPACING = 256  # tokens; it doubles whenever the snapshots are too many or too large
+_CHECKED = ("sink_mass", "value_norm", "likeliest_probabilities")
+
+
+class Replayer:
+    def __init__(self, engine: Engine, records: Records, budget: int) -> None:
+        """Copies of the cache may take `budget` bytes."""
+        self._engine, self._records, self._budget = engine, records, budget
+        self.snapshots: dict[int, Cache] = {}  # by the tokens that had been read
+        self._spacing = _FIRST_SPACING
+        # By first stream index, [3, tokens]: a tree's tokens, their parents, and which were taken.
+        self._trees: dict[int, np.ndarray] = {}
+        self._cursor: Engine | None = None  # where the last replay stopped
+        self._details: dict[int, Detail] = {}  # what it found
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return sum(cache.allocated_bytes for cache in self.snapshots.values())
+
+    def take_snapshot(self) -> None:
+        """If one is due. Call it before the first token of a pass is accepted."""
+        length, size = len(self._engine), self._engine.cache.allocated_bytes
+        if length - max(self.snapshots, default=0) < self._spacing or size > self._budget:
+            return
+        if len(self.snapshots) >= _MOST_SNAPSHOTS or self.snapshot_bytes + size > self._budget:
+            self.snapshots = dict(list(self.snapshots.items())[1::2])
+            self._spacing *= 2
+        else:
+            self.snapshots[length] = self._engine.cache.copy()
+
+    def note_tree(self, tried: Pass, row: int) -> None:
+        first = int(tried.index[0])
+        if first == tried.index[row]:
+            self._trees[first] = np.array([tried.tokens, tried.parents, tried.tokens], np.int32)
+            self._trees[first][2] = 0
+        self._trees[first][2, row] = 1
+
+    def detail(self, index: int) -> Detail:
+        if index not in self._details:
+            engine, self._cursor, self._details = self._nearest(index), None, {}
+            while not self._details:
+                self._run_pass(engine, index)
+            self._cursor = engine
+        return self._details[index]
+
+    def _nearest(self, index: int) -> Engine:
+        start = max((length for length in self.snapshots if length <= index), default=0)
+        if self._cursor is not None and start <= len(self._cursor) <= index:
+            return self._cursor
+        return self._engine.rewound(start, self.snapshots[start].copy() if start else None)
+
+    def _run_pass(self, engine: Engine, wanted: int) -> None:
+        """Run the next pass. If it holds step `wanted`, record that and do not accept the pass."""
+        first, numbers = len(engine), self._records.numbers
+        if (tree := self._trees.get(first)) is not None:
+            tried = engine.attempt(tree[0].tolist(), tree[1].tolist())
+            parts = [slice(row, row + 1) for row in np.flatnonzero(tree[2]).tolist()]
+            end = first + len(parts)
+        else:
+            end = first + 1
+            while end < len(numbers) and not numbers["starts_pass"][end]:
+                end += 1
+            # As many neighbours as fit are recorded too, since they are often asked for next.
+            size, row = engine.chunk_size(recording=True), wanted - first
+            start = row - row % size if wanted < end else 0
+            recorded = slice(start, min(start + size, end - first) if wanted < end else 1)
+            tried = engine.attempt(numbers["token_id"][first:end].tolist(), recorded=recorded)
+            parts = [slice(0, end - first)]
+        for rows in parts:
+            if wanted < end:
+                self._record(tried, rows)
+            else:
+                engine.accept(tried, rows)
+        selection = self._records.selection
+        if selection and first < len(engine) == selection.kept.shape[-1]:
+            engine.cache.cut(selection.kept)
+
+    def _record(self, tried: Pass, rows: slice) -> None:
+        records, steps = self._records, tried.index[rows]
+        again, details = record(records, tried, rows, np.empty(0))
+        before = records.numbers[steps]
+        if not all(np.allclose(again[name], before[name], 1e-3, 1e-3) for name in _CHECKED):
+            warnings.warn(
+                f"Steps {steps[0]} to {steps[-1]} came out differently when they were recomputed. "
+                "The model has changed, or the policy's score depends on more than its view.",
+                stacklevel=5,
+            )
+        self._details |= details
