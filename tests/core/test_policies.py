@@ -160,6 +160,9 @@ class TestEveryPolicy:
         for ours, theirs in zip(whole.trace, single.trace, strict=True):
             assert (ours.origins == theirs.origins).all()
             assert_allclose(ours.attention, theirs.attention, atol=1e-4)
+            is_sink = (ours.origins >= 0) & (ours.origins < (small(kind).sink_count or 4))
+            for step in (ours, theirs):
+                assert_allclose(step.sink_mass, (step.attention * is_sink).sum(-1), atol=1e-5)
 
     def test_streams_that_share_a_model_do_not_affect_each_other(self, kind):
         model, policy = tiny.model(), small(kind)

@@ -83,8 +83,7 @@ class Columns:
 
     def listing(self, queries: slice) -> Listing:
         if len(self.arrivals) == 1:
-            columns = self.by_age[:, None]
-            return Listing(columns, self.origins[:, None].gather(2, columns), [self.held + 1])
+            return self._listed(self.by_age[:, None], [self.held + 1])
         visible = self.visible[:, queries]
         by_age = self.by_age[:, None].expand(-1, visible.shape[1], -1)
         seen = visible.gather(2, by_age)
@@ -97,13 +96,16 @@ class Columns:
 
     def _listed(self, columns: Tensor, counts: list[int]) -> Listing:
         """`columns` is padded with EMPTY."""
+        if min(counts) == max(counts):
+            origins = self.origins[:, None].expand(-1, len(counts), -1)
+            return Listing(columns, origins.gather(2, columns), counts)
         real, columns = columns != EMPTY, columns.clamp(min=0)
         origins = self.origins[:, None].take_along_dim(columns, 2)
         return Listing(columns, origins.where(real, EMPTY), counts)
 
     # The rest says what the table holds once a whole chain has been accepted.
 
-    @cached_property
+    @property
     def keep(self) -> Tensor:
         """[rows, columns]"""
         return self._lasting[:, -1] if self.table.expires else self.filled
@@ -123,25 +125,31 @@ class Columns:
 
     def changes(self) -> tuple[Move, Tensor, Tensor | None]:
         """The move of the new keys, and the table's new origins and scores. Make room first."""
-        added = (0, self.table.places - self.places)
-        stays, enters = self.keep.tensor_split([self.places], 1)
-        stays = pad(stays, added)
-        moves = min(len(self.arrivals), self.table.places)
-        if len(self.arrivals) == moves == 1 and self._newest_stays:
-            move = Move(stays.byte().argmin(1).view(-1, 1, 1))
-        else:
-            places = stays.byte().argsort(stable=True)[:, :moves]  # the free ones come first
-            tokens = (~enters).byte().argsort(stable=True)[:, :moves]
-            move = Move(places[..., None], tokens[..., None], enters.gather(1, tokens)[..., None])
+        added = self.table.places - self.places
+
+        def parted(by_column: Tensor) -> tuple[Tensor, Tensor]:
+            old, new = by_column.split_with_sizes([self.places, len(self.arrivals)], 1)
+            return pad(old, (0, added)) if added else old, new
 
         def moved(by_column: Tensor, blank: int) -> Tensor:
-            old, new = by_column.tensor_split([self.places], 1)
-            old = pad(old, added).where(stays, blank)[..., None]
-            _, places, entering = move.write(old, new[..., None])
+            old, new = parted(by_column)
+            old, places, entering = move.write(old.where(stays, blank)[..., None], new[..., None])
             return old.scatter_(1, places, entering)[..., 0]
 
-        scores = self.scores
+        stays, enters = parted(self.keep)
+        move, scores = self._move(stays.byte(), enters), self.scores
         return move, moved(self.origins, EMPTY), None if scores is None else moved(scores, 0)
+
+    def _move(self, stays: Tensor, enters: Tensor) -> Move:
+        """Entering tokens take the first free places."""
+        if len(self.arrivals) == 1 and self.table.places:  # without waiting for the device
+            free = stays.argmin(1).view(-1, 1, 1)
+            return Move(free, enters=None if self._newest_stays else enters[..., None])
+        entering = enters.sum(1).tolist()
+        places = stays.argsort(stable=True)[:, : max(entering), None]
+        tokens = (~enters).byte().argsort(stable=True)[:, : max(entering), None]
+        even = min(entering) == max(entering)
+        return Move(places, tokens, None if even else enters[..., None].gather(1, tokens))
 
     @property
     def _newest_stays(self) -> bool:

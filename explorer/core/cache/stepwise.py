@@ -22,6 +22,8 @@ from explorer.record.info import EMPTY
 class ScoredColumns(Columns):
     """Columns whose keys come and go by score, as a `StepwiseEviction` finds."""
 
+    failed: Tensor  # whether a score was NaN; it is read later, for all layers at once
+
     def __init__(self, table: Table, arrivals: Arrivals, protected: int) -> None:
         super().__init__(table, arrivals)
         self._protected = protected
@@ -49,30 +51,33 @@ class ScoredColumns(Columns):
     def keep_slots(self, slots: Tensor) -> None:
         self._living, self._scores = self._living.gather(1, slots), self._scores.gather(1, slots)
 
-    def finish(self, recorded: slice) -> tuple[Tensor, Tensor]:
-        """Which columns each token saw [groups, tokens, columns], and whether a score was NaN."""
+    def finish(self, recorded: slice) -> Tensor | None:
+        """[groups, tokens, columns]: which each token saw. None if a lone token saw them all."""
         livings, scores = (list(each) for each in zip(*self._steps, strict=True))
-        self._counts = [each.shape[1] for each in livings]
-        columns, history = _stacked([*livings, self._living], EMPTY), _stacked(scores, 0)
-        width = self.origins.shape[1] + 1  # padding goes to one more column
-        seen = columns.new_zeros(*columns.shape[:2], width, dtype=torch.bool)
-        seen = seen.scatter_(2, columns % width, True)[..., :-1]
-        self._keep, keys = seen[:, -1].clone(), max(self._counts[recorded], default=0)
-
-        def own(steps: Tensor) -> Tensor:
-            return steps[:, recorded, steps.shape[2] - keys :]
-
-        listing = self._listed(own(columns[:, :-1]), self._counts[recorded])
-        stays = seen[:, 1:][:, recorded].gather(2, listing.columns) & (listing.origins != EMPTY)
-        self._listing = listing._replace(scores=own(history).clone(), stays=stays)
-        self._steps = []
-        return seen[:, :-1], history.isnan().any()
+        self._steps, self._counts = [], [each.shape[1] for each in livings]
+        self._keep = torch.zeros_like(self.filled).scatter_(1, self._living, True)
+        counts = self._counts[recorded]
+        if len(livings) == 1:
+            seen, after = None, self._keep[:, None]
+            columns, history = livings[0][:, None], scores[0][:, None]
+            self.failed = history.isnan().any()
+        else:
+            columns, history = _stacked(livings, EMPTY), _stacked(scores, 0)
+            self.failed = history.isnan().any()
+            width = self.origins.shape[1] + 1  # padding goes to one more column
+            seen = self._keep.new_zeros(*columns.shape[:2], width)
+            seen = seen.scatter_(2, columns % width, True)[..., :-1]
+            after = torch.cat([seen[:, 1:], self._keep[:, None]], 1)[:, recorded]
+            columns, history = (t[:, recorded, -max(counts) :].clone() for t in (columns, history))
+        listing = self._listed(columns, counts)
+        self._listing = listing._replace(scores=history, stays=after.gather(2, listing.columns))
+        return seen
 
     def listing(self, queries: slice) -> Listing:
         """A chain is recorded in one go, so `queries` are those that `finish` was given."""
         return self._listing
 
-    @cached_property
+    @property
     def keep(self) -> Tensor:
         return self._keep
 
@@ -105,11 +110,10 @@ class StepwiseEviction:
         self._number, self._cache, self._index = number, cache, arrivals.index.tolist()
         tables = (segment.table for segment in cache.segments)
         self.columns = [ScoredColumns(table, arrivals, allowance.protected) for table in tables]
-        self.failed: list[Tensor] = []  # per segment, whether a score was NaN
 
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, logits: list[Tensor]
-    ) -> list[Tensor]:
+    ) -> list[Tensor | None]:
         """Each segment's logits [groups, heads of a group, tokens, columns] → who sees whom."""
         parts = [
             (
@@ -130,9 +134,7 @@ class StepwiseEviction:
                 self._evict_one(scores[0], index)
             else:
                 self._evict_by_layer(scores, index)
-        seen, failed = zip(*(own.finish(self._recorded) for own in self.columns), strict=True)
-        self.failed = list(failed)
-        return list(seen)
+        return [own.finish(self._recorded) for own in self.columns]
 
     def _evict_one(self, scores: Tensor, index: int) -> None:
         [own] = self.columns

@@ -85,17 +85,18 @@ class Table:
 
 
 class Move(NamedTuple):
-    """Puts tokens of a pass into places. Its shapes do not depend on what is evicted."""
+    """Puts tokens of a pass into places."""
 
     places: Tensor  # [rows, moves, 1]
-    tokens: Tensor | None = None  # like `places`; None: the pass's one token, which enters
+    tokens: Tensor | None = None  # like `places`; None: the pass's one token
     enters: Tensor | None = None  # like `places`, bool: where false, the place stays as it is
 
     def write(self, stored: Tensor, new: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """What to scatter along the places of `stored` [rows, places, width], and where."""
         shape = (len(stored), -1, stored.shape[-1])
         places = self.places.expand(shape)
-        if self.tokens is not None and self.enters is not None:
+        if self.tokens is not None:
             new = new.gather(1, self.tokens.expand(shape))
+        if self.enters is not None:
             new = new.where(self.enters, stored.gather(1, places))
         return stored, places, new

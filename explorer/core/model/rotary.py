@@ -12,8 +12,8 @@ from torch import Tensor
 class Rotation(NamedTuple):
     """A rotation for each token of a pass."""
 
-    cos: Tensor  # [tokens, channels]
-    sin: Tensor  # [tokens, channels], signed
+    cos: Tensor  # […, tokens, channels]
+    sin: Tensor  # like `cos`, signed
     partner: Tensor  # [channels]: the channel that each one is rotated with
 
     def apply(self, vectors: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ class SegmentInputs(NamedTuple):
 
     keys: Tensor  # [groups, places, width], rotated, as stored
     values: Tensor  # [groups, places, width], as stored
-    is_sink: Tensor  # [groups, 1, 1, columns], bool
+    is_sink: Tensor  # [groups, 1, 1, the first few columns], bool: no sink lies beyond these
     bias: Tensor  # [groups, heads of a group, tokens, columns]: -inf hides a key
     picks: Tensor | None  # which of the layer's groups these are; None is all
 
@@ -41,11 +41,11 @@ class LayerInputs(NamedTuple):
     key_storage: Storage
     value_storage: Storage
     rotation: Rotation
-    sink_rotation: Rotation  # the queries' rotation towards the sinks
-    sink_span: int  # the sinks lie in this many first columns; 0 if they need no turn of their own
+    # [rotations, 1, 1, tokens, channels]: `rotation`, then that towards the sinks if it differs.
+    query_rotations: Rotation
     recorded: slice | None  # the tokens whose logits are returned; None is all
     # Queries, new keys and values, and each segment's logits → which columns each token sees.
-    evict: Callable[[Tensor, Tensor, Tensor, list[Tensor]], list[Tensor]] | None = None
+    evict: Callable[[Tensor, Tensor, Tensor, list[Tensor]], list[Tensor | None]] | None = None
 
     def attend(
         self,
@@ -75,12 +75,13 @@ def attend(
     key, value = inputs.key_storage.unpack(stored_key), inputs.value_storage.unpack(stored_value)
     # Logits are float32 whatever the model's precision: some models' overflow or lose all
     # their digits in half precision.
-    scaled = query.float() * scaling
-    logits = [_logits(inputs, part, scaled, key, softcap, sink_logit) for part in inputs.segments]
+    turned = inputs.query_rotations.apply(query.float() * scaling).unbind()
+    logits = [_logits(inputs, part, turned, key, softcap, sink_logit) for part in inputs.segments]
     if inputs.evict:
         seen = inputs.evict(query, stored_key, stored_value, logits)
         for own, visible in zip(logits, seen, strict=True):
-            own[..., : visible.shape[-1]].masked_fill_(~visible[:, None], -torch.inf)
+            if visible is not None:
+                own[..., : visible.shape[-1]].masked_fill_(~visible[:, None], -torch.inf)
 
     parts = [_mix(inputs, *each, value) for each in zip(inputs.segments, logits, strict=True)]
     output, top_logit, top_share, sink_mass = _joined(inputs.segments, [p[1:] for p in parts])
@@ -96,29 +97,29 @@ def _own(segment: SegmentInputs, by_group: Tensor) -> Tensor:
 def _logits(
     inputs: LayerInputs,
     segment: SegmentInputs,
-    query: Tensor,
+    queries: tuple[Tensor, ...],
     key: Tensor,
     softcap: float | None,
     sink_logit: Tensor | None,
 ) -> Tensor:
     """[groups, heads of a group, tokens, columns]"""
-    learned = None if sink_logit is None else sink_logit.float().view(len(query), -1, 1, 1)
-    query, key = _own(segment, query), _own(segment, key)
-    held = inputs.key_storage.unpack(segment.keys)
+    learned = None if sink_logit is None else sink_logit.float().view(len(key), -1, 1, 1)
+    key, held = _own(segment, key), inputs.key_storage.unpack(segment.keys)
 
-    def products(rotation: Rotation, *keys: Tensor) -> Tensor:
-        turned = rotation.apply(query).flatten(1, 2)
-        parts = [torch.bmm(turned, part.float().mT) for part in keys]
-        return torch.cat(parts, -1).view(*query.shape[:3], -1)
+    def products(query: Tensor, *keys: Tensor) -> Tensor:
+        rows = _own(segment, query).flatten(1, 2)
+        parts = [torch.bmm(rows, part.float().mT) for part in keys]
+        joined = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+        return joined.view(len(key), *query.shape[1:3], -1)
 
-    logits = products(inputs.rotation, held, key)
-    if span := inputs.sink_span:
+    logits = products(queries[0], held, key)
+    if len(queries) > 1:
         # Shifting moves the window towards the sinks. Turning the query back by as much has the
         # same effect on the sinks' logits, so that no cached key is ever rotated again.
-        places = held.shape[1]
+        span, places = segment.is_sink.shape[-1], held.shape[1]
         start = (held[:, :span],) if span <= places else (held, key[:, : span - places])
-        to_sinks = products(inputs.sink_rotation, *start)
-        logits[..., :span] = torch.where(segment.is_sink[..., :span], to_sinks, logits[..., :span])
+        front = logits[..., :span]
+        front.copy_(torch.where(segment.is_sink, products(queries[1], *start), front))
     if softcap:
         logits = torch.tanh(logits / softcap) * softcap
     logits += segment.bias
@@ -137,7 +138,7 @@ def _mix(
     to_held, to_new = attention.to(value.dtype).flatten(1, 2).split([places, tokens], -1)
     output = torch.bmm(to_new, _own(segment, value))
     output.baddbmm_(to_held, inputs.value_storage.unpack(segment.values))
-    sink_mass = (attention * segment.is_sink).sum(-1)
+    sink_mass = (shares[..., : segment.is_sink.shape[-1]] * segment.is_sink).sum(-1)
     if inputs.recorded:
         shares = shares[:, :, inputs.recorded]
         logits = logits[:, :, inputs.recorded].clone()  # a view would keep the rest alive

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from explorer.core.model.anatomy import Anatomy
 from explorer.core.model.network import Network
 from explorer.core.model.products import SummedLinear, speed_up
+from explorer.core.model.rotary import Rotation
 from explorer.core.runtime.attention import LayerInputs, LayerResult, SegmentInputs
 
 Outputs = tuple[Tensor, Tensor, list[LayerResult]]
@@ -116,9 +117,16 @@ class CompiledStep:
         inputs: Sequence[LayerInputs],
     ) -> Outputs:
         # One form for every setting, so that moving a slider compiles nothing again.
-        inputs = [each._replace(sink_span=_SINK_SPAN) for each in inputs]
-        for [(keys, values, is_sink, bias, _)] in (each.segments for each in inputs):
-            for tensor, axis in ((keys, 1), (values, 1), (is_sink, 3), (bias, 3)):
+        widen, twice = cache(_widened), cache(_with_sink_rotation)
+        inputs = [
+            each._replace(
+                segments=(each.segments[0]._replace(is_sink=widen(each.segments[0].is_sink)),),
+                query_rotations=twice(each.query_rotations),
+            )
+            for each in inputs
+        ]
+        for [(keys, values, _, bias, _)] in (each.segments for each in inputs):
+            for tensor, axis in ((keys, 1), (values, 1), (bias, 3)):
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)
         if self._device.type == "cuda":
             return _GRAPH_THREAD.submit(_replay, network, tokens, positions, inputs).result()
@@ -143,7 +151,15 @@ def _replay(
 def _fits(inputs: LayerInputs) -> bool:
     first = inputs.segments[0]
     alike = len(inputs.segments) == len(first.is_sink) == 1 and first.keys.is_floating_point()
-    return alike and inputs.sink_span <= _SINK_SPAN < first.keys.shape[1]
+    return alike and first.is_sink.shape[-1] <= _SINK_SPAN < first.keys.shape[1]
+
+
+def _widened(is_sink: Tensor) -> Tensor:
+    return nn.functional.pad(is_sink, (0, _SINK_SPAN - is_sink.shape[-1]))
+
+
+def _with_sink_rotation(rotations: Rotation) -> Rotation:
+    return rotations._replace(cos=rotations.cos[[0, -1]], sin=rotations.sin[[0, -1]])
 
 
 def _copied(segment: SegmentInputs) -> SegmentInputs:

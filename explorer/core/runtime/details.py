@@ -89,7 +89,7 @@ class Details:
                 origins=origins,
                 positions=positions.astype(np.int32),
                 scores=own.get("scores"),
-                stays=own["stays"] > 0 if "stays" in own else None,
+                stays=(own["stays"] > 0) & (origins != EMPTY) if "stays" in own else None,
                 norms=np.stack([own["key_norms"], own["value_norms"]])
                 if plan.cache.start
                 else None,

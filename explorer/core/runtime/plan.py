@@ -16,6 +16,7 @@ from explorer.core.model.rotary import Rotary, Rotation
 from explorer.core.policies import Policy
 from explorer.core.policies.base import STAND_IN_SINKS
 from explorer.core.runtime.attention import LayerInputs, LayerResult, SegmentInputs
+from explorer.record.info import EMPTY
 
 
 class Plan:
@@ -55,11 +56,11 @@ class Plan:
         index, sinks = self.arrivals.index, self._rule.sink_count
         arrival = self._rule.arrival(index) - self.cache.start
         own = self.position_ids(index, index) if sinks else arrival
-        shifted = (own != arrival).any()
+        positions = np.stack([arrival, own] if (own != arrival).any() else [arrival])
 
         def rotate(rotary: Rotary, device: torch.device) -> tuple[Rotation, Rotation]:
-            first, second = (torch.from_numpy(each).to(device) for each in (arrival, own))
-            return rotary.rotation(first), rotary.rotation(second)
+            both = rotary.rotation(torch.from_numpy(positions[:, None, None]).to(device))
+            return both._replace(cos=both.cos[0, 0, 0], sin=both.sin[0, 0, 0]), both
 
         # Layers mostly need the same tensors, so each is made once.
         rotations, bias, is_sink = cache(rotate), cache(self._bias), cache(self._is_sink)
@@ -75,8 +76,6 @@ class Plan:
                 )
                 for each in kv.segments
             )
-            # Tokens take the first free place, so the sinks lie in the first places or are new.
-            span = sinks + (kv.segments[0].table.places if index[0] < sinks else 0)
             evicts = self._evictions and len(index) > 1
             inputs.append(
                 LayerInputs(
@@ -84,7 +83,6 @@ class Plan:
                     kv.key_storage,
                     kv.value_storage,
                     *rotations(kv.layer.rotary, kv.layer.device),
-                    span if shifted else 0,
                     recorded,
                     self._evictions[number] if evicts else None,
                 )
@@ -100,7 +98,7 @@ class Plan:
 
     @torch.inference_mode()
     def check_scores(self) -> None:
-        flags = [(at, flag) for at, each in enumerate(self._evictions) for flag in each.failed]
+        flags = [(at, c.failed) for at, each in enumerate(self._evictions) for c in each.columns]
         if self._scorer and flags:
             device = flags[0][1].device
             failed = torch.stack([flag.to(device) for _, flag in flags]).tolist()
@@ -108,9 +106,11 @@ class Plan:
                 raise not_a_number(self._scorer, flags[failed.index(True)][0])
 
     def _is_sink(self, table: Table) -> Tensor:
-        columns = self.columns[table]
-        first = columns.origins < (self._rule.sink_count or STAND_IN_SINKS)
-        return (first & columns.filled)[:, None, None]
+        columns, sinks = self.columns[table], self._rule.sink_count or STAND_IN_SINKS
+        # Tokens take the first free place, so the sinks lie in the first places or are new.
+        span = sinks + (columns.places if self.arrivals.index[0] < sinks else 0)
+        origins = columns.origins[:, None, None, :span]
+        return (origins < sinks) & (origins != EMPTY)
 
     def _bias(self, table: Table, groups: tuple[int, ...]) -> Tensor:
         columns = self.columns[table]
