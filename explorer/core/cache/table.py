@@ -93,7 +93,7 @@ class Move(NamedTuple):
 
     def write(self, stored: Tensor, new: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """What to scatter along the places of `stored` [rows, places, width], and where."""
-        shape = (len(stored), -1, stored.shape[-1])
+        shape = (stored.shape[0], -1, stored.shape[-1])
         places = self.places.expand(shape)
         if self.tokens is not None:
             new = new.gather(1, self.tokens.expand(shape))

@@ -69,7 +69,7 @@ def attend(
     sink_logit: Tensor | None = None,
 ) -> tuple[Tensor, LayerResult]:
     """Unrotated [heads or groups, tokens, channels] → output [tokens, heads, channels]."""
-    query = query.unflatten(0, (len(key), -1))
+    query = query.view(key.shape[0], -1, *query.shape[1:])
     stored_key = inputs.key_storage.pack(inputs.rotation.apply(key.float()).to(value.dtype))
     stored_value = inputs.value_storage.pack(value)
     key, value = inputs.key_storage.unpack(stored_key), inputs.value_storage.unpack(stored_value)
@@ -110,7 +110,7 @@ def _logits(
         rows = _own(segment, query).flatten(1, 2)
         parts = [torch.bmm(rows, part.float().mT) for part in keys]
         joined = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
-        return joined.view(len(key), *query.shape[1:3], -1)
+        return joined.view(rows.shape[0], *query.shape[1:3], -1)
 
     logits = products(queries[0], held, key)
     if len(queries) > 1:
@@ -134,8 +134,8 @@ def _mix(
     """A segment's recorded logits, its output, and the last three fields of `LayerResult`."""
     places, tokens = segment.values.shape[1], value.shape[1]
     shares = logits.softmax(-1)
-    attention = shares[..., : places + tokens]
-    to_held, to_new = attention.to(value.dtype).flatten(1, 2).split([places, tokens], -1)
+    attention = shares if shares.shape[-1] == places + tokens else shares[..., :-1]
+    to_held, to_new = attention.to(value.dtype).flatten(1, 2).split_with_sizes([places, tokens], -1)
     output = torch.bmm(to_new, _own(segment, value))
     output.baddbmm_(to_held, inputs.value_storage.unpack(segment.values))
     sink_mass = (shares[..., : segment.is_sink.shape[-1]] * segment.is_sink).sum(-1)

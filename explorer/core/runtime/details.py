@@ -1,5 +1,7 @@
 """Gathers the full attention of a pass's recorded tokens, with each head's keys oldest first."""
 
+from functools import cache
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -22,6 +24,7 @@ class Details:
         self._listings = {table: each.listing(self._rows) for table, each in plan.columns.items()}
         self._counts = np.max([each.counts for each in self._listings.values()], 0).tolist()
 
+        self._expanded = cache(lambda columns, shape: columns[:, None].expand(*shape, -1))
         self._first = first = next(iter(self._listings.values()))
         self._alike = len(self._listings) == len(first.origins) == 1  # in every head
         self._per_group = [] if self._alike else ["origins"]
@@ -40,21 +43,21 @@ class Details:
         }
 
     def stage(self, transfer: Transfer) -> None:
-        cache, results, out = self._tried.plan.cache, self._tried.results, transfer.tensors
+        kv, results, out = self._tried.plan.cache, self._tried.results, transfer.tensors
         transfer.stack("top_logit", [result.top_logit for result in results])
         transfer.stack("top_share", [result.top_share for result in results])
         if self._alike:
             out["origins"].copy_(self._first.origins)
-        sizes = [len(segment.groups) for segment in cache.segments]
+        sizes = [len(segment.groups) for segment in kv.segments]
         targets = zip(
             *(out[name].split(sizes) for name in ("logits", *self._per_group)), strict=True
         )
-        for layer, result in zip(cache.layers, results, strict=True):
+        for layer, result in zip(kv.layers, results, strict=True):
             for segment, logits in zip(layer.segments, result.logits, strict=True):
                 listing, (target, *others) = self._listings[segment.table], next(targets)
                 self._stage_logits(target, logits, listing)
                 parts = listing._asdict()
-                if cache.start:
+                if kv.start:
                     parts |= _current_norms(layer, segment, result, listing)
                 for name, other in zip(self._per_group, others, strict=True):
                     _unpadded(other, listing, EMPTY if name == "origins" else 0).copy_(parts[name])
@@ -101,7 +104,7 @@ class Details:
         recorded = self._tried.plan.recorded
         if self._rows != recorded:
             logits = logits.narrow(2, self._rows.start - recorded.start, len(self._counts))
-        columns = listing.columns[:, None].expand(*logits.shape[:3], -1)
+        columns = self._expanded(listing.columns, logits.shape[:3])
         target = _unpadded(target, listing, -torch.inf)
         if target.device == logits.device:
             torch.gather(logits, 3, columns, out=target)

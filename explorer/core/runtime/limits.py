@@ -81,6 +81,8 @@ def free_memory(device: torch.device) -> int:
 
 
 def check_memory(cache: Cache, policy: Policy, heads: int, more: int) -> None:
+    if more <= 1:
+        return  # not worth working out on every step
     needed: Counter[torch.device] = Counter()
     most = 0
     for kv in cache.layers:
@@ -90,8 +92,7 @@ def check_memory(cache: Cache, policy: Policy, heads: int, more: int) -> None:
         needed[kv.layer.device] += stored + 12 * heads * max(added)
         most = max(most, *added)
     for device, size in needed.items():
-        # A little more is not worth asking the system about on every step.
-        if size > 1e7 and size > 0.8 * (free := free_memory(device)):
+        if size > 0.8 * (free := free_memory(device)):
             raise ValueError(
                 f"{policy} would hold {cache.held + most:,} tokens and need about "
                 f"{size_text(size)} more on {device}, where {size_text(free)} is free; use a "
