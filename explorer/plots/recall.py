@@ -11,7 +11,7 @@ def recall_figure(table: pd.DataFrame) -> Figure:
     figure = style.panels(titles, 1, 400, cols=2)
     colours = style.colours(list(table["policy"].unique()))
     # Policies often score the same, so each needs a dash that lets the others show through.
-    for (label, colour), dash in zip(colours.items(), cycle(["solid", "dash", "dot"])):
+    for (label, colour), dash in zip(colours.items(), cycle(["solid", "dash", "dot", "8px,16px"])):
         rows = table[table["policy"] == label]
         for col, column in enumerate(("success", "filler_loss"), 1):
             figure.add_scatter(

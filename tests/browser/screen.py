@@ -15,6 +15,13 @@ def read(page, expression):
     return page.evaluate(f"((s) => {expression})({STORE})")
 
 
+def open_notebook(page, url):
+    page.goto(url)
+    page.wait_for_function(
+        "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'"
+    )
+
+
 def choose(page, name, option):
     picker = page.locator(".widget-dropdown:visible").filter(has=page.get_by_text(name, exact=True))
     picker.locator("select").select_option(label=option)

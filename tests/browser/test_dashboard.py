@@ -71,10 +71,7 @@ def work_the_controls(page):
 
 
 def test_in_jupyterlab(lab, page):
-    page.goto(lab)
-    page.wait_for_function(
-        "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'"
-    )
+    screen.open_notebook(page, lab)
     run_the_cell = "void jupyterapp.commands.execute('notebook:run-cell')"
     page.evaluate(run_the_cell)
     work_the_controls(page)
