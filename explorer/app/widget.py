@@ -1,6 +1,7 @@
 """`Explorer`: the controls and the screen, joined to a session and its worker."""
 
 import os
+import sys
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -82,9 +83,9 @@ class Explorer(w.VBox):
 
     def close(self) -> None:
         """Stop all work, and free the model and the runs."""
-        if hasattr(
-            self, "_painter"
-        ):  # ipywidgets also closes a widget whose arguments were refused
+        # ipywidgets also closes a widget whose arguments were refused, and any that is left when
+        # Python exits. By then other threads are frozen, and waiting for one would never end.
+        if hasattr(self, "_painter") and not sys.is_finalizing():
             self._stop_watching_cells()
             self.session.set(closed=True, playing=False, shown=None, shown_setup=None)
             self._worker.forget()
