@@ -140,13 +140,15 @@ def snapkv(model, ids, prompt, **settings):
     return outcome
 
 
-def contrastive(model, ids, count, top_k, alpha):
-    ids = list(ids)
+def contrastive(model, ids, count, top_k, alpha, window=None):
+    """With a `window`, each token is run afresh with only so many before it."""
+    ids, window = list(ids), window or len(ids) + count
     for _ in range(count):
-        chances, tokens = stock(model, ids).logits[0, -1].softmax(-1).topk(top_k)
+        chances, tokens = stock(model, ids[-window - 1 :]).logits[0, -1].softmax(-1).topk(top_k)
         worth = []
         for chance, token in zip(chances, tokens.tolist(), strict=True):
-            hidden = stock(model, [*ids, token], output_hidden_states=True).hidden_states[-1][0]
+            output = stock(model, [*ids[-window:], token], output_hidden_states=True)
+            hidden = output.hidden_states[-1][0]
             likeness = torch.cosine_similarity(hidden[:-1], hidden[-1:]).max()
             worth.append((1 - alpha) * chance - alpha * likeness)
         ids.append(int(tokens[np.argmax(worth)]))

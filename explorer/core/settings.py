@@ -5,7 +5,7 @@ A field's `Knob` both checks its value and tells the page which control to draw 
 
 import inspect
 import math
-from dataclasses import Field, dataclass, field, fields, replace
+from dataclasses import MISSING, Field, dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -86,6 +86,18 @@ class Settings:
     def __init_subclass__(cls) -> None:
         if "summary" not in vars(cls):
             cls.summary = " ".join(inspect.cleandoc(cls.__doc__ or "").split("\n\n")[0].split())
+        # @dataclass leaves alone an __eq__ that it finds in the class itself.
+        cls.__eq__ = cls.__eq__  # type: ignore[method-assign]
+
+    def __eq__(self, other: Any) -> bool:
+        """By the fields. An array or a tensor among them equals only itself."""
+        names = [item.name for item in fields(self) if item.compare]
+        try:
+            return type(other) is type(self) and (
+                [getattr(self, name) for name in names] == [getattr(other, name) for name in names]
+            )
+        except (ValueError, RuntimeError):
+            return False
 
     def __new__(cls, *_: Any, **given: Any) -> Self:
         bare = "__dataclass_fields__" not in vars(cls)
@@ -95,6 +107,14 @@ class Settings:
             if name not in cls.knobs()
         ):
             raise ValueError(f"{cls.__name__} has fields, so it needs @dataclass(frozen=True)")
+        for item in fields(cls):
+            written = getattr(cls, item.name, item.default)
+            ignored = written is not item.default and not inspect.isdatadescriptor(written)
+            if ignored and item.default is not MISSING:
+                raise ValueError(
+                    f"{cls.__name__} sets its field {item.name} as a plain attribute. A new "
+                    "default needs a type, as in `protected: int = 8`, and @dataclass(frozen=True)"
+                )
         checks.keywords(cls.__name__, given, cls.knobs())
         return super().__new__(cls)
 

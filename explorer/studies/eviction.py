@@ -101,6 +101,9 @@ def eviction_cost(
     )
     first = base.first_eviction(bounded)
     summary = f"{policy.label} evicts nothing from this text."
+    if policy.storage_bits:
+        rounding = kl[prompt:].mean()
+        summary += f" Its rounding changes the predictions by {rounding:.2g} nats (KL divergence)."
     if first:
         summary = (
             f"From step {first:,} on, {lost[first:].mean():.1%} of the dense model's attention "

@@ -111,11 +111,25 @@ def test_a_class_that_is_defined_again_replaces_the_one_on_show(show):
     assert error.startswith(f"{broken(16, 2).label}, layer 0: score raised AttributeError")
     assert "view.nothing" in error
 
+    view.knob("capacity").value = 12  # which must not quietly bring the first definition back
+    assert view.rest().parts["status"]["error"].startswith(broken(12, 2).label)
+
     mended = define(-1, 2.0)
     view.session.refresh_policies()
     assert view.assert_equals_fresh_run(tiny.speaker()).policy == mended(16, 2)
     assert not view.parts["status"]["error"]
     assert not np.array_equal(view.rows[199]["origins"], before)
+
+
+def test_a_definition_that_refuses_the_settings_says_that_the_old_one_runs(show):
+    view = show(define(1, 1.0)(16, weight=5.0))
+    bounded = define(-1, ex.knob(1.0, "Weight", most=2))
+    view.session.refresh_policies()
+    view.rest().knob("capacity").value = 12
+    assert "The old definition runs" in view.rest().parts["status"]["error"]
+    view.knob("weight").value = 2
+    assert view.assert_equals_fresh_run(tiny.speaker()).policy == bounded(12, weight=2)
+    assert not view.parts["status"]["error"]
 
 
 def test_an_older_class_that_is_given_on_purpose_is_not_replaced(show):
@@ -160,5 +174,5 @@ ex.export_html(trace, sys.argv[2])
 print(view.parts["run"]["policy"])
 """
     command = [sys.executable, "-c", code, FIXTURE.with_stem(name), tmp_path / "run.html"]
-    assert label in subprocess.check_output(command, text=True, cwd=FIXTURE.parents[2])
+    assert label in subprocess.check_output(command, text=True, cwd=FIXTURE.parents[2], timeout=120)
     assert label in (tmp_path / "run.html").read_text(encoding="utf-8")

@@ -121,7 +121,10 @@ def test_logits_stay_real_where_the_probability_underflows():
     cos, sin = (x[0] for x in model.hf_model.gpt_neox.rotary_emb(query, torch.tensor([[199]])))
     query[:, :16] = query[:, :16] * cos + torch.cat([-query[:, 8:16], query[:, :8]], 1) * sin
     assert (step.attention[5] == 0).any()
-    assert_allclose(step.attention_logits[5], (keys @ query[..., None])[..., 0] / 8, 1e-3, 0.5)
+    ours, theirs = step.attention_logits[5], (keys @ query[..., None])[..., 0].numpy() / 8
+    # They reach 50,000, and rounding moves all of a head's by the same few units.
+    assert_allclose(ours, theirs, atol=1e-3 * abs(theirs).max())
+    assert_allclose(ours - ours[:, -1:], theirs - theirs[:, -1:], atol=0.5)
 
 
 def test_feed_reports_progress_and_can_be_stopped():

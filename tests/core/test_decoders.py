@@ -46,11 +46,21 @@ def test_sample_draws_from_the_distribution_that_stock_would():
     assert_allclose(np.bincount(draws, minlength=tiny.VOCABULARY) / 400, expected, atol=0.07)
 
 
-def test_contrastive_equals_naive():
-    model, ids = tiny.model(), tiny.ids(8)
-    got = tiny.written(tiny.run(model, ex.Dense(), ids), 15, ex.Contrastive(4, 0.6))
-    assert got == naive.contrastive(model.hf_model, ids, 15, 4, 0.6)
-    assert got != tiny.written(tiny.run(model, ex.Dense(), ids), 15)
+@pytest.mark.parametrize(
+    ("family", "policy"),
+    [("llama", ex.Dense()), ("mistral", ex.Dense()), ("llama", ex.Recompute(10))],
+)
+def test_contrastive_equals_naive(family, policy):
+    model, ids = tiny.model(family), tiny.ids(44)
+    got = tiny.written(tiny.run(model, policy, ids), 15, ex.Contrastive(4, 0.6))
+    assert got == naive.contrastive(model.hf_model, ids, 15, 4, 0.6, policy.budget)
+    assert got != tiny.written(tiny.run(model, policy, ids), 15)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_contrastive_compares_with_the_tokens_that_the_policy_keeps(family):
+    engine = tiny.run(tiny.model(family), ex.Sink(2, 20), tiny.ids(200)).engine
+    assert len(engine.cached_hidden_states()) == 22
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,14 @@ def test_any_scorer_shares_between_layers_and_heads(capacity, protected, safegua
     sizes = heads.pyramid(capacity, 3, 3, protected, prompt or np.inf)
     evict = heads.keep_best(heads.knorm, sizes, protected, prompt, safeguard)
     check(ex.Adaptive(ex.Pyramid(scorer, 3), safeguard), evict, places, prompt or 0)
+    check(ex.Pyramid(ex.Adaptive(scorer, safeguard), 3), evict, places, prompt or 0)
+
+
+def test_a_pyramid_leaves_expected_attention_its_first_four_tokens():
+    step = tiny.run(model(), ex.Pyramid(ex.ExpectedAttention(32)), tiny.ids(200), [5]).last
+    for head in step.origins.reshape(-1, step.origins.shape[-1]):
+        assert head[head >= 0][:4].tolist() == [0, 1, 2, 3]
+    assert (step.origins[:, 0] >= 0).sum(1).tolist() == [59 + 1, 32 + 1, 5 + 1]
 
 
 @given(st.integers(0, 8), st.integers(1, 4), safeguards, st.sampled_from(["llama", "gemma3"]), cuts)

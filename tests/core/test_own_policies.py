@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import explorer as ex
-from explorer.core.policies import PromptPolicy, available
-from explorer.record.parts import Selection
+from explorer.core.policies import available
 from tests import heads, naive, own, tiny
 from tests.core.test_policies import cuts, pieces
 
@@ -171,6 +170,21 @@ def test_fields_of_every_sort():
             Tuned(**given_)
 
 
+@pytest.mark.parametrize("array", [torch.tensor, np.array])
+def test_policies_that_differ_only_in_an_array_are_told_apart(array):
+    @dataclass(frozen=True)
+    class Learned(ex.Scorer):
+        weights: object = None
+
+        def score(self, view):
+            return view.keys[..., :2] @ torch.as_tensor(self.weights).float()
+
+    first, second = Learned(8, weights=array([1, 0])), Learned(8, weights=array([0, 1]))
+    assert first == Learned(8, weights=first.weights) != second
+    table = ex.compare(tiny.model(), IDS, [first, second, first]).to_frame()
+    assert table["perplexity"].nunique() == len(table) == 2
+
+
 def test_mistakes_in_a_class_are_named():
     class Bare(own.Loud):
         mix: float = ex.knob(0.5, "Never becomes a field")
@@ -183,7 +197,16 @@ def test_mistakes_in_a_class_are_named():
         def sees(self, index, origins):
             return origins > 0
 
+    @dataclass(frozen=True)
+    class Untyped(own.Loud):
+        when = "prompt"
+
+    class Undecorated(own.Loud):
+        protected: int = 8
+
     for kind, words in (
+        (Untyped, "sets its field when as a plain attribute"),
+        (Undecorated, "sets its field protected as a plain attribute"),
         (Bare, "needs @dataclass"),
         (Hiding, "has a 'budget'"),
         (Both, "both sees"),
@@ -221,6 +244,12 @@ def test_studies_report_the_eviction_of_one_token():
     assert "Tokens 13 to 39 are scored" in ex.compare(tiny.model(), IDS, [HidesOne()]).summary
 
 
+def test_the_cost_of_rounding_is_reported_where_nothing_is_evicted():
+    cost = ex.eviction_cost(tiny.model(), IDS, ex.Quantized(ex.Dense(), 4))
+    assert cost.kl.mean() > 1e-4
+    assert f"changes the predictions by {cost.kl.mean():.2g} nats" in cost.summary
+
+
 def test_memory_is_given_back_when_many_keys_go_at_once():
     class Forgets(ex.Policy):
         def sees(self, index, origins):
@@ -231,22 +260,6 @@ def test_memory_is_given_back_when_many_keys_go_at_once():
     assert stream.engine.cache.allocated_bytes == 64 * 256
     fresh = naive.losses(naive.stock(tiny.model().hf_model, ids[200:]).logits[0], ids[200:])
     assert_allclose(stream.nll[200:], fresh, atol=3e-4)
-
-
-def test_a_first_release_prompt_policy_still_runs():
-    class MostVoted(PromptPolicy):
-        def voters(self, prompt, layers):
-            return np.full(layers, 3)
-
-        def select(self, votes, groups):
-            pooled = votes.reshape(len(votes), groups, -1, votes.shape[-1]).mean(2)
-            pooled[..., -3:] = np.inf
-            kept = pooled >= np.sort(pooled)[..., -9, None]
-            return Selection(votes, pooled, kept, np.full(len(votes), 3))
-
-    stream = tiny.run(tiny.model(), MostVoted(), IDS[:30], IDS[30:])
-    evict = heads.keep_best(heads.votes(3, 1, "avg"), [9, 9], 3, 30)
-    heads.assert_equal(stream, heads.Run(tiny.model().hf_model, IDS, evict))
 
 
 def test_the_drop_in_takes_an_own_policy(bare_folder):

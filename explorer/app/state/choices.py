@@ -15,6 +15,7 @@ class PolicyChoices:
         self._defined = policies.available()
         self.kinds = self._defined | {name_of(type(first.unwrapped)): type(first.unwrapped)}
         self._last: dict[str, Policy] = {}  # the settings with which each was left
+        self._replaced: set[type[Policy]] = set()
 
     def groups(self) -> dict[str, list[str]]:
         """The names, under their headings."""
@@ -35,19 +36,27 @@ class PolicyChoices:
                 raise ValueError(f"{name} needs a default for every field: {error}") from error
         return with_bits(last, current.storage_bits)
 
-    def refresh(self, current: Policy) -> Policy:
-        """Take in the classes defined since the last look. Gives `current` as it is now defined."""
+    def refresh(self, current: Policy) -> bool:
+        """Take in the classes defined since the last look, and say if `current`'s is one."""
         defined = policies.available()
         new = {name: kind for name, kind in defined.items() if self._defined.get(name) is not kind}
+        name = name_of(kind := type(current.unwrapped))
+        if redefined := new.get(name, kind) is not kind:
+            self._replaced.add(kind)
         self._defined, self.kinds = defined, self.kinds | new
-        old = current.unwrapped
-        if (kind := new.get(name_of(type(old)))) is None:
-            return current
+        return redefined
+
+    def as_defined(self, policy: Policy) -> Policy:
+        """`policy` in the newest definition of its class."""
+        old = policy.unwrapped
+        if type(old) not in self._replaced:
+            return policy
+        kind = self.kinds[name_of(type(old))]
         # What was left at its default follows the new definition.
         values = {item.name: (getattr(old, item.name), item.default) for item in fields(old)}
         moved = {name: now for name, (now, usual) in values.items() if repr(now) != repr(usual)}
         given = {name: value for name, value in moved.items() if name in kind.knobs()}
-        return wrapped(kind(**given), wrappers(current))
+        return wrapped(kind(**given), wrappers(policy))
 
 
 def adjusted(policy: Policy, kind: Any, values: dict[str, Any]) -> Policy:

@@ -85,6 +85,10 @@ class Session:
             if self.replaying:
                 self.replaying, self.shown_setup, imposed = False, None, True
             self.error, self.halted = "", False
+            try:  # at every change, since a definition that fails falls back to the run on show
+                self.setup = replace(self.setup, policy=self.choices.as_defined(self.setup.policy))
+            except (ValueError, TypeError) as error:
+                self.error = f"The old definition runs. The new one refuses these settings: {error}"
             self.imposed += imposed
 
     def adjust(self, kind: type, **values: Any) -> None:
@@ -114,13 +118,8 @@ class Session:
     def refresh_policies(self) -> None:
         """Offer the user's new policies, and run the one on show again if it was redefined."""
         with self.changing():
-            try:
-                policy = self.choices.refresh(self.setup.policy)
-            except (ValueError, TypeError) as error:
-                self.complain(f"The new definition cannot take the present settings: {error}")
-            else:
-                if policy is not self.setup.policy and not self.replaying:
-                    self.change(policy=policy, imposed=True)
+            if self.choices.refresh(self.setup.policy) and not self.replaying:
+                self.change(imposed=True)
 
     def choose_cell(self, sinks: int, window: int) -> None:
         self.change(policy=Sink(sinks, window), imposed=True)

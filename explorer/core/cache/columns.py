@@ -64,10 +64,14 @@ class Columns:
     @cached_property
     def visible(self) -> Tensor:
         """[rows, tokens, columns]"""
-        if len(self.arrivals) == 1:
+        if len(self.arrivals) == 1 and not self.table.only_hides:
             return self.filled[:, None]  # whatever it may not see has been evicted
         follows = torch.from_numpy(self.arrivals.follows).to(self.index.device)
-        if self.table.expires:
+        if self.table.only_hides:
+            index, origins = self.index[:, None], self.origins[:, None]
+            seen = self.table.sees(index, origins).bool() | (origins == index)
+            lasting = seen & self.filled[:, None]
+        elif self.table.expires:
             lasting = self._lasting[:, self.index - self.index[0]]
         else:
             lasting = self.filled[:, None]

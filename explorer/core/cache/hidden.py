@@ -1,4 +1,6 @@
-"""The last hidden states of cached tokens, for contrastive search."""
+"""The last hidden states of the tokens that a policy keeps, for contrastive search."""
+
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -19,10 +21,19 @@ class HiddenStates:
             self._sweep(cache)
 
     def of(self, cache: Cache) -> np.ndarray:
-        """[tokens, width], for the tokens that any head holds."""
+        """[tokens, width], for the tokens that the policy has left to any head."""
         self._sweep(cache)
         return np.array(list(self._states.values()))
 
-    def _sweep(self, cache: Cache) -> None:
-        self._states = {index: self._states[index] for index in cache.stream_indices()}
+    def keep_only(self, kept: Iterable[int]) -> None:
+        self._states = {index: self._states[index] for index in kept}
         self._sweep_at = len(self) * 5 // 4 + 64
+
+    def _sweep(self, cache: Cache) -> None:
+        kept, tables = cache.stream_indices(), cache.tables
+        if kept and all(table.native_window and table.scores is None for table in tables):
+            # The model's own window frees keys too, but only the policy's evictions count here.
+            known = np.array(list(self._states))
+            seen = (table.rule.sees(known[-1:] + 1, known) for table in tables)
+            kept = known[np.any([np.broadcast_to(each, known.shape) for each in seen], 0)].tolist()
+        self.keep_only(kept)

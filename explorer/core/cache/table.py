@@ -55,6 +55,11 @@ class Table:
         """Whether keys leave as they age."""
         return self.native_window is not None or self.rule.evicts_by_position
 
+    @property
+    def only_hides(self) -> bool:
+        """Whether keys that the rule's `sees` hides are still held, until they lose by score."""
+        return self.scores is not None and self.rule.evicts_by_position
+
     def places_for(self, tokens: int) -> int:
         blocks = -(-tokens // BLOCK) * BLOCK
         return (

@@ -29,7 +29,7 @@ def uninterrupted() -> Iterator[None]:
 
 @contextmanager
 def memory_advice() -> Iterator[None]:
-    """Rotation each device's way of running out of memory into one MemoryError with a remedy."""
+    """Turn each device's way of running out of memory into one MemoryError with a remedy."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

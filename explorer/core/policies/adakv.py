@@ -35,7 +35,7 @@ class Adaptive(Sharing):
     Each view then has one group.
     """
 
-    summary = "The heads of a layer compete for its budget."
+    summary = "But the heads of a layer compete for its budget, each with its own scores."
     shares_between = "heads"
 
     safeguard: float = knob(0.2, _SAFEGUARD, most=1, step=0.01)
@@ -45,5 +45,4 @@ class Adaptive(Sharing):
 
 
 def _pooled(even: list[Allowance], safeguard: float) -> list[Allowance]:
-    # Rounded first, since 0.29 × 100 is 28.999… in floating point.
-    return [a._replace(floor=max(a.protected, int(round(safeguard * a.capacity, 6)))) for a in even]
+    return [each._replace(safeguard=safeguard) for each in even]

@@ -57,7 +57,14 @@ class Allowance(NamedTuple):
 
     capacity: int  # on average
     protected: int  # the newest, which always stay
-    floor: int  # each head's own; the rest go to the best scores of any head
+    safeguard: float = 1  # the share of the capacity that is each head's own
+    least: int = 1  # the smallest capacity with which the policy keeps its own rules
+
+    @property
+    def floor(self) -> int:
+        """The keys that each head keeps. The rest of the budget goes to the best of any head."""
+        # Rounded first, since 0.29 × 100 is 28.999… in floating point.
+        return max(self.protected, int(round(self.safeguard * self.capacity, 6)))
 
     @property
     def even(self) -> bool:
@@ -183,7 +190,8 @@ class ScoringPolicy(Policy, ABC):
     """Evicts the keys with the lowest scores, down to `size` in each head.
 
     `Scorer` adds the usual fields. A subclass may also define `score(scores, attention)`, and is
-    then given `view.previous` and `view.attention` as numpy arrays.
+    then given `view.previous` and `view.attention` as numpy arrays. If it also defines `sees`,
+    that hides keys and evicts none.
     """
 
     picker_group = "By score, at every step"
@@ -198,13 +206,6 @@ class ScoringPolicy(Policy, ABC):
         needed = [p for p in parameters if p.default is p.empty and p.kind != p.VAR_KEYWORD]
         cls._takes_arrays = len(needed) == 3
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.evicts_by_position and self.when == "step":
-            raise ValueError(
-                f"{type(self).__name__} has both sees and score; to drop a key first, score it -inf"
-            )
-
     @property
     def when(self) -> str:
         """It evicts after every "step", or once after the "prompt"."""
@@ -214,6 +215,11 @@ class ScoringPolicy(Policy, ABC):
     def protected(self) -> int:
         """How many of the newest keys stay whatever their score."""
         return 0
+
+    @property
+    def selects_itself(self) -> bool:
+        """Whether `selection_from` decides what stays, and not the scores and the allowances."""
+        return False
 
     @abstractmethod
     def score(self, view: View) -> "Tensor":
@@ -233,14 +239,17 @@ class ScoringPolicy(Policy, ABC):
 
     def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
         capacity = 2**31 if self.size is None else self.size
-        return [Allowance(capacity, self.protected, capacity)] * layers
+        return [Allowance(capacity, self.protected)] * layers
 
     def scores_for(self, view: View) -> Any:
         """Calls `score` in whichever form it has."""
         score: Any = self.score
         if not self._takes_arrays:
             return score(view)
-        return score(view.previous.cpu().double().numpy(), view.attention.cpu().numpy())
+        previous = view.previous.cpu().double().numpy()
+        scores = score(previous, view.attention.cpu().numpy())
+        for_all_groups = np.shape(scores) in ((), previous.shape[1:], (1, previous.shape[1]))
+        return np.broadcast_to(scores, previous.shape) if for_all_groups else scores
 
     def selection_from(self, votes: np.ndarray, groups: int) -> Selection | None:
         """What to keep of a prompt, if the policy chooses that itself instead of scoring."""
@@ -262,13 +271,18 @@ class PromptPolicy(ScoringPolicy, ABC):
     def select(self, votes: np.ndarray, groups: int) -> Selection:
         """Choose from the voters' summed attention, [layers, heads, prompt]."""
 
+    @property
+    def selects_itself(self) -> bool:
+        return True
+
     def score(self, view: View) -> "Tensor":
         return view.attention.mean(1)
 
     def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
+        """`select` alone knows the capacity. Any that is below the prompt's length asks for it."""
         whole = prompt or 0
-        voters = self.voters(whole, layers).tolist()
-        return [Allowance(n or whole, n, n or whole) for n in voters]
+        voters = np.minimum(self.voters(whole, layers), whole).tolist()
+        return [Allowance(0 if count else whole, count) for count in voters]
 
-    def selection_from(self, votes: np.ndarray, groups: int) -> Selection:
-        return self.select(votes, groups)
+    def selection_from(self, votes: np.ndarray, groups: int) -> Selection | None:
+        return self.select(votes, groups) if self.selects_itself else None

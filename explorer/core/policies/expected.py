@@ -2,7 +2,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from explorer.core.policies.base import ScoringPolicy
+from explorer.core.policies.base import Allowance, ScoringPolicy
 from explorer.core.policies.view import View
 from explorer.core.settings import knob
 
@@ -34,6 +34,9 @@ class ExpectedAttention(ScoringPolicy):
     @property
     def size(self) -> int:
         return self.capacity
+
+    def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
+        return [Allowance(self.capacity, protected=0, least=_SINKS + 1)] * layers
 
     def query_total(self, queries: "Tensor", origins: "Tensor") -> "Tensor":
         """Σ xxᵀ for x = (query, 1), which holds the count, the sum and the sum of squares."""

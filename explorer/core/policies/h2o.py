@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
+from explorer.core.policies.arrays import also_on_arrays
 from explorer.core.policies.base import ScoringPolicy
 from explorer.core.policies.view import View
 from explorer.core.settings import knob
@@ -35,5 +36,6 @@ class H2O(ScoringPolicy):
     def protected(self) -> int:
         return self.window
 
+    @also_on_arrays
     def score(self, view: View) -> "Tensor":
         return view.previous + view.attention.mean(1)

@@ -45,10 +45,10 @@ class Pyramid(Sharing):
 def _sloped(level: list[Allowance], beta: float, prompt: int | None) -> list[Allowance]:
     if len({(each.capacity, each.protected) for each in level}) > 1:
         raise ValueError("a pyramid sets each layer's capacity itself, so all must start equal")
-    mean, protected, floor = level[0]
-    rise = min(mean - mean / beta, mean - max(protected, 1))
+    mean, protected, _, least = level[0]
+    rise = min(mean - mean / beta, mean - max(protected, least))
     if prompt is not None:
         rise = min(rise, prompt - protected - mean)
     rise = max(rise, 0) if len(level) > 1 else 0
     capacities = np.linspace(mean + rise, mean - rise, len(level)).round().astype(int).tolist()
-    return [Allowance(c, protected, max(protected, c * floor // mean)) for c in capacities]
+    return [level[0]._replace(capacity=capacity) for capacity in capacities]

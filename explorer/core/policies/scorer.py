@@ -21,6 +21,10 @@ class Scorer(ScoringPolicy, ABC):
             if name == "name" or hasattr(Scorer, name):
                 raise ValueError(f"every Scorer has a {name!r}; give your field another name")
         super().__post_init__()
+        if self.evicts_by_position and self.when == "step":
+            raise ValueError(
+                f"{type(self).__name__} has both sees and score; to drop a key first, score it -inf"
+            )
         if self.protected > self.capacity:
             raise ValueError(
                 f"protected ({self.protected}) cannot exceed capacity ({self.capacity}), "

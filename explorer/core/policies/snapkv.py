@@ -1,11 +1,14 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from itertools import permutations
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from explorer.core.policies.base import Allowance, ScoringPolicy
+from explorer.core.policies.arrays import ArrayView
+from explorer.core.policies.base import Allowance, PromptPolicy
 from explorer.core.policies.view import View
 from explorer.core.settings import knob
+from explorer.record.detail import Selection
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -14,7 +17,7 @@ PerLayer = int | tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class SnapKV(ScoringPolicy):
+class SnapKV(PromptPolicy):
     """SnapKV (arXiv 2404.14469): the prompt's last `window` queries vote on what to keep of it.
 
     The first feed is the prompt, and gets full attention. Nothing is evicted afterwards, so the
@@ -29,8 +32,6 @@ class SnapKV(ScoringPolicy):
         "Nothing is evicted afterwards, so the cache grows again."
     )
     score_name = "pooled votes"
-    when = "prompt"
-    by_votes = True
 
     capacity: PerLayer = knob(256, "Prompt tokens kept", least=2, slider=1024, per_layer=True)
     window: PerLayer = knob(
@@ -50,6 +51,8 @@ class SnapKV(ScoringPolicy):
                 f"capacity ({self.capacity}) must be larger than window ({self.window}), "
                 "which is part of it"
             )
+        if self.shares_between and self.selects_itself:
+            raise ValueError(f"{type(self).__name__} shares out a budget, so override only score")
 
     @classmethod
     def sized(cls, tokens: int) -> Self:
@@ -60,8 +63,10 @@ class SnapKV(ScoringPolicy):
         return int(np.max(self.capacity))
 
     def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
+        if self.selects_itself:
+            return super().allowances(layers, prompt)
         capacities, windows, _ = (each.tolist() for each in self._per_layer(layers))
-        return [Allowance(c, w, c) for c, w in zip(capacities, windows, strict=True)]
+        return list(map(Allowance, capacities, windows))
 
     def score(self, view: View) -> "Tensor":
         window, kernel = (
@@ -69,13 +74,36 @@ class SnapKV(ScoringPolicy):
             for value in (self.window, self.kernel)
         )
         votes = view.attention[..., :-window]  # [groups, heads of a group, older keys]
-        older, margin = votes.shape[-1], kernel // 2
-        padded = votes.new_zeros(*votes.shape[:2], older + 2 * margin)
-        padded[..., margin : margin + older] = votes
-        spans = padded.unfold(-1, kernel, 1)
-        scores = votes.new_zeros(view.origins.shape)
-        scores[:, :older] = (spans.amax(-1) if self.pooling == "max" else spans.mean(-1)).mean(1)
+        pooled, takes_max = votes + 0, self.pooling == "max"
+        for shift in range(1, kernel // 2 + 1):
+            for here, there in permutations([np.s_[..., shift:], np.s_[..., :-shift]]):
+                own, near = pooled[here], votes[there]
+                pooled[here] = own.clip(min=near) if takes_max else own + near
+        scores = view.previous + 0
+        scores[:, :-window] = pooled.mean(1) / (1 if takes_max else kernel)
         return scores
+
+    # The rest is for subclasses that override `voters` or `select`, and may call these.
+
+    @property
+    def selects_itself(self) -> bool:
+        return (type(self).voters, type(self).select) != (SnapKV.voters, SnapKV.select)
+
+    def voters(self, prompt: int, layers: int) -> np.ndarray:
+        capacities, windows, _ = self._per_layer(layers)
+        return np.where(prompt > capacities, windows, 0)
+
+    def select(self, votes: np.ndarray, groups: int) -> Selection:
+        layers, _, prompt = votes.shape
+        capacities, windows, _ = self._per_layer(layers)
+        older = np.arange(prompt) < prompt - windows[:, None, None]
+        scores = np.zeros((layers, groups, prompt), np.float32)
+        for layer in np.flatnonzero(prompt > capacities).tolist():
+            view: Any = ArrayView(scores[layer], votes[layer].reshape(groups, -1, prompt), layer)
+            scores[layer] = self.score(view)
+        ranks = np.where(older, -scores, -np.inf).argsort(stable=True).argsort()
+        kept = ranks < capacities[:, None, None]
+        return Selection(np.where(older, votes, 0), scores, kept, windows)
 
     def _per_layer(self, layers: int) -> list[np.ndarray]:
         values = {"capacity": self.capacity, "window": self.window, "kernel": self.kernel}

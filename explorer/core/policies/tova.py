@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
+from explorer.core.policies.arrays import also_on_arrays
 from explorer.core.policies.base import ScoringPolicy
 from explorer.core.policies.view import View
 from explorer.core.settings import knob
@@ -18,7 +19,7 @@ class TOVA(ScoringPolicy):
     """
 
     summary = "Each layer drops the token that the newest query attends to least."
-    score_name = "attention now, mean of the layer"
+    score_name = "attention now, averaged over heads"
 
     capacity: int = knob(256, "Tokens that each layer keeps", least=1, slider=1024)
 
@@ -30,5 +31,6 @@ class TOVA(ScoringPolicy):
     def budget(self) -> int:
         return self.capacity
 
+    @also_on_arrays
     def score(self, view: View) -> "Tensor":
-        return view.attention.mean((0, 1)).expand_as(view.previous)
+        return view.attention.mean((0, 1)) + 0 * view.previous  # the same for every group

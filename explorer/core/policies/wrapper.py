@@ -1,7 +1,7 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from explorer.core.policies.base import Allowance, Policy, PromptPolicy, ScoringPolicy
+from explorer.core.policies.base import Allowance, Policy, ScoringPolicy
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Sharing(Wrapper):
     @classmethod
     def suits(cls, policy: Policy) -> bool:
         scorer = policy.scoring_policy
-        if scorer is None or scorer.size is None or isinstance(scorer, PromptPolicy):
+        if scorer is None or scorer.size is None or scorer.selects_itself:
             return False
         return scorer.shares_between != cls.shares_between
 

@@ -215,6 +215,8 @@ class Engine:
                 selection = prompt.select(self.cache, self.anatomy.heads)
                 self.cache.cut(selection.kept)
                 self.selection = selection
+                if self.hidden is not None:
+                    self.hidden.keep_only(self.cache.stream_indices())
             self.prompt, self._prompt_is_read = None, True
 
     def _require_whole_prompt(self) -> None:
@@ -244,11 +246,13 @@ class Engine:
         if self.cache.start == start:
             return
         cache, size = self._empty_cache(start), self.chunk_size(recording=False)
+        hidden = HiddenStates()
         for index in range(start, len(self), size):
             chunk = self.tokens[index : index + size].tolist()
             tried = self._run(cache, index, chunk, None, slice(0, 1))
             _store(cache, tried.plan.columns, tried, slice(0, len(chunk)))
-        self.cache = cache
+            hidden.add(tried.index, tried.hidden, cache)
+        self.cache, self.hidden = cache, None if self.hidden is None else hidden
 
     def _fit_frequencies(self, prompt: int) -> None:
         """Keys are rotated once, so frequencies that depend on the length are chosen now."""
