@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -107,10 +108,13 @@ def test_the_second_format_still_opens():
     trace = ex.open_trace(FIXTURE.with_stem("format-2"))
     policy = ex.Quantized(ex.Adaptive(own.Loud(4, 1), 0.5))
     fresh = tiny.run(tiny.model(), policy, tiny.ids(10)).trace
-    assert (trace.info.policy, trace.info.policy_facts) == (
-        policy.describe(),
-        fresh.info.policy_facts,
+    assert trace.info.policy == policy.describe()
+    # A file keeps the words that it was saved with, however the policy puts it now.
+    summary = (
+        "Keeps the tokens whose values the heads draw on most. "
+        "The heads of a layer compete for its budget. Keys and values are stored rounded."
     )
+    assert trace.info.policy_facts == replace(fresh.info.policy_facts, summary=summary)
     assert trace.records.first_eviction == 5
     assert_array_equal(trace.records.details[9].stays, fresh.records.details[9].stays)
     for ours, theirs in zip(trace, fresh, strict=True):
