@@ -81,6 +81,8 @@ def test_every_study_draws_and_answers_clicks(served, page):
         press(page, "Run study")
         until(page, "s.study")
         expect(page.locator(".sx-study .scatterlayer .trace").first).to_be_attached()
+        output = page.locator(".jp-OutputArea-output:has(.sx-root)")
+        assert output.evaluate("(box) => box.scrollHeight - box.clientHeight") == 0
         if tab == "Compare":
             expect(page.locator(".sx-table td:first-child")).to_have_text(
                 ["Sink(2, 30)", "Window(32)", "Dense", "Recompute(32)"]
