@@ -5,7 +5,7 @@ A field's `Knob` both checks its value and tells the page which control to draw 
 
 import inspect
 import math
-from dataclasses import MISSING, Field, dataclass, field, fields, replace
+from dataclasses import Field, dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -107,18 +107,18 @@ class Settings:
             if name not in cls.knobs()
         ):
             raise ValueError(f"{cls.__name__} has fields, so it needs @dataclass(frozen=True)")
-        for item in fields(cls):
-            written = getattr(cls, item.name, item.default)
-            ignored = written is not item.default and not inspect.isdatadescriptor(written)
-            if ignored and item.default is not MISSING:
-                raise ValueError(
-                    f"{cls.__name__} sets its field {item.name} as a plain attribute. A new "
-                    "default needs a type, as in `protected: int = 8`, and @dataclass(frozen=True)"
-                )
         checks.keywords(cls.__name__, given, cls.knobs())
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
+        for item in fields(self):
+            written = getattr(type(self), item.name, item.default)
+            ignored = written is not item.default and getattr(self, item.name) is item.default
+            if ignored and not inspect.isdatadescriptor(written):
+                raise ValueError(
+                    f"{type(self).__name__} sets its field {item.name} as a plain attribute. A new "
+                    "default needs a type, as in `protected: int = 8`, and @dataclass(frozen=True)"
+                )
         for name, limits in self.knobs().items():
             object.__setattr__(self, name, limits.check(name, getattr(self, name)))
 

@@ -1,3 +1,4 @@
+import copy
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -213,6 +214,15 @@ def test_mistakes_in_a_class_are_named():
     ):
         with pytest.raises(ValueError, match=words):
             kind()
+
+
+def test_a_plain_attribute_is_refused_only_where_it_would_be_ignored():
+    class Narrow(ex.Sink):
+        window = 10
+
+    with pytest.raises(ValueError, match="sets its field window as a plain attribute"):
+        Narrow()
+    assert copy.deepcopy(Narrow(4, 60)).budget == 64
 
 
 def test_defining_a_class_again_replaces_it():
