@@ -12,6 +12,7 @@ from explorer.core.cache.cache import Cache
 from explorer.core.runtime.engine import Engine
 from explorer.core.runtime.forward import Pass
 from explorer.core.runtime.recorder import record
+from explorer.core.runtime.trees import TreeLog
 from explorer.record.detail import Detail
 from explorer.record.records import Records
 
@@ -26,8 +27,7 @@ class Replayer:
         self._engine, self._records, self._budget = engine, records, budget
         self.snapshots: dict[int, Cache] = {}  # by the tokens that had been read
         self._spacing = _FIRST_SPACING
-        # By first stream index, [3, tokens]: a tree's tokens, their parents, and which were taken.
-        self._trees: dict[int, np.ndarray] = {}
+        self.trees = TreeLog()
         self._cursor: Engine | None = None  # where the last replay stopped
         self._details: dict[int, Detail] = {}  # what it found
 
@@ -46,13 +46,6 @@ class Replayer:
         else:
             self.snapshots[length] = self._engine.cache.copy()
 
-    def note_tree(self, tried: Pass, row: int) -> None:
-        first = int(tried.index[0])
-        if first == tried.index[row]:
-            self._trees[first] = np.array([tried.tokens, tried.parents, tried.tokens], np.int32)
-            self._trees[first][2] = 0
-        self._trees[first][2, row] = 1
-
     def detail(self, index: int) -> Detail:
         if index not in self._details:
             engine, self._cursor, self._details = self._nearest(index), None, {}
@@ -70,7 +63,7 @@ class Replayer:
     def _run_pass(self, engine: Engine, wanted: int) -> None:
         """Run the next pass. If it holds step `wanted`, record that and do not accept the pass."""
         first, numbers = len(engine), self._records.numbers
-        if (tree := self._trees.get(first)) is not None:
+        if (tree := self.trees.at(first)) is not None:
             tried = engine.attempt(tree[0].tolist(), tree[1].tolist())
             parts = [slice(row, row + 1) for row in np.flatnonzero(tree[2]).tolist()]
             end = first + len(parts)

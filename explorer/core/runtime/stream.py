@@ -178,7 +178,7 @@ class Stream:
             if decoder:
                 self._note_decoder(decoder)
             if tried.parents is not None:
-                self.replayer.note_tree(tried, rows.start)
+                self.replayer.trees.note(tried, tried.parents, rows.start)
             records.append(numbers, own, details)
 
         engine.on_accept = prepare
