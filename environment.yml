@@ -19,7 +19,7 @@ dependencies:
   - pandas>=2.2
   - plotly>=7.1
   - psutil>=6
-  - pytorch>=2.13
+  - pytorch>=2.10
   - rapidfuzz>=3
   - rouge-score>=0.1.2
   - tqdm>=4.66

@@ -7,6 +7,7 @@ The names in `__all__` are the whole public interface. Each is imported when fir
 from importlib import import_module
 from typing import Any
 
+__version__ = "0.1.0"
 _HOMES = {
     "core.runtime.load": ["load"],
     "core.runtime.model": ["Model", "wrap"],

@@ -42,3 +42,5 @@ from explorer.studies.eviction import eviction_cost as eviction_cost
 from explorer.studies.profile import sink_profile as sink_profile
 from explorer.studies.recall import recall as recall
 from explorer.studies.sweep import sweep as sweep
+
+__version__: str

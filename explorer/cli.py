@@ -69,7 +69,9 @@ def _parser() -> argparse.ArgumentParser:
 
     bench = command("bench", _bench, "measure speed and memory on this machine")
     bench.add_argument(
-        "groups", nargs="*", help="step, compiled, lookahead, book, endless, page; default: all"
+        "groups",
+        nargs="*",
+        help="reading, step, compiled, lookahead, book, endless, page, gpu; default: all",
     )
     bench.add_argument(
         "--text", dest="book", type=Path, metavar="FILE", help="a long text, for book"
@@ -162,6 +164,12 @@ def _longbench(options: argparse.Namespace) -> None:
 def _bench(options: argparse.Namespace) -> None:
     from explorer.bench import report
 
+    if (
+        options.model != MODELS[0]
+        and options.groups
+        and {*options.groups} <= {"book", "endless", "gpu"}
+    ):
+        raise ValueError("--model does not apply to book, endless and gpu, which have their own")
     report(options.groups, options.model, options.device, options.book)
 
 

@@ -1,13 +1,10 @@
 import signal
 
 import pytest
-from hypothesis import settings
 from transformers.utils import logging
 
 from tests import tiny
 
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
-settings.load_profile("quick")
 logging.disable_progress_bar()
 # A shell's background jobs ignore Ctrl-C, and the servers that the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -33,5 +33,5 @@ def test_only_the_policies_ask_which_kind_a_policy_is():
 
 def test_type_checkers_see_every_public_name_where_it_lives():
     lines = ast.parse((PACKAGE / "__init__.pyi").read_text(encoding="utf-8")).body
-    seen = {name.asname: line.module for line in lines for name in line.names}
+    seen = {name.asname: line.module for line in lines[:-1] for name in line.names}
     assert seen == {name: f"explorer.{home}" for name, home in ex._MODULE_OF.items()}

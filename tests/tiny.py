@@ -101,3 +101,10 @@ def run(model, policy, *pieces, **options):
 
 def written(stream, count, decoder=None):
     return [step.token_id for step in stream.generate(count, decoder or ex.Greedy())]
+
+
+def note_tokens(monkeypatch, model, note):
+    """Calls `note` with the tokens of each pass."""
+    network = model.passes.network
+    run = network.run
+    monkeypatch.setattr(network, "run", lambda ids, *rest: note(ids[0].tolist()) or run(ids, *rest))

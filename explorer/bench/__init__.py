@@ -4,7 +4,6 @@ import platform
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from importlib.metadata import version
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -15,29 +14,42 @@ from explorer.bench.measure import Row
 def report(groups: list[str], model: str, device: str, book: Path | None) -> None:
     """Print a Markdown table, a row at a time."""
     import torch
+    import transformers
 
-    from explorer.bench import endurance, page, steps
+    from explorer.bench import endurance, gpu, reading, steps
     from explorer.core.model.loading import pick_device
 
     text = reader.read_text(book) if book else None
     measures: dict[str, Callable[[], Iterator[Row]]] = {
+        "reading": partial(reading.texts, model, device),
         "step": partial(steps.plain, model, device),
         "compiled": partial(steps.compiled, model, device),
         "lookahead": partial(steps.lookahead, model, device),
         "book": partial(endurance.book, device, text),
         "endless": partial(endurance.endless, device),
-        "page": partial(page.dashboard, model, device),
+        "page": partial(_page, model, device),
+        "gpu": partial(gpu.measure, device),
     }
-    chosen = [checks.one_of("a group", name, measures) for name in groups or measures]
     target = pick_device(device)
+    possible = [name for name in measures if name != "gpu" or target.type != "cpu"]
+    chosen = [checks.one_of("a group", name, measures) for name in groups or possible]
+    if "gpu" in chosen and "gpu" not in possible:
+        raise ValueError("bench gpu needs CUDA or MPS, and the device here is the CPU")
     machine = f"{platform.machine()} {target.type}, {torch.get_num_threads()} threads"
     print(torch.cuda.get_device_name(target) if target.type == "cuda" else machine, end="; ")
-    print(f"{model}; torch {version('torch')}, transformers {version('transformers')}\n")
+    print("a random Llama" if chosen == ["gpu"] else model, end="; ")
+    print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")
     print("| Work | Measured | Target | Met |\n|---|---|---|---|", flush=True)
     for name in chosen:
         # A process each, or memory left over from one group would hide growth in the next.
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             process.submit(_print_rows, measures[name]).result()
+
+
+def _page(model: str, device: str) -> Iterator[Row]:
+    from explorer.bench import page  # which alone needs the widgets and a browser
+
+    return page.dashboard(model, device)
 
 
 def _print_rows(measure: Callable[[], Iterator[Row]]) -> None:

@@ -27,3 +27,8 @@ def interleaved(rounds: int, *works: Callable[[], object]) -> list[float]:
 
 def milliseconds(*times: float) -> str:
     return " against ".join(f"{1000 * each:,.{1 if each < 0.1 else 0}f}" for each in times) + " ms"
+
+
+def ratio(work: str, against: str, ours: float, theirs: float, most: float) -> Row:
+    figures = f"{ours / theirs:.2f}× {against}: {milliseconds(ours, theirs)}"
+    return Row(work, figures, f"at most {most}×", ours / theirs <= most)

@@ -1,44 +1,42 @@
-"""Reading and stepping, against stock transformers with the same number of cached tokens."""
+"""Stepping, against stock transformers with the same number of cached tokens."""
 
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import cycle
+from itertools import cycle, islice
+from typing import Any
 
+import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from explorer.bench.measure import Row, interleaved, milliseconds, seconds
+from explorer.bench.measure import Row, interleaved, milliseconds, ratio, seconds
 from explorer.bundle import SAMPLES, sample_text
 from explorer.core.decoders import Greedy, Lookahead
 from explorer.core.decoders.base import Decoder
 from explorer.core.model.network import input_device
-from explorer.core.policies import Policy, Recompute, Sink
+from explorer.core.policies import H2O, Policy, Recompute, Sink
 from explorer.core.runtime.load import load
 from explorer.core.runtime.model import Model
 from explorer.core.runtime.stream import Stream
 from explorer.record.trace import Trace
 
-_ROUNDS = 40
+ROUNDS = 40
 
 
 def plain(name: str, device: str) -> Iterator[Row]:
     model = load(name, device, compile=False)
-    ids, stock = _ids(model)[:1024], _stock_step(model, 128)
-    reading, stepping = interleaved(
-        7, lambda: Stream(model, Sink(4, 124)).feed(ids), lambda: [stock() for _ in range(32)]
-    )
-    ours, theirs = reading / len(ids), stepping / 32
-    figures = f"{theirs / ours:.1f}× stock's speed: {milliseconds(ours, theirs)} a token"
-    yield Row("Reading 1,024 tokens, cache 128", figures, "at least 20×", theirs / ours >= 20)
+    for policy, most in ((Sink(4, 124), 1.1), (Sink(4, 1020), 0.85), (H2O(512, 512), 1.0)):
+        ours, theirs = interleaved(ROUNDS, step(model, policy), stock_step(model, policy.budget))
+        yield ratio(f"One step, {policy.label}", "stock's time", ours, theirs, most)
+    for policy in (Sink(4, 1020), H2O(512, 512)):
+        ours, theirs = operations(model, policy)
+        figures = f"{ours / theirs:.2f}× stock's: {ours:,} against {theirs:,}"
+        met = ours <= 1.4 * theirs
+        yield Row(f"Tensor operations in a step, {policy.label}", figures, "at most 1.4×", met)
 
-    for size, most in ((128, 1.1), (1024, 1.0)):
-        step = _step(model, Sink.sized(size))
-        ours, theirs = interleaved(_ROUNDS, step, _stock_step(model, size))
-        figures = f"{ours / theirs:.2f}× stock's time: {milliseconds(ours, theirs)}"
-        yield Row(f"One step, cache {size:,}", figures, f"at most {most}×", ours / theirs <= most)
-
-    ours, theirs = interleaved(5, step, _step(model, Recompute(1024)))
-    figures = f"{theirs / ours:.1f}× faster: {milliseconds(ours, theirs)}"
+    sink, again = interleaved(5, step(model, Sink(4, 1020)), step(model, Recompute(1024)))
+    figures = f"{again / sink:.1f}× faster: {milliseconds(sink, again)}"
     yield Row("Sink against Recompute, cache 1,024", figures)
 
 
@@ -46,18 +44,22 @@ def compiled(name: str, device: str) -> Iterator[Row]:
     from torch._inductor.utils import fresh_cache
 
     model = load(name, device, compile=True)
-    step = _step(model, Sink.sized(1024))
+    if model.passes.compiled is None:
+        yield Row("One step, compiled", "not measured: only the CPU's step is compiled")
+        return
+    sink, h2o = step(model, Sink(4, 1020)), step(model, H2O(512, 512))
     with fresh_cache():
-        cold = seconds(step)
-    if not (model.compiled and model.compiled.ready):
+        cold = seconds(sink)
+    if not model.passes.compiled.ready:
         yield Row("One step, compiled", "not measured: it could not be compiled here")
         return
     yield Row("Compiling, with an empty cache", f"{cold:.0f} s", "under 60 s", cold < 60)
-    ours, stock, floor = interleaved(_ROUNDS, step, _stock_step(model, 1024), _floor(model))
-    for against, theirs, most in (("stock's time", stock, 0.6), ("the floor", floor, 1.5)):
-        figures = f"{ours / theirs:.2f}× {against}: {milliseconds(ours, theirs)}"
-        met = ours / theirs <= most
-        yield Row("One step, compiled, cache 1,024", figures, f"at most {most}×", met)
+    first, second, stock, floor = interleaved(
+        ROUNDS, sink, h2o, stock_step(model, 1024), _floor(model)
+    )
+    yield ratio("One step, compiled, Sink(4, 1020)", "stock's time", first, stock, 0.55)
+    yield ratio("One step, compiled, Sink(4, 1020)", "the floor", first, floor, 1.5)
+    yield ratio("One step, compiled, H2O(512, 512)", "stock's time", second, stock, 0.65)
 
 
 def lookahead(name: str, device: str) -> Iterator[Row]:
@@ -88,34 +90,62 @@ def _writing(model: Model, prompt: str, decoder: Decoder, runs: list[Trace]) -> 
     return write
 
 
-def _ids(model: Model) -> list[int]:
-    return model.vocabulary.ids("\n".join(map(sample_text, SAMPLES)))
+def token_ids(model: Model, count: int) -> list[int]:
+    """The sample texts, over and over; random tokens for a model with no tokenizer."""
+    if model.tokenizer is None:
+        return np.random.default_rng(0).integers(model.vocabulary.size, size=count).tolist()
+    return list(islice(cycle(model.vocabulary.ids("\n".join(map(sample_text, SAMPLES)))), count))
 
 
-def _step(model: Model, policy: Policy) -> Callable[[], None]:
+def step(model: Model, policy: Policy) -> Callable[[], None]:
     """One token into a full cache, with everything recorded."""
-    stream, ids = Stream(model, policy), _ids(model)
-    stream.feed(ids[: (policy.budget or 0) + 1])
-    following = cycle(ids[len(stream) :])
+    stream, full = Stream(model, policy), (policy.budget or 0) + 1
+    ids = token_ids(model, full + 1000)
+    stream.feed(ids[:full])
+    following = cycle(ids[full:])
     return lambda: stream.feed([next(following)])
 
 
+def operations(model: Model, policy: Policy) -> tuple[int, int]:
+    """The calls into PyTorch, views included, of our step and of stock's."""
+    ours, counts = step(model, policy), [_Counter(), _Counter()]
+    ours()  # the first lays the buffers out
+    stock = _stock_forward(model, policy.budget or 0)[0]
+    for counter, work in zip(counts, (ours, stock), strict=True):
+        with torch.inference_mode(), counter:
+            work()
+    return counts[0].calls, counts[1].calls
+
+
+class _Counter(TorchDispatchMode):
+    calls = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls += 1
+        return func(*args, **kwargs or {})
+
+
 @torch.inference_mode()
-def _stock_step(model: Model, size: int) -> Callable[[], None]:
+def _stock_forward(model: Model, size: int) -> tuple[Callable[[], Any], Any]:
+    """One token's pass after `size` others, and their cache."""
     stock = model.hf_model
-    ids = torch.tensor([_ids(model)[: size + 1]], device=input_device(stock))
+    ids = torch.tensor([token_ids(model, size + 1)], device=input_device(stock))
     keyword = (
         "cache" if "cache" in inspect.signature(stock.forward).parameters else "past_key_values"
     )
     cache = getattr(stock(ids[:, :size], use_cache=True), keyword)
-    forward = partial(stock, ids[:, size:], **{keyword: cache})
+    return partial(stock, ids[:, size:], **{keyword: cache}), cache
+
+
+def stock_step(model: Model, size: int) -> Callable[[], None]:
+    forward, cache = _stock_forward(model, size)
 
     @torch.inference_mode()
-    def step() -> None:
+    def once() -> None:
         forward().logits.cpu()  # a GPU has not finished until its result is fetched
         cache.crop(-1)
 
-    return step
+    return once
 
 
 def _floor(model: Model) -> Callable[[], None]:

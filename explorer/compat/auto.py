@@ -14,6 +14,7 @@ from explorer import checks
 from explorer.compat import generation
 from explorer.compat.batch import BatchCache, rows_of, take_cache
 from explorer.core.model import loading
+from explorer.core.model.guards import in_turn
 from explorer.core.policies import Policy, Sink
 from explorer.core.runtime.engine import Engine
 from explorer.core.runtime.model import Model, wrap
@@ -40,17 +41,18 @@ class AutoModelForCausalLM:
         if "torch_dtype" in options:
             options["dtype"] = options.pop("torch_dtype")
         _, source = loading.find(name, options)
-        stock = loading.pretrained(name, **options | source)
+        checks.one_of("compile", compile, (False, True))
+        return streaming(loading.pretrained(name, **options | source), policy, compile)
 
-        # A second face on the same submodules. The stock one stays, for the core to wrap.
-        model = copy.copy(stock)
-        model.__class__ = _streaming_class(stock.__class__)
-        vars(model).pop("forward", None)  # Accelerate's, which is bound to the stock face
-        model.sink_backend = _Backend(
-            stock, policy, checks.one_of("compile", compile, (False, True))
-        )
-        Engine(model.sink_backend.model(), policy)  # so that a refusal or a warning comes now
-        return model
+
+def streaming(stock: Any, policy: Policy, compile: bool = False) -> Any:
+    """A second face on the same submodules. The stock one stays, for the core to wrap."""
+    model = copy.copy(stock)
+    model.__class__ = _streaming_class(stock.__class__)
+    vars(model).pop("forward", None)  # Accelerate's, which is bound to the stock face
+    model.sink_backend = _Backend(stock, policy, compile)
+    Engine(model.sink_backend.model(), policy)  # so that a refusal or a warning comes now
+    return model
 
 
 class _Backend:
@@ -74,6 +76,7 @@ class _Streaming:
     loss_function: Any
 
     @torch.no_grad()
+    @in_turn
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -99,10 +102,10 @@ class _Streaming:
         logits = None
         for number, row in enumerate(rows):
             places = mask[number].nonzero()[:, 0] - (ids.shape[1] - kept)
-            for chunk in past.read(number, row):
+            for done, chunk in past.read(number, row, kept):
                 if logits is None:
                     logits = torch.zeros(len(rows), kept, chunk.shape[1], device=ids.device)
-                here, places = places[: len(chunk)], places[len(chunk) :]
+                here = places[done - len(chunk) : done]
                 logits[number, here[here >= 0]] = chunk.to(ids.device)[here >= 0]
         if logits is None:
             raise ValueError("attention_mask hides every token of input_ids")

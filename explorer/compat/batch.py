@@ -33,15 +33,20 @@ class BatchCache:
         """The tokens held, which never exceeds the policy's budget."""
         return max(engine.cache.held for engine in self.engines)
 
-    def read(self, number: int, tokens: list[int]) -> Iterator[Tensor]:
-        """Feed one row, and give its logits [tokens, vocabulary] chunk by chunk."""
-        engine = self.engines[number]
+    def read(self, number: int, tokens: list[int], logits: int = 1) -> Iterator[tuple[int, Tensor]]:
+        """Feed one row. For each chunk, how many tokens are done and the last ones' logits.
+
+        Those of the row's last `logits` tokens are among them.
+        """
+        engine, done = self.engines[number], 0
         if number in self.ahead and tokens[:1] == [engine.tokens[-1]]:
-            tokens = tokens[1:]
-            yield torch.from_numpy(engine.logits)[None]
+            done = 1
+            yield done, engine.logits[None]
         self.ahead.discard(number)
-        if tokens:
-            yield from (tried.logits for tried in engine.read(tokens))
+        if tokens[done:]:
+            for tried in engine.read(tokens[done:], logits=logits):
+                done += len(tried.tokens)
+                yield done, tried.logits
 
 
 def take_cache(options: dict[str, Any]) -> BatchCache | None:

@@ -1,18 +1,20 @@
 """The drop-in's decoding loop. The library's own loop would drop streamers and replace caches."""
 
 from collections import deque
+from collections.abc import Generator
 from dataclasses import fields
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from explorer.compat.batch import BatchCache, rows_of, take_cache
 from explorer.compat.request import Request
+from explorer.core.decoders import Contrastive
 from explorer.core.decoders.base import require_decoder
+from explorer.core.model.guards import TURN
 from explorer.core.policies import Policy
 from explorer.core.runtime.model import Model
 
@@ -26,8 +28,8 @@ class _Sequences:
     """The batch's tokens so far, in a buffer that grows as they come."""
 
     def __init__(self, prompt: Tensor) -> None:
-        self._buffer, self._length = prompt.cpu().clone(), prompt.shape[1]
-        self._scored: dict[int, tuple[int, np.ndarray]] = {}
+        self._buffer, self._length = prompt.clone(), prompt.shape[1]
+        self._scored: dict[int, tuple[int, Tensor]] = {}
 
     @property
     def ids(self) -> Tensor:
@@ -40,19 +42,21 @@ class _Sequences:
         self._length += 1
 
     def adjust(
-        self, processors: list[Any], row: int, start: int, following: list[int], logits: np.ndarray
-    ) -> np.ndarray:
+        self, processors: list[Any], row: int, start: int, following: list[int], logits: Tensor
+    ) -> Tensor:
         """Processors see one row at a time, from where its padding ends."""
         if not following and self._scored.get(row, (0,))[0] == self._length:
             return self._scored[row][1]  # a processor with a state must run once per token
-        history, scores = self.ids[row, None, start:], torch.tensor(logits)[None]
-        if following and processors:
-            history = torch.cat([history, torch.tensor([following])], 1)
+        if not processors:
+            return logits
+        history, scores = self.ids[row, None, start:].to(logits.device), logits.clone()[None]
+        if following:
+            history = torch.cat([history, history.new_tensor([following])], 1)
         for process in processors:
             scores = process(history, scores)
         if not following:
-            self._scored[row] = self._length, scores[0].numpy()
-        return scores[0].numpy()
+            self._scored[row] = self._length, scores[0]
+        return scores[0]
 
 
 def generate(
@@ -65,7 +69,15 @@ def generate(
 ) -> Any:
     streamer = options.pop("streamer", None)
     try:
-        return _generate(model, policy, model_config, inputs, given_config, streamer, options)
+        work = _generate(model, policy, model_config, inputs, given_config, options)
+        while True:
+            try:
+                with TURN:
+                    tokens = next(work)
+            except StopIteration as end:
+                return end.value
+            if streamer is not None:  # out of turn, since it may wait for another thread
+                streamer.put(tokens)
     finally:
         if streamer is not None:  # after an error too, or a thread that reads it waits for ever
             streamer.end()
@@ -77,9 +89,9 @@ def _generate(
     model_config: Any,
     inputs: Tensor | None,
     given_config: Any,
-    streamer: Any,
     options: dict[str, Any],
-) -> Any:
+) -> Generator[Tensor, None, Any]:
+    """Yields what a streamer gets, and returns the result."""
     past = take_cache(options)
     names = ("attention_mask", "policy", "decoder", "tokenizer", "token_type_ids")
     mask, policy, decoder, tokenizer, _ = (options.pop(name, None) for name in names)
@@ -101,13 +113,15 @@ def _generate(
     decoder = require_decoder(decoder or request.decoder(), past.policy)
     count = request.new_tokens(ids.shape[1])
     criteria = request.criteria(own_criteria, tokenizer)
-    sequences, adjusts = _Sequences(ids), []
+    sequences, adjusts, device = _Sequences(ids), [], model.logits_device
     for number, start in enumerate(mask.int().argmax(1).tolist()):
-        processors = request.processors(ids.shape[1] - start, own_processors, decoder)
+        processors = request.processors(ids.shape[1] - start, own_processors, decoder, device)
         adjusts.append(partial(sequences.adjust, processors, number, start))
 
-    if streamer is not None:
-        streamer.put(ids.cpu())
+    yield ids.cpu()
+    if isinstance(decoder, Contrastive):  # or the prompts would be read twice
+        for engine in past.engines:
+            engine.keep_hidden_states()
     _read_prompts(past, rows)
     pairs = list(zip(past.engines, adjusts, strict=True))
     writers = [engine.generate(count, decoder, adjust) for engine, adjust in pairs]
@@ -120,23 +134,20 @@ def _generate(
         if request["return_dict_in_generate"]:
             for name, steps in kept.items():
                 step = [f([], e.logits) if name == "scores" else e.logits for e, f in pairs]
-                steps.append(torch.from_numpy(np.stack(step)).to(ids.device))
+                steps.append(torch.stack(step).to(ids.device))
         tokens = torch.tensor(
             [filler if d else next(w) for w, d in zip(writers, done, strict=True)]
         )
         sequences.append(tokens)
-        if streamer is not None:
-            streamer.put(tokens)
+        yield tokens
         done |= torch.isin(tokens, torch.tensor(request.eos, dtype=torch.long))
         if criteria:
-            done |= criteria(
-                sequences.ids.to(ids.device), tuple(kept.get("scores", ())) or None
-            ).cpu()
+            done |= criteria(sequences.ids, tuple(kept.get("scores", ())) or None).cpu()
         if done.all():
             break
 
     past.ahead = set(range(len(rows)))
-    result = sequences.ids.to(ids.device, copy=True)
+    result = sequences.ids.clone()
     if not request["return_dict_in_generate"]:
         return result
     extras: dict[str, Any] = {name: tuple(steps) for name, steps in kept.items()}

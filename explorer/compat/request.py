@@ -34,8 +34,8 @@ class _TorchSample(Decoder):
 
     def choose(self, engine: Engine, adjust: Adjust) -> Choices:
         while True:
-            chances = torch.from_numpy(adjust([], engine.logits)).softmax(-1)[None]
-            yield engine.attempt([int(torch.multinomial(chances, 1))]), 0
+            chances = adjust([], engine.logits).softmax(-1)[None]
+            yield engine.step(torch.multinomial(chances, 1)[0, 0]), 0
 
 
 class Request:
@@ -76,7 +76,9 @@ class Request:
             return Contrastive(self["top_k"], self["penalty_alpha"])
         return Greedy()
 
-    def processors(self, prompt: int, own: list[Any], decoder: Decoder) -> list[Any]:
+    def processors(
+        self, prompt: int, own: list[Any], decoder: Decoder, device: torch.device
+    ) -> list[Any]:
         """In the order of transformers: penalties, the script's own, then sampling's warpers."""
         eos, found = self.eos, []
         if self["repetition_penalty"] not in (None, 1):
@@ -86,11 +88,13 @@ class Request:
         if self["bad_words_ids"]:
             found.append(hf.NoBadWordsLogitsProcessor(self["bad_words_ids"], eos or None))
         if self["min_new_tokens"] and eos:
-            found.append(hf.MinNewTokensLengthLogitsProcessor(prompt, self["min_new_tokens"], eos))
+            found.append(
+                hf.MinNewTokensLengthLogitsProcessor(prompt, self["min_new_tokens"], eos, device)
+            )
         elif self["min_length"] and eos:
-            found.append(hf.MinLengthLogitsProcessor(self["min_length"], eos))
+            found.append(hf.MinLengthLogitsProcessor(self["min_length"], eos, device))
         if self["suppress_tokens"]:
-            found.append(hf.SuppressTokensLogitsProcessor(self["suppress_tokens"]))
+            found.append(hf.SuppressTokensLogitsProcessor(self["suppress_tokens"], device))
         found += own
         warpers = (
             ("temperature", 1, lambda value: hf.TemperatureLogitsWarper(float(value))),

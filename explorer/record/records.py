@@ -67,6 +67,9 @@ class Records:
         end = self._length + len(numbers)
         self._rows[self._length : end] = numbers
         self.texts += texts
+        if len(details) < len(numbers):  # those that are kept are the newest, with no gaps
+            self.details.clear()
+            self._detail_bytes = 0
         self.details.update(details)
         self._detail_bytes += sum(detail.nbytes for detail in details.values())
         if self.first_eviction is None and numbers["evicted"].any():

@@ -8,6 +8,7 @@ import torch
 from plotly.graph_objects import Figure
 
 from explorer import checks
+from explorer.core.model.guards import in_turn
 from explorer.core.policies import Dense, Policy, Sink
 from explorer.core.runtime.model import Model
 from explorer.core.runtime.stream import Stream
@@ -113,6 +114,7 @@ def eviction_cost(
     return EvictionCost(summary, lost, kl, tokens, missed, first or 0)
 
 
+@in_turn
 def _log_chances(stream: Stream, ids: list[int]) -> torch.Tensor:
     return torch.cat([tried.logits.cpu() for tried in stream.chunks(ids)]).double().log_softmax(-1)
 

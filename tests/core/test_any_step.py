@@ -29,7 +29,7 @@ def test_any_step_comes_back_as_it_was_recorded(policy, monkeypatch):
     streams = [ex.Stream(tiny.model(), policy, memory_mb=size) for size in (512, 0.06)]
     full, short = streams
     for stream in streams:
-        stream.feed(tiny.ids(30))
+        list(stream.chunks(tiny.ids(30)))  # `feed` would leave some to another kernel
         for name, kind in DECODERS.items():
             if name != "Lookahead" or not policy.no_guessing:
                 tiny.written(
@@ -37,8 +37,8 @@ def test_any_step_comes_back_as_it_was_recorded(policy, monkeypatch):
                     25 if name == "Lookahead" else 7,
                     kind(**{"seed": 1} if name == "Sample" else {}),
                 )
-                stream.feed(tiny.ids(5, 1))
-        stream.feed(tiny.ids(60, 2))
+                list(stream.chunks(tiny.ids(5, 1)))
+        list(stream.chunks(tiny.ids(60, 2)))
     old = [step.index for step in short.trace if not step.has_attention]
     assert len(old) > len(short) - 60
     for index in [*old[:90], *old[::-7]]:
@@ -75,8 +75,8 @@ def test_snapshots_are_bounded_and_shorten_the_replay(monkeypatch):
     stream = tiny.run(tiny.model(), ex.Sink(4, 60), tiny.ids(12_000), memory_mb=0.4)
     assert 3 <= len(stream.replayer.snapshots) <= 6
     assert stream.replayer.snapshot_bytes <= 0.1e6
-    read, run = [], stream.model.run
-    monkeypatch.setattr(stream.model, "run", lambda ids, *rest: read.extend(ids) or run(ids, *rest))
+    read = []
+    tiny.note_tokens(monkeypatch, stream.model, read.extend)
     assert stream.at(11_000).origins[0, 0, -1] == 11_000
     assert 0 < len(read) <= 4500
 

@@ -1,4 +1,3 @@
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +7,7 @@ from torch._dynamo.utils import counters
 
 import explorer as ex
 from explorer.core.runtime import compiled
-from tests import tiny
+from tests import own, tiny
 
 IDS = tiny.ids(90)
 
@@ -29,11 +28,14 @@ def test_compiled_steps_agree_and_other_settings_compile_nothing_again():
         ex.Sink(4, 40),
         ex.Sink(0, 36),
         ex.Sink(9, 70, "stale"),
+        ex.Sink(40, 3),
+        ex.Sink(1, 3),
         ex.Dense(),
+        ex.SnapKV(20, 4, 3, "avg"),
         ex.H2O(20, 20),
     ):
         ours, theirs = stepped(fast, policy), stepped(plain, policy)
-        assert fast.compiled.ready
+        assert fast.passes.compiled.ready
         assert_allclose(ours.nll, theirs.nll, atol=5e-4)
         assert_allclose(ours.trace.sink_mass, theirs.trace.sink_mass, atol=1e-4)
         assert_allclose(ours.last.attention, theirs.last.attention, atol=1e-4)
@@ -49,15 +51,38 @@ def test_with_no_compiler_the_plain_step_runs(monkeypatch):
     assert_allclose(stream.nll, stepped(tiny.model(), ex.Sink(4, 40)).nll, atol=1e-5)
 
 
-def test_a_worker_thread_never_waits_for_the_compiler(monkeypatch):
-    started, release = threading.Event(), threading.Event()
-    monkeypatch.setitem(compiled._PATIENCE_SECONDS, "cpu", 0)
-    monkeypatch.setattr(
-        compiled.CompiledStep, "_compile", lambda *_: (started.set(), release.wait(60))
-    )
+@pytest.mark.compiled
+def test_a_real_compile_disturbs_no_step_in_another_thread(monkeypatch):
+    def score(view):
+        untouched = torch.nn.Module.__call__ is call and not torch.compiler.is_compiling()
+        seen.append(untouched)
+        return view.previous + view.attention.mean(1)
+
+    def keep_stepping():
+        runs = [stepped(tiny.model(), policy).nll]
+        while not compiling.done():
+            runs.append(stepped(tiny.model(), policy).nll)
+        return runs
+
+    monkeypatch.setattr("torch._functorch.config.enable_autograd_cache", False)
+    call, seen, policy = torch.nn.Module.__call__, [], own.scorer(score, capacity=40)
+    expected, fast = stepped(tiny.model(), policy).nll, ex.wrap(tiny.build(), compile=True)
+    with ThreadPoolExecutor(3) as threads:
+        compiling = threads.submit(stepped, fast, policy)
+        sharing, other = threads.submit(stepped, fast, policy), threads.submit(keep_stepping)
+    assert fast.passes.compiled.ready
+    assert all(seen)
+    for nll in (compiling.result().nll, sharing.result().nll, *other.result()):
+        assert_allclose(nll, expected, atol=2e-4)
+
+
+def test_only_the_main_thread_compiles_unasked(monkeypatch):
+    calls = []
+    monkeypatch.setattr(compiled, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(compiled.CompiledStep, "_compile", lambda *_: calls.append(1))
+    model = ex.wrap(tiny.build())
     with ThreadPoolExecutor(1) as worker:
-        stream = worker.submit(stepped, ex.wrap(tiny.build()), ex.Sink(4, 40)).result()
-    assert started.wait(60)
-    assert len(stream) == 90
-    assert any(thread.name == "sink-explorer-compile" for thread in threading.enumerate())
-    release.set()
+        worker.submit(stepped, model, ex.Sink(4, 40)).result()
+    assert calls == []
+    stepped(model, ex.Sink(4, 40))
+    assert calls == [1]

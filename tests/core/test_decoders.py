@@ -93,8 +93,7 @@ def looping():
 
 def test_step_compression_counts_forward_passes(monkeypatch):
     stream, passes = looping(), []
-    run = stream.model.run
-    monkeypatch.setattr(stream.model, "run", lambda *args: passes.append(1) or run(*args))
+    tiny.note_tokens(monkeypatch, stream.model, passes.append)
     tiny.written(stream, 300, ex.Lookahead())
     assert stream.trace.step_compression == 300 / len(passes) > 1.2
 

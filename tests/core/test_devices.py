@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose
 
 import explorer as ex
 from explorer.core.model import loading
-from explorer.core.policies import POLICIES
 from tests import naive, tiny
 
 
@@ -70,48 +69,3 @@ def test_models_travel_to_other_processes(bare_folder):
         assert_allclose(
             tiny.run(pickle.loads(data), ex.Sink(2, 9), tiny.ids(60)).nll, expected().nll, atol=1e-5
         )
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(loading.pick_device("auto").type == "cpu", reason="no GPU")
-class TestOnGpu:
-    @pytest.mark.parametrize(
-        "policy",
-        [*(kind.sized(9) for kind in POLICIES.values()), ex.Adaptive(ex.H2O(4, 5))],
-        ids=lambda policy: policy.label,
-    )
-    def test_float32_equals_the_cpu(self, bare_folder, policy):
-        model = ex.load(bare_folder, dtype="float32")
-        assert not model.device.startswith("cpu")
-        pieces = tiny.ids(40), tiny.ids(19, 1), [5]
-        here, there = (tiny.run(each, policy, *pieces).nll for each in (model, tiny.model()))
-        assert_allclose(here, there, atol=2e-3)
-
-    def test_half_precision_is_the_default(self, bare_folder):
-        assert ex.load(bare_folder).dtype in ("bfloat16", "float16")
-
-    @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA")
-    def test_the_step_runs_as_cuda_graphs(self, bare_folder):
-        model = ex.load(bare_folder, dtype="float32", compile=True)
-        stream = tiny.run(model, ex.Sink(2, 9), *([token] for token in tiny.ids(60)))
-        assert model.compiled.ready
-        assert_allclose(stream.nll, expected().nll, atol=2e-3)
-
-    @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU")
-    def test_each_layers_cache_lives_with_its_layer(self, bare_folder):
-        parts = [
-            "model.embed_tokens",
-            "model.rotary_emb",
-            "model.layers.0",
-            "model.layers.1",
-            "model.norm",
-            "lm_head",
-        ]
-        model = ex.load(
-            bare_folder,
-            dtype="float32",
-            device_map=dict(zip(parts, [0, 0, 0, 1, 1, 1], strict=True)),
-        )
-        stream = tiny.run(model, ex.Sink(2, 9), tiny.ids(60))
-        assert [each.keys.device.index for each in stream.engine.cache.segments] == [0, 1]
-        assert_allclose(stream.nll, expected().nll, atol=2e-3)

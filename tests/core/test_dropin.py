@@ -145,7 +145,7 @@ def test_the_endless_contrastive_script(bare_folder, capsys, sinks, window):
     assert not set(new) & set(eos)
     assert capsys.readouterr().out.strip() == tokenizer.decode(new).strip()
     engine = out.past_key_values.engines[0]
-    assert len(engine.cached_hidden_states()) == engine.cache.tables[0].places == sinks + window
+    assert len(engine.cached_hidden_states()) == engine.cache.held == sinks + window
 
 
 def test_contrastive_settings_reach_the_decoder(roomy):

@@ -149,7 +149,7 @@ class TestEveryPolicy:
             held = (following.origins[:, ::2] >= 0).sum(-1) - 1
             assert (step.cache_tokens, step.cache_bytes) == (held.max(), held.sum() * 2 * 8 * 4)
         spare = stream.engine.cache.allocated_bytes - stream.last.cache_bytes
-        assert 0 <= spare <= (0 if small(kind).budget else 4 * 64) * 2 * 8 * 4
+        assert 0 <= spare <= 4 * (1 if small(kind).budget else 64) * 2 * 8 * 4
 
     @pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "bloom", "gpt2"])
     def test_cuts_do_not_matter_in_any_family(self, kind, family):

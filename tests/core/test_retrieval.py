@@ -9,8 +9,7 @@ from tests import naive, tiny
 
 def test_scores_equal_stocks_attention_to_the_token_to_copy(monkeypatch):
     model, read = ex.wrap(tiny.build(max_position_embeddings=512)), []
-    run = model.run
-    monkeypatch.setattr(model, "run", lambda ids, *rest: read.extend(ids) or run(ids, *rest))
+    tiny.note_tokens(monkeypatch, model, read.extend)
     found = ex.retrieval_heads(model)
     repeat = len(read) - 31
     assert (read[16:47], repeat - 48) == (read[repeat:], 350)

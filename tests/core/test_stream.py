@@ -14,10 +14,12 @@ from numpy.testing import assert_allclose
 from transformers import AutoTokenizer
 
 import explorer as ex
+from explorer.core.cache.bundle import Bundle, Placement
 from explorer.core.cache.cache import Cache
 from explorer.core.cache.table import Move
 from explorer.core.model.rotary import Rotary
 from explorer.core.runtime import attention
+from explorer.core.runtime.lone import LoneInputs
 from explorer.core.text.vocabulary import Detokenizer, Vocabulary
 from tests import naive, tiny
 
@@ -166,14 +168,17 @@ def ctrl_c():
 @pytest.mark.parametrize(
     "policy", [ex.Sink(2, 9), ex.H2O(4, 5), ex.Dense(), ex.DuoAttention(0.5, 2, 9)]
 )
-@pytest.mark.parametrize("work", ["feed", "generate"])
 @pytest.mark.parametrize(
-    ("owner", "name", "call", "fault", "error"),
+    ("work", "owner", "name", "call", "fault", "error"),
     [
-        (attention, "attend", 4, out_of_memory, MemoryError),
-        (attention, "attend", 4, ctrl_c, KeyboardInterrupt),
-        (Move, "write", 6, out_of_memory, MemoryError),
-        (Move, "write", 6, ctrl_c, KeyboardInterrupt),  # half way through writing to the cache
+        ("feed", attention, "attend", 4, out_of_memory, MemoryError),
+        ("feed", attention, "attend", 4, ctrl_c, KeyboardInterrupt),
+        ("feed", Move, "write", 6, out_of_memory, MemoryError),
+        ("feed", Move, "write", 6, ctrl_c, KeyboardInterrupt),  # half way through the writing
+        ("generate", LoneInputs, "attend", 4, out_of_memory, MemoryError),
+        ("generate", LoneInputs, "attend", 4, ctrl_c, KeyboardInterrupt),
+        ("generate", Placement, "after", 3, out_of_memory, MemoryError),
+        ("generate", Bundle, "become", 3, ctrl_c, KeyboardInterrupt),
     ],
 )
 def test_a_stream_goes_on_correctly_after_a_fault(

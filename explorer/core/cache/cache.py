@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from explorer.core.cache.bundle import Bundle, Contents, bundles_of
 from explorer.core.cache.columns import Columns
 from explorer.core.cache.layer import LayerCache, Segment, compacted
 from explorer.core.cache.storage import PackedStorage, Storage
-from explorer.core.cache.table import BLOCK, Table
+from explorer.core.cache.table import Table, block
 from explorer.core.model.anatomy import Anatomy
 from explorer.core.policies import Dense, Policy
 from explorer.core.policies.base import Head
@@ -31,6 +32,8 @@ class Cache:
         self.layers: list[LayerCache] = []
         rule, bits, exempt = policy.unwrapped, policy.storage_bits, set(full_heads)
         stepwise = [] if policy.cuts_prompt else policy.allowances(len(anatomy.layers), None)
+        self._protected = [allowance.protected for allowance in stepwise]
+        self._bundles: list[Bundle] | None = None
         shared: dict[object, Table] = {}
         for number, layer in enumerate(anatomy.layers):
             key_storage, value_storage = (
@@ -62,6 +65,12 @@ class Cache:
         return list(dict.fromkeys(segment.table for segment in self.segments))
 
     @property
+    def bundles(self) -> list[Bundle]:
+        """Its tables, stacked. The list stays the same for as long as all buffers do."""
+        self._bundles = self._bundles or bundles_of(self.layers, self._protected)
+        return self._bundles
+
+    @property
     def held(self) -> int:
         """The most tokens that any head holds."""
         return max(table.held for table in self.tables)
@@ -87,10 +96,23 @@ class Cache:
         sizes["evicted"] = (counts < [table.dense_count(index) for table in held]).any(0)
         return sizes
 
-    def stream_indices(self) -> list[int]:
-        """Those that any head holds."""
-        origins = np.concatenate([table.origins.cpu().numpy().ravel() for table in self.tables])
-        return np.unique(origins[origins != EMPTY]).tolist()
+    def free_a_place(self) -> None:
+        """In every table, for a lone token."""
+        self._make_room({table: table.held + 1 for table in self.tables})
+
+    def clear_free_places(self) -> None:
+        """A NaN that a failed step left in one would spoil later passes, even with no weight."""
+        for segment in self.segments:
+            for stored in segment.stored():
+                stored.masked_fill_(segment.table.origins[..., None] == EMPTY, 0)
+
+    def take_step(self, after: Sequence[Contents], held: Mapping[Table, Sequence[int]]) -> None:
+        """Keep the lone token that lies in the free places, and evict. `after` is by bundle."""
+        for bundle, contents in zip(self.bundles, after, strict=True):
+            if not bundle.become(contents):
+                self._bundles = None
+        for table, [count] in held.items():
+            table.held = count
 
     @torch.inference_mode()
     def store(self, columns: Mapping[Table, Columns], new: Iterable[tuple[Tensor, Tensor]]) -> None:
@@ -98,6 +120,7 @@ class Cache:
 
         If memory runs out, the cache holds what it did before.
         """
+        self._bundles = None
         self._make_room({table: each.held_after[-1] for table, each in columns.items()})
         changes = {table: each.changes() for table, each in columns.items()}
         writes = []
@@ -115,7 +138,8 @@ class Cache:
     def trim(self) -> None:
         """Give back the places of tables that have emptied by more than a block."""
         for table in self.tables:
-            if table.places - table.held > BLOCK:
+            if table.places - table.held > block(table.places):
+                self._bundles = None
                 small, places = compacted(table, table.origins != EMPTY)
                 users = [segment for segment in self.segments if segment.table is table]
                 moved = [[t.take_along_dim(places, 1) for t in user.stored()] for user in users]
@@ -125,12 +149,13 @@ class Cache:
     @torch.inference_mode()
     def cut(self, kept: np.ndarray) -> None:
         """Keep only the stream indices marked in [layers, groups, tokens], and free the rest."""
+        self._bundles = None
         pairs = zip(self.layers, kept, strict=True)
         self.layers = [kv.cut(torch.tensor(marks, device=kv.layer.device)) for kv, marks in pairs]
 
     @torch.inference_mode()
     def copy(self) -> "Cache":
-        tables = {table: replace(table) for table in self.tables}  # their tensors never change
+        tables = {table: table.copy() for table in self.tables}
 
         def copied(old: Segment) -> Segment:
             keys, values = old.keys.clone(), old.values.clone()
@@ -138,12 +163,14 @@ class Cache:
 
         twin = copy.copy(self)
         twin.layers = [replace(x, segments=list(map(copied, x.segments))) for x in self.layers]
+        twin._bundles = None  # noqa: SLF001
         return twin
 
     def _make_room(self, tokens: dict[Table, int]) -> None:
         """One layer at a time, so that the cache is never in memory twice."""
         wanted = {table: table.places_for(n) for table, n in tokens.items() if n > table.places}
         if wanted:
+            self._bundles = None
             for segment in self.segments:
                 segment.grow(wanted.get(segment.table, 0))
         for table, places in wanted.items():

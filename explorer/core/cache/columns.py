@@ -18,8 +18,8 @@ class Arrivals:
 
     def __init__(self, first: int, count: int, parents: list[int] | None = None) -> None:
         self.is_chain = parents is None
-        self.follows = np.tri(count, dtype=bool) if parents is None else lineage(parents)
-        self.depths = self.follows.sum(1) - 1  # [tokens]
+        self._tree = None if parents is None else lineage(parents)
+        self.depths = np.arange(count) if self._tree is None else self._tree.sum(1) - 1
         self.index = first + self.depths
         self._copies: dict[torch.device, Tensor] = {}
 
@@ -30,6 +30,12 @@ class Arrivals:
         if device not in self._copies:
             self._copies[device] = torch.from_numpy(self.index).to(device)
         return self._copies[device]
+
+    def follows(self, rows: slice, device: torch.device) -> Tensor:
+        """[rows, tokens]: true where the column is the row itself or comes before it."""
+        if self._tree is None:
+            return self.index_on(device) <= self.index_on(device)[rows, None]
+        return torch.from_numpy(self._tree[rows]).to(device)
 
 
 class Listing(NamedTuple):
@@ -61,20 +67,17 @@ class Columns:
         """[rows, held + tokens]: the columns that hold a token, oldest first."""
         return self.origins.argsort()[:, self.places - self.held :]
 
-    @cached_property
-    def visible(self) -> Tensor:
-        """[rows, tokens, columns]"""
-        if len(self.arrivals) == 1 and not self.table.only_hides:
-            return self.filled[:, None]  # whatever it may not see has been evicted
-        follows = torch.from_numpy(self.arrivals.follows).to(self.index.device)
+    def visible(self, queries: slice) -> Tensor:
+        """[rows, queries, columns]"""
         if self.table.only_hides:
-            index, origins = self.index[:, None], self.origins[:, None]
+            index, origins = self.index[queries, None], self.origins[:, None]
             seen = self.table.sees(index, origins).bool() | (origins == index)
             lasting = seen & self.filled[:, None]
         elif self.table.expires:
-            lasting = self._lasting[:, self.index - self.index[0]]
+            lasting = self._lasting[:, self.index[queries] - self.index[0]]
         else:
             lasting = self.filled[:, None]
+        follows = self.arrivals.follows(queries, self.index.device)
         return lasting & pad(follows, (self.places, 0), value=True)
 
     @cached_property
@@ -86,9 +89,7 @@ class Columns:
         return (unseen.cumsum(1) == 0) & self.filled[:, None]  # what has gone never comes back
 
     def listing(self, queries: slice) -> Listing:
-        if len(self.arrivals) == 1:
-            return self._listed(self.by_age[:, None], [self.held + 1])
-        visible = self.visible[:, queries]
+        visible = self.visible(queries)
         by_age = self.by_age[:, None].expand(-1, visible.shape[1], -1)
         seen = visible.gather(2, by_age)
         ranks = seen.cumsum(-1)
@@ -109,7 +110,7 @@ class Columns:
 
     # The rest says what the table holds once a whole chain has been accepted.
 
-    @property
+    @cached_property
     def keep(self) -> Tensor:
         """[rows, columns]"""
         return self._lasting[:, -1] if self.table.expires else self.filled
@@ -122,7 +123,7 @@ class Columns:
         arrived = self.origins[0] <= self.index[:, None]
         return (self._lasting[0, 1:] & arrived).sum(-1).tolist()
 
-    @property
+    @cached_property
     def scores(self) -> Tensor | None:
         """[rows, columns]"""
         return None
@@ -146,16 +147,8 @@ class Columns:
 
     def _move(self, stays: Tensor, enters: Tensor) -> Move:
         """Entering tokens take the first free places."""
-        if len(self.arrivals) == 1 and self.table.places:  # without waiting for the device
-            free = stays.argmin(1).view(-1, 1, 1)
-            return Move(free, enters=None if self._newest_stays else enters[..., None])
         entering = enters.sum(1).tolist()
         places = stays.argsort(stable=True)[:, : max(entering), None]
         tokens = (~enters).byte().argsort(stable=True)[:, : max(entering), None]
         even = min(entering) == max(entering)
         return Move(places, tokens, None if even else enters[..., None].gather(1, tokens))
-
-    @property
-    def _newest_stays(self) -> bool:
-        """Whether that is certain without asking the device."""
-        return self.table.rule.is_built_in()

@@ -102,7 +102,9 @@ class Prompt:
         stays = scores == 0
         if table.held > allowance.capacity and votes is not None and query is not None:
             everywhere = table.origins.expand(len(scores), -1)
-            candidates = Candidates(number, cache, segment, everywhere, query)
+            candidates = Candidates(
+                number, cache, segment, everywhere, query, origins.new_tensor([newest])
+            )
             living, attention = columns.expand_as(scores), partial(votes.index_select, 2, origins)
             view = KeyView(candidates, living, newest, 0, scores, attention)
             if total is not None:

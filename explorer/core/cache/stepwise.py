@@ -4,7 +4,8 @@ Within a layer a token's logits do not depend on evictions; only its softmax doe
 products are done for the chunk, and only the scoring goes token by token.
 """
 
-from functools import cached_property, partial
+from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, constant_pad_nd
@@ -12,7 +13,6 @@ from torch import Tensor, constant_pad_nd
 from explorer.core.cache.columns import Arrivals, Columns, Listing
 from explorer.core.cache.layer import LayerCache
 from explorer.core.cache.ranking import lowest, survivors
-from explorer.core.cache.table import Table
 from explorer.core.cache.view import Candidates, KeyView, scores_of
 from explorer.core.policies import ScoringPolicy
 from explorer.core.policies.base import Allowance
@@ -22,76 +22,106 @@ from explorer.record.info import EMPTY
 class ScoredColumns(Columns):
     """Columns whose keys come and go by score, as a `StepwiseEviction` finds."""
 
+    held_after: list[int]
+    keep: Tensor
+    scores: Tensor
     failed: Tensor  # whether a score was NaN; it is read later, for all layers at once
 
-    def __init__(self, table: Table, arrivals: Arrivals, protected: int) -> None:
-        super().__init__(table, arrivals)
-        self._protected = protected
-        self._living = self.by_age[:, : self.held]  # [groups, keys]: columns, oldest first
-        self._scores = (table.origins if table.scores is None else table.scores).gather(
-            1, self._living
+    def settle(self, turns: "_Turns", recorded: slice) -> Tensor:
+        """[groups, tokens, columns]: false where a key had been evicted by the token's turn."""
+        counts, tokens = turns.counts, len(self.arrivals)
+        living, history = turns.living.transpose(0, 1), _stacked(turns.scores)
+        self.failed, self.held_after = history.isnan().any(), [count - 1 for count in counts[1:]]
+        stays = living != EMPTY
+        last_seen = torch.where(self.filled, tokens, -1)
+        if turns.evicted:
+            when = [token for token, slots in turns.evicted for _ in range(slots.shape[1])]
+            token, skip = living.new_tensor([when, [turns.width - counts[at] for at in when]])
+            slots = torch.cat([slots for _, slots in turns.evicted], 1) + skip
+            where = torch.arange(len(slots), device=slots.device)[:, None], token, slots
+            stays[where] = False
+            last_seen.scatter_(1, living[where], token.expand_as(slots))
+
+        kept, most = slice(turns.width - counts[-1], -1), max(counts[recorded])
+        self.keep = last_seen == tokens
+        self.scores = history.new_zeros(self.origins.shape)
+        self.scores.scatter_(1, living[:, -1, kept], turns.previous[-1, :, kept])
+        columns, history, stays = (t[:, recorded, -most:] for t in (living, history, stays))
+        if len(counts[recorded]) < tokens:  # views would keep the rest alive
+            columns, history, stays = columns.clone(), history.clone(), stays.clone()
+        self._listing = self._listed(columns, counts[recorded])._replace(
+            scores=history, stays=stays
         )
-        self._steps: list[tuple[Tensor, Tensor]] = []  # each token's living columns and scores
-
-    def view(self, candidates: Candidates, logits: Tensor) -> KeyView:
-        """Of the next token, whose logits are [groups, heads of a group, columns]."""
-        token = len(self._steps)
-        self._living = living = constant_pad_nd(self._living, (0, 1), self.places + token)
-        attention = partial(_attention, logits, living, self.origins.shape[1])
-        previous, index = constant_pad_nd(self._scores, (0, 1)), int(self.arrivals.index[token])
-        return KeyView(candidates, living, index, token, previous, attention)
-
-    def note(self, scores: Tensor) -> None:
-        self._scores = scores
-        self._steps.append((self._living, scores))
-
-    def living_origins(self) -> Tensor:
-        return self.origins.gather(1, self._living)
-
-    def keep_slots(self, slots: Tensor) -> None:
-        self._living, self._scores = self._living.gather(1, slots), self._scores.gather(1, slots)
-
-    def finish(self, recorded: slice) -> Tensor | None:
-        """[groups, tokens, columns]: which each token saw. None if a lone token saw them all."""
-        livings, scores = (list(each) for each in zip(*self._steps, strict=True))
-        self._steps, self._counts = [], [each.shape[1] for each in livings]
-        self._keep = torch.zeros_like(self.filled).scatter_(1, self._living, True)
-        counts = self._counts[recorded]
-        if len(livings) == 1:
-            seen, after = None, self._keep[:, None]
-            columns, history = livings[0][:, None], scores[0][:, None]
-            self.failed = history.isnan().any()
-        else:
-            columns, history = _stacked(livings, EMPTY), _stacked(scores, 0)
-            self.failed = history.isnan().any()
-            width = self.origins.shape[1] + 1  # padding goes to one more column
-            seen = self._keep.new_zeros(*columns.shape[:2], width)
-            seen = seen.scatter_(2, columns % width, True)[..., :-1]
-            after = torch.cat([seen[:, 1:], self._keep[:, None]], 1)[:, recorded]
-            columns, history = (t[:, recorded, -max(counts) :].clone() for t in (columns, history))
-        listing = self._listed(columns, counts)
-        self._listing = listing._replace(scores=history, stays=after.gather(2, listing.columns))
-        return seen
+        return last_seen[:, None] >= torch.arange(tokens, device=last_seen.device)[:, None]
 
     def listing(self, queries: slice) -> Listing:
-        """A chain is recorded in one go, so `queries` are those that `finish` was given."""
+        """A chain is recorded in one go, so `queries` are those that `settle` was given."""
         return self._listing
 
-    @property
-    def keep(self) -> Tensor:
-        return self._keep
 
-    @cached_property
-    def held_after(self) -> list[int]:
-        return [*(count - 1 for count in self._counts[1:]), self._living.shape[1]]
+class _Turns:
+    """For each token of a pass, a row of the columns that it sees: oldest first, after padding.
 
-    @property
-    def scores(self) -> Tensor:
-        return self._scores.new_zeros(self.origins.shape).scatter_(1, self._living, self._scores)
+    The rows are laid out beforehand, since every operation in the loop over tokens counts.
+    """
 
-    @property
-    def _newest_stays(self) -> bool:
-        return self._protected > 0
+    def __init__(self, columns: Columns, even: bool) -> None:
+        """`even`: no row passes the table's limit by more than the newest token."""
+        table, held, tokens = columns.table, columns.held, len(columns.arrivals)
+        self._columns, self.counts = columns, [held + 1]  # of each token's keys
+        self.width = 1 + (min(held + tokens, table.limit or 0) if even else held + tokens)
+        self.scores: list[Tensor] = []
+        self.evicted: list[tuple[int, Tensor]] = []  # a token, and slots that go after it
+        shape = (tokens + 1, len(table.origins), self.width)  # the last row is what stays
+        self.living, oldest = table.origins.new_full(shape, EMPTY), columns.by_age[:, :held]
+        newest = torch.arange(tokens + 1, device=oldest.device) + columns.places
+        self.living[0, :, -1 - held : -1], self.living[..., -1] = oldest, newest[:, None]
+        scores = table.origins.float() if table.scores is None else table.scores
+        self.previous = scores.new_zeros(shape)
+        self.previous[0, :, -1 - held : -1] = scores.gather(1, oldest)
+        self._living, self._older = self.living.unbind(), self.living[..., :-1].unbind()
+        self._cut_previous()
+
+    def views(self, candidates: Candidates, logits: Tensor) -> Iterator[KeyView]:
+        """`logits` are [groups, heads of a group, tokens, columns]. Call `advance` after each."""
+        by_head = self.living[:-1, :, None].expand(-1, -1, logits.shape[1], -1)
+        index = self._columns.arrivals.index.tolist()
+        has_sink = logits.shape[-1] > self._columns.origins.shape[1]
+        for token, (row, columns) in enumerate(
+            zip(logits.unbind(2), by_head.unbind(), strict=True)
+        ):
+            living, previous = self._living[token], self._previous[token]
+            if skip := self.width - self.counts[token]:
+                living, previous, columns = (t[..., skip:] for t in (living, previous, columns))
+            self._shown, attention = living, partial(_attention, row, columns, has_sink)
+            yield KeyView(candidates, living, index[token], token, previous, attention)
+
+    def origins(self) -> Tensor:
+        """Of the last view's keys."""
+        return self._columns.origins.gather(1, self._shown)
+
+    def advance(self, scores: Tensor, slots: tuple[Tensor, Tensor] | None = None) -> None:
+        """`slots` are those of the last view's keys that stay, and those that go, if any do."""
+        if scores.dtype is not self.previous.dtype:
+            self.previous = self.previous.to(scores.dtype)
+            self._cut_previous()
+        token = len(self.scores)
+        living, carried = self._older[token + 1], self._carried[token + 1]
+        kept = self.counts[token] if slots is None else slots[0].shape[1]
+        if skip := self.width - 1 - kept:
+            living, carried = living[:, skip:], carried[:, skip:]
+        if slots is None:
+            living.copy_(self._shown)
+            carried.copy_(scores)
+        else:
+            torch.gather(self._shown, 1, slots[0], out=living)
+            torch.gather(scores, 1, slots[0], out=carried)
+            self.evicted.append((token, slots[1]))
+        self.scores.append(scores)
+        self.counts.append(kept + 1)
+
+    def _cut_previous(self) -> None:
+        self._previous, self._carried = self.previous.unbind(), self.previous[..., :-1].unbind()
 
 
 class StepwiseEviction:
@@ -109,47 +139,46 @@ class StepwiseEviction:
         self._policy, self._allowance, self._recorded = policy, allowance, recorded
         self._number, self._cache, self._index = number, cache, arrivals.index.tolist()
         tables = (segment.table for segment in cache.segments)
-        self.columns = [ScoredColumns(table, arrivals, allowance.protected) for table in tables]
+        self.columns = [ScoredColumns(table, arrivals) for table in tables]
 
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, logits: list[Tensor]
-    ) -> list[Tensor | None]:
+    ) -> list[Tensor]:
         """Each segment's logits [groups, heads of a group, tokens, columns] → who sees whom."""
-        parts = [
-            (
-                own,
-                Candidates(
-                    self._number, self._cache, segment, own.origins, queries, (keys, values)
-                ),
-            )
-            for own, segment in zip(self.columns, self._cache.segments, strict=True)
-        ]
-        by_token = zip(*(each.unbind(2) for each in logits), strict=True)
-        for index, rows in zip(self._index, by_token, strict=True):
-            scores = []
-            for (own, candidates), row in zip(parts, rows, strict=True):
-                scores.append(scores_of(self._policy, own.view(candidates, row)))
-                own.note(scores[-1])
-            if self._allowance.even:
-                self._evict_one(scores[0], index)
-            else:
-                self._evict_by_layer(scores, index)
-        return [own.finish(self._recorded) for own in self.columns]
+        turns, views = [_Turns(own, self._allowance.even) for own in self.columns], []
+        for at, (own, segment) in enumerate(zip(self.columns, self._cache.segments, strict=True)):
+            inputs = own.origins, queries, own.index, (keys, values)
+            candidates = Candidates(self._number, self._cache, segment, *inputs)
+            views.append(turns[at].views(candidates, logits[at]))
+        if self._allowance.even:
+            self._evict_by_head(turns[0], views[0])
+        else:
+            for index, shown in zip(self._index, zip(*views, strict=True), strict=True):
+                self._evict_by_layer(
+                    turns, [scores_of(self._policy, view) for view in shown], index
+                )
+        pairs = zip(self.columns, turns, strict=True)
+        return [own.settle(each, self._recorded) for own, each in pairs]
 
-    def _evict_one(self, scores: Tensor, index: int) -> None:
-        [own] = self.columns
-        limit, window = own.table.limit or 0, own.table.native_window
-        if scores.shape[1] > limit:
-            victim = lowest(scores, self._allowance.protected)
+    def _evict_by_head(self, turns: _Turns, views: Iterator[KeyView]) -> None:
+        table, policy, protected = self.columns[0].table, self._policy, self._allowance.protected
+        limit, window = table.limit or 0, table.native_window
+        slots = torch.arange(turns.width - 1, device=table.origins.device)
+        later = slots + 1
+        for view in views:
+            scores = scores_of(policy, view)
+            if turns.counts[-1] <= limit:
+                turns.advance(scores)
+                continue
+            victim = lowest(scores, protected)
             if window:  # a key that the next token cannot see goes instead, and it is the oldest
-                victim *= own.living_origins()[:, :1] > index + 1 - window
-            slots = torch.arange(limit, device=scores.device)
-            own.keep_slots(slots + (slots >= victim))
+                victim *= turns.origins()[:, :1] > view.index + 1 - window
+            turns.advance(scores, (torch.where(slots < victim, slots, later), victim))
 
-    def _evict_by_layer(self, scores: list[Tensor], index: int) -> None:
+    def _evict_by_layer(self, turns: list[_Turns], scores: list[Tensor], index: int) -> None:
         """Here each segment is one head."""
         window = self._cache.layer.native_window
-        origins = [own.living_origins()[0] for own in self.columns]
+        origins = [each.origins()[0] for each in turns]
         first = [int(each[0] <= index + 1 - window) if window else 0 for each in origins]
         stays = survivors(
             [each[0, skip:] for each, skip in zip(scores, first, strict=True)],
@@ -158,23 +187,22 @@ class StepwiseEviction:
             self._allowance,
             older_wins=False,
         )
-        for own, marks, skip in zip(self.columns, stays, first, strict=True):
-            own.keep_slots(marks.nonzero().T + skip)
+        for own, each, marks, skip in zip(turns, scores, stays, first, strict=True):
+            marks = constant_pad_nd(marks, (skip, 0))
+            own.advance(each, (marks.nonzero().T, (~marks).nonzero().T))
 
 
-def _attention(logits: Tensor, living: Tensor, columns: int) -> Tensor:
+def _attention(logits: Tensor, columns: Tensor, has_sink: bool) -> Tensor:
     """A model's learned sink is one more logit, which takes its share but is no key."""
-    own = logits.gather(2, living[:, None].expand(-1, logits.shape[1], -1))
-    if logits.shape[2] == columns:
-        return own.softmax(-1)
-    return torch.cat([own, logits[..., -1:]], -1).softmax(-1)[..., :-1]
+    own = logits.gather(2, columns)
+    if has_sink:
+        return torch.cat([own, logits[..., -1:]], -1).softmax(-1)[..., :-1]
+    return own.softmax(-1)
 
 
-def _stacked(steps: list[Tensor], blank: int) -> Tensor:
+def _stacked(steps: list[Tensor]) -> Tensor:
     """[groups, keys] for each step → [groups, steps, keys], padded at the start."""
-    most = max(each.shape[1] for each in steps)
-    padded = [
-        constant_pad_nd(each, (most - each.shape[1], 0), blank) if each.shape[1] < most else each
-        for each in steps
-    ]
-    return torch.stack(padded, 1)
+    widths = [each.shape[1] for each in steps]
+    most = max(widths)
+    pairs = zip(steps, widths, strict=True)
+    return torch.stack([constant_pad_nd(t, (most - n, 0)) if n < most else t for t, n in pairs], 1)

@@ -5,7 +5,7 @@ nothing else moves, so places are in no order. (A *slot* is a key's rank, oldest
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,10 @@ from explorer.core.cache.calling import call_policy
 from explorer.core.policies import Policy
 from explorer.record.info import EMPTY
 
-BLOCK = 64  # places are allocated this many at a time
+
+def block(places: int) -> int:
+    """How many places are allocated at a time: a cache has eight sizes for each doubling."""
+    return max(64, 2 ** (places - 1).bit_length() // 16)
 
 
 @dataclass(eq=False)
@@ -60,11 +63,15 @@ class Table:
         """Whether keys that the rule's `sees` hides are still held, until they lose by score."""
         return self.scores is not None and self.rule.evicts_by_position
 
+    def copy(self) -> "Table":
+        scores = None if self.scores is None else self.scores.clone()
+        return replace(self, origins=self.origins.clone(), scores=scores)
+
     def places_for(self, tokens: int) -> int:
-        blocks = -(-tokens // BLOCK) * BLOCK
-        return (
-            min(blocks, self.limit) if self.limit is not None and tokens <= self.limit else blocks
-        )
+        """A full table has one place more than its limit, for the next token to arrive in."""
+        blocks = tokens + -tokens % block(tokens)
+        fits = self.limit is not None and tokens <= self.limit + 1
+        return min(blocks, (self.limit or 0) + 1) if fits else blocks
 
     def growth(self, more: int) -> int:
         """How many more tokens a row is expected to hold once `more` have arrived."""
@@ -93,15 +100,13 @@ class Move(NamedTuple):
     """Puts tokens of a pass into places."""
 
     places: Tensor  # [rows, moves, 1]
-    tokens: Tensor | None = None  # like `places`; None: the pass's one token
-    enters: Tensor | None = None  # like `places`, bool: where false, the place stays as it is
+    tokens: Tensor  # like `places`
+    enters: Tensor | None  # like `places`, bool: where false, the place stays as it is
 
     def write(self, stored: Tensor, new: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """What to scatter along the places of `stored` [rows, places, width], and where."""
         shape = (stored.shape[0], -1, stored.shape[-1])
-        places = self.places.expand(shape)
-        if self.tokens is not None:
-            new = new.gather(1, self.tokens.expand(shape))
+        places, new = self.places.expand(shape), new.gather(1, self.tokens.expand(shape))
         if self.enters is not None:
             new = new.where(self.enters, stored.gather(1, places))
         return stored, places, new

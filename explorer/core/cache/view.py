@@ -22,19 +22,22 @@ class Candidates:
         segment: Segment,
         origins: Tensor,
         queries: Tensor,
+        index: Tensor,
         new: tuple[Tensor, Tensor] | None = None,
     ) -> None:
         """`queries` [groups, heads of a group, tokens, channels] and `new` are the whole layer's.
 
-        The queries are unrotated, and the pass's new keys and values are as stored.
+        The queries are unrotated, and `index` [tokens] has their stream indices. `new` are the keys
+        and values that are not in the cache yet, as stored.
         """
         self.number, self.rotary, self.origins = number, cache.layer.rotary, origins
         self._cache, self._segment, self._queries, self._new = cache, segment, queries, new
+        self._index = index
 
-    def query(self, token: int, index: int) -> Tensor:
-        """The pass's `token`, whose stream index is `index`."""
-        rotation = self.rotary.rotation(self._arrival(self.origins.new_tensor([index])))
-        return rotation.apply(self._segment.own(self._queries[:, :, token]).float())
+    def query(self, token: int) -> Tensor:
+        rotation = self.rotary.rotation(self._arrival(self._index[token, None]))
+        by_token = self._queries.reshape(*self._queries.shape[:2], len(self._index), -1)
+        return rotation.apply(self._segment.own(by_token[:, :, token]).float())
 
     @cached_property
     def keys(self) -> Tensor:
@@ -66,7 +69,7 @@ class KeyView:
         self,
         candidates: Candidates,
         columns: Tensor,
-        index: int,
+        index: int | Tensor,
         token: int,
         previous: Tensor,
         attention: Callable[[], Tensor],
@@ -94,14 +97,14 @@ class KeyView:
 
     @cached_property
     def queries(self) -> Tensor:
-        return self._candidates.query(self._token, self.index)
+        return self._candidates.query(self._token)
 
     @cached_property
     def attention(self) -> Tensor:
         return self._attention()
 
     def mean_rotation(self, start: int, count: int) -> Tensor:
-        positions = torch.arange(start, start + count, device=self._columns.device)
+        positions = start + torch.arange(count, device=self._columns.device)
         return self._candidates.rotary.rotation(positions).mean_matrix()
 
     def _living(self, vectors: Tensor) -> Tensor:
@@ -120,7 +123,9 @@ def scores_of(policy: ScoringPolicy, view: KeyView) -> Tensor:
             f"{where(policy, view.layer)} must return a tensor of shape [groups, keys], here "
             f"{list(shape)}, but returned {found}"
         )
-    return scores.to(device, torch.float64 if scores.dtype == torch.float64 else torch.float32)
+    dtype = torch.float64 if scores.dtype == torch.float64 else torch.float32
+    scores = scores if type(scores) is Tensor else scores.as_subclass(Tensor)
+    return scores if (scores.dtype, scores.device) == (dtype, device) else scores.to(device, dtype)
 
 
 def where(policy: ScoringPolicy, layer: int) -> str:

@@ -1,4 +1,7 @@
-"""What a decoder does: it tries tokens in a forward pass, and says which to keep."""
+"""What a decoder does: it tries tokens in a forward pass, and says which to keep.
+
+Logits and hidden states lie on the model's device, and the work on them is done there.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -20,13 +23,12 @@ class Pass(Protocol):
 
     tokens: list[int]
     logits: "Tensor"
+    states: "Tensor"
     guesses: Guesses | None
 
     @property
     def index(self) -> np.ndarray: ...
-    @property
-    def hidden(self) -> np.ndarray: ...
-    def logits_at(self, row: int) -> np.ndarray: ...
+    def logits_at(self, row: int) -> "Tensor": ...
 
 
 class Engine(Protocol):
@@ -34,17 +36,18 @@ class Engine(Protocol):
 
     policy: Policy
     tokens: Any
-    logits: np.ndarray
+    logits: "Tensor"
 
     def __len__(self) -> int: ...
     def attempt(self, tokens: list[int], parents: list[int] | None = None) -> Pass: ...
+    def step(self, token: "int | Tensor") -> object: ...
     def has_positions_for(self, more: int) -> bool: ...
-    def cached_hidden_states(self) -> np.ndarray: ...
+    def cached_hidden_states(self) -> "Tensor": ...
 
 
 # The next token's logits [vocabulary], given tokens that would follow the stream, and the
 # model's own logits after them. A script's logits processors act here.
-Adjust = Callable[[list[int], np.ndarray], np.ndarray]
+Adjust = Callable[[list[int], "Tensor"], "Tensor"]
 # Each item names a row of a pass, which the engine accepts before it asks for the next.
 Choices = Iterator[tuple[Any, int]]
 
@@ -74,8 +77,3 @@ def lineage(parents: list[int]) -> np.ndarray:
         if parent >= 0:
             follows[row] |= follows[parent]
     return follows
-
-
-def softmax(logits: np.ndarray) -> np.ndarray:
-    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return weights / weights.sum(axis=-1, keepdims=True)

@@ -1,9 +1,11 @@
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from explorer.core.decoders.base import Adjust, Choices, Decoder, Engine, softmax
+from explorer.core.decoders.base import Adjust, Choices, Decoder, Engine
 from explorer.core.settings import knob
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -22,18 +24,20 @@ class Contrastive(Decoder):
     def choose(self, engine: Engine, adjust: Adjust) -> Choices:
         while True:
             logits = adjust([], engine.logits)
-            count = min(self.top_k, int(np.isfinite(logits).sum()))
-            tokens = np.argpartition(-logits, count - 1)[:count]
+            count = min(self.top_k, int(logits.isfinite().sum()))
+            tokens = logits.topk(count).indices
             tried = engine.attempt(tokens.tolist(), parents=[-1] * count)
-            earlier = engine.cached_hidden_states().reshape(-1, tried.hidden.shape[1])
-            likeness = (_unit(tried.hidden) @ _unit(earlier).T).max(axis=1, initial=-1)
-            alpha = self.penalty_alpha
-            best = int(((1 - alpha) * softmax(logits)[tokens] - alpha * likeness).argmax())
+            alpha, earlier = self.penalty_alpha, engine.cached_hidden_states()
+            worth = (1 - alpha) * logits.softmax(0)[tokens]
+            if len(earlier):
+                worth -= alpha * (_unit(tried.states) @ _unit(earlier).T).amax(1).to(worth.device)
+            best = int(worth.argmax())
             if engine.policy.no_guessing:
-                yield engine.attempt([int(tokens[best])]), 0
+                yield engine.step(tried.tokens[best]), 0
             else:
                 yield tried, best
 
 
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+def _unit(vectors: "Tensor") -> "Tensor":
+    vectors = vectors.float()
+    return vectors / vectors.norm(dim=-1, keepdim=True)

@@ -11,4 +11,4 @@ class Greedy(Decoder):
 
     def choose(self, engine: Engine, adjust: Adjust) -> Choices:
         while True:
-            yield engine.attempt([int(adjust([], engine.logits).argmax())]), 0
+            yield engine.step(adjust([], engine.logits).argmax()), 0

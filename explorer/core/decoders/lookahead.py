@@ -41,7 +41,7 @@ class Lookahead(Decoder):
         while True:
             current = int(adjust([], engine.logits).argmax())
             if not engine.has_positions_for(self.level + self.window - 1):
-                yield engine.attempt([current]), 0
+                yield engine.step(current), 0
                 continue
             candidates = pool.following(current)
             tokens, parents, starts = _lay_out(current, grid, candidates)
@@ -87,7 +87,7 @@ def _verify(tried: Pass, start: int, length: int, adjust: Adjust) -> list[int]:
     path = [0]
     for row in range(start, start + length):
         logits = adjust([tried.tokens[done] for done in path], tried.logits_at(path[-1]))
-        if logits.argmax() != tried.tokens[row]:
+        if int(logits.argmax()) != tried.tokens[row]:
             break
         path.append(row)
     return path

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from explorer.core.decoders.base import Adjust, Choices, Decoder, Engine, softmax
+from explorer.core.decoders.base import Adjust, Choices, Decoder, Engine
 from explorer.core.settings import knob
 
 
@@ -26,8 +26,10 @@ class Sample(Decoder):
     def choose(self, engine: Engine, adjust: Adjust) -> Choices:
         while True:
             random = np.random.default_rng(None if self.seed is None else [self.seed, len(engine)])
-            logits = adjust([], engine.logits).astype(np.float64) / self.temperature
-            tokens = np.argsort(-logits, kind="stable")[: self.top_k or None]
-            chances = softmax(logits[tokens])
-            chances[chances.cumsum() - chances >= self.top_p] = 0
-            yield engine.attempt([int(random.choice(tokens, p=chances / chances.sum()))]), 0
+            logits, tokens = adjust([], engine.logits).sort(descending=True, stable=True)
+            logits = logits[: self.top_k or None]
+            logits = logits if logits.is_mps else logits.double()  # MPS has no float64
+            chances = (logits / self.temperature).softmax(0)
+            totals = (chances * (chances.cumsum(0) - chances < self.top_p)).cumsum(0)
+            passed = (totals / totals[-1] <= random.random()) & (totals < totals[-1])
+            yield engine.step(tokens.gather(0, passed.sum()[None])[0]), 0

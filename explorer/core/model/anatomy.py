@@ -35,11 +35,18 @@ class Anatomy:
     trained_length: int | None
     learned_positions: bool  # added to the embedding from a finite table, so never shifted
     learned_sink: bool
+    caps_logits: bool
     slopes: tuple[float, ...]
 
     @property
     def native_window(self) -> int | None:
         return min((x.native_window for x in self.layers if x.native_window), default=None)
+
+    @property
+    def can_fuse(self) -> bool:
+        """Whether PyTorch has a kernel for its attention that never holds the weights."""
+        plain = not (self.learned_sink or self.caps_logits or self.slopes)
+        return plain and all(layer.device.type != "mps" for layer in self.layers)
 
 
 def examine(network: Network) -> Anatomy:
@@ -76,7 +83,8 @@ def examine(network: Network) -> Anatomy:
         dtype=value.dtype,
         trained_length=trained,
         learned_positions=learned,
-        learned_sink=here[0].get("s_aux") is not None,
+        learned_sink=any(seen.get("s_aux") is not None for seen in here),
+        caps_logits=any(seen.get("softcap") for seen in here),
         slopes=family.slopes if family else (),
     )
 

@@ -1,13 +1,21 @@
-"""Keeps a stream usable: after Ctrl-C, after memory runs out, and over a long text."""
+"""Keeps a stream usable: across threads, after Ctrl-C or a lack of memory, and over a long text."""
 
 import ctypes
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 import torch
+
+P = ParamSpec("P")
+T = TypeVar("T")
+# Threads take turns at all work on tensors. On MPS, two at once end the process. Compiling changes
+# how any module is called while it lasts, and a twin's hooks hold one pass at a time.
+TURN = threading.RLock()
 
 
 @contextmanager
@@ -25,6 +33,22 @@ def uninterrupted() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if held:
             handler(*held[0])
+
+
+def in_turn(function: Callable[P, T]) -> Callable[P, T]:
+    @wraps(function)
+    def waiting(*args: P.args, **kwargs: P.kwargs) -> T:
+        with TURN:
+            return function(*args, **kwargs)
+
+    return waiting
+
+
+@contextmanager
+def on_device() -> Iterator[None]:
+    """What all work on a model's tensors runs in."""
+    with TURN, memory_advice(), torch.inference_mode():
+        yield
 
 
 @contextmanager

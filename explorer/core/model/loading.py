@@ -12,12 +12,13 @@ from packaging.specifiers import SpecifierSet
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from explorer.core.model.anatomy import UnsupportedModelError
-from explorer.core.model.guards import memory_advice
+from explorer.core.model.guards import TURN, memory_advice
 
 SUPPORTED_TRANSFORMERS = ">=5.17,<6"
 # Arguments that say where files come from, so the config and the tokenizer need them too.
 _SOURCE_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
-_LOADING = threading.Lock()  # from_pretrained changes torch's defaults while it runs
+# from_pretrained changes torch's defaults while it runs. Only on MPS must streams wait for it too.
+_LOADING = TURN if torch.mps.is_available() else threading.Lock()
 
 
 def pick_device(device: Any) -> torch.device:

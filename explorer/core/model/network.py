@@ -4,7 +4,6 @@ The user's model is never touched. A twin shares its weights, and the twin's lay
 """
 
 import copy
-import threading
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, Protocol
@@ -100,8 +99,20 @@ def _tap(module: nn.Module, hook: AttentionHook, family: Family, heads: int) -> 
     module.get_submodule(family.output).register_forward_pre_hook(replace)
 
 
+class _HeadHook:
+    """Catches the last hidden states, and hands on only those whose logits are needed."""
+
+    def __init__(self) -> None:
+        self.states: Any = None
+        self.last: int | None = None
+
+    def __call__(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        self.states = inputs[0]
+        return inputs if self.last is None else (inputs[0].flatten(0, 1)[None, -self.last :],)
+
+
 class Network:
-    """A twin of a model, with a hook in each layer. Passes from several threads take turns."""
+    """A twin of a model, with a hook in each layer. It runs one pass at a time."""
 
     def __init__(self, model: Any) -> None:
         self.twin = twin_of(model)
@@ -109,8 +120,7 @@ class Network:
         config = self.twin.config.get_text_config()
         self.family = family_of(config)
         self.hooks = [AttentionHook() for _ in range(config.num_hidden_layers)]
-        self._lock = threading.Lock()
-        self._hidden: list[Tensor] = []
+        self._head = _HeadHook()
 
         if self.family is None:
             AttentionInterface.register(_NAME, _attention)
@@ -123,44 +133,40 @@ class Network:
                 module.sink_explorer_hook = self.hooks[layer]
             elif hasattr(module, self.family.output):
                 _tap(module, self.hooks[layer], self.family, config.num_attention_heads)
-        hidden = self._hidden  # not `self`, which would make a cycle that delays freeing weights
-        self.twin.get_output_embeddings().register_forward_pre_hook(
-            lambda _, inputs: hidden.append(inputs[0])
-        )
+        self.twin.get_output_embeddings().register_forward_pre_hook(self._head)
 
     def probe(self, token: int, position: int) -> list[dict[str, Any]]:
         """What each layer hands to attention for a lone token at `position`."""
-        with self._lock:
-            self._call([token], [position])
-            self._hidden.clear()
-            return [hook.probed for hook in self.hooks]
+        self._call(torch.tensor([[token], [position]]))
+        return [hook.probed for hook in self.hooks]
 
     def run(
         self,
-        tokens: Sequence[int],
-        positions: Sequence[int],
+        ids: Tensor,
         layers: Sequence[LayerAttention],
         checkpoint: Callable[[], None] | None = None,
+        logits: int | None = None,
     ) -> tuple[Tensor, Tensor, list[Any]]:
         """Logits [tokens, vocabulary], last hidden states [tokens, width], and layers' results.
 
-        `checkpoint` is called in every layer, and may raise to abandon the pass.
+        `ids` is [2, tokens]: the tokens, and their positions. `logits` is for how many of the last
+        those are worked out. `checkpoint` is called in every layer, and may raise to stop.
         """
-        with self._lock:
-            try:
-                for hook, layer in zip(self.hooks, layers, strict=True):
-                    hook.layer, hook.checkpoint = layer, checkpoint
-                logits = self._call(tokens, positions)
-                results = [hook.result for hook in self.hooks if hook.result is not None]
-                return logits, self._hidden[0].flatten(0, 1), results
-            finally:
-                self._hidden.clear()
-                for hook in self.hooks:
-                    hook.layer = hook.result = hook.checkpoint = None
+        try:
+            self._head.last = logits
+            for hook, layer in zip(self.hooks, layers, strict=True):
+                hook.layer, hook.checkpoint = layer, checkpoint
+            output = self._call(ids)
+            results = [hook.result for hook in self.hooks if hook.result is not None]
+            return output, self._head.states.flatten(0, 1), results
+        finally:
+            self._head.last = self._head.states = None
+            for hook in self.hooks:
+                hook.layer = hook.result = hook.checkpoint = None
 
     @torch.inference_mode()
-    def _call(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
-        ids, position_ids = torch.tensor([tokens, positions], device=input_device(self.twin))
+    def _call(self, given: Tensor) -> Tensor:
+        ids, position_ids = given.to(input_device(self.twin))
         if self.family:
             # As a batch of lone tokens, the layer's own attention, whose output is thrown away,
             # costs nothing and meets no limit of length.

@@ -12,7 +12,10 @@ from torch import Tensor, nn
 _SMALLEST = 2**16  # weights; below this, choosing a kernel takes longer than the product
 _FEW_TOKENS = 64
 _HAS_MKL = torch.backends.mkl.is_available()
-_IS_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+# Older versions of torch cannot tell; sharing a product out by hand then costs a little on Intel.
+_IS_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get(
+    "cpu_name", ""
+)
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
 )

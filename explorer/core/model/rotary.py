@@ -21,10 +21,13 @@ class Rotation(NamedTuple):
         swapped = vectors.gather(-1, self.partner.expand(vectors.shape))
         return torch.addcmul(vectors * self.cos, swapped, self.sin)
 
+    def matrices(self) -> Tensor:
+        """[…, channels, channels] for a lone token: `vectors @ matrix` is `apply(vectors)`."""
+        return self.apply(torch.eye(len(self.partner), device=self.cos.device))
+
     def mean_matrix(self) -> Tensor:
         """[channels, channels]: the mean over the tokens of the matrices that `apply` applies."""
-        mean = Rotation(self.cos.mean(0), self.sin.mean(0), self.partner)
-        return mean.apply(torch.eye(len(self.partner), device=self.cos.device)).T
+        return Rotation(self.cos.mean(0), self.sin.mean(0), self.partner).matrices().T
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,10 @@ class Rotary:
     interleaved: bool = False
 
     @cached_property
+    def _copies(self) -> dict[torch.device, list[Tensor]]:
+        """Of `_channels`. A graph relies on their staying where they are."""
+        return {}
+
     def _channels(self) -> tuple[np.ndarray, np.ndarray]:
         """Each channel's signed frequency and its partner. Channels that stand still have 0."""
         pairs = np.arange(len(self.frequencies))
@@ -48,7 +55,10 @@ class Rotary:
         # In float64, since float32 is wrong after a million tokens. MPS has no float64.
         device = positions.device
         exact = positions.cpu() if device.type == "mps" else positions
-        speeds, partner = (torch.from_numpy(each).to(exact.device) for each in self._channels)
+        if device not in self._copies:
+            places = zip(self._channels(), (exact.device, device), strict=True)
+            self._copies[device] = [torch.tensor(array, device=at) for array, at in places]
+        speeds, partner = self._copies[device]
         angles = exact[..., None] * speeds
         cos, sin = angles.cos().float(), angles.sin().float()
-        return Rotation(cos.to(device), sin.to(device), partner.to(device))
+        return Rotation(cos.to(device), sin.to(device), partner)

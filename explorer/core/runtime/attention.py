@@ -1,9 +1,9 @@
-"""The one attention function, which every policy, decoder and model family goes through.
+"""The attention of a chunk or a tree, with its weights, for every policy and model family.
 
 It changes nothing. `columns` are a segment's places followed by the tokens of the pass.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from explorer.core.cache.storage import Storage
 from explorer.core.model.rotary import Rotation
+from explorer.core.runtime.kernels import mixed, products
 
 
 class SegmentInputs(NamedTuple):
@@ -45,7 +46,7 @@ class LayerInputs(NamedTuple):
     query_rotations: Rotation
     recorded: slice | None  # the tokens whose logits are returned; None is all
     # Queries, new keys and values, and each segment's logits → which columns each token sees.
-    evict: Callable[[Tensor, Tensor, Tensor, list[Tensor]], list[Tensor | None]] | None = None
+    evict: Callable[[Tensor, Tensor, Tensor, list[Tensor]], list[Tensor]] | None = None
 
     def attend(
         self,
@@ -57,6 +58,17 @@ class LayerInputs(NamedTuple):
         sink_logit: Tensor | None,
     ) -> tuple[Tensor, LayerResult]:
         return attend(self, query, key, value, scaling, softcap, sink_logit)
+
+    def stored(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The pass's keys and values, as the cache would hold them."""
+        rotated = self.rotation.apply(key.float()).to(value.dtype)
+        return self.key_storage.pack(rotated), self.value_storage.pack(value)
+
+    def columns(self, segment: SegmentInputs, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """A segment's keys and values [groups, columns, channels], given the pass's as stored."""
+        keys = torch.cat([segment.keys, own(segment.picks, key)], 1)
+        values = torch.cat([segment.values, own(segment.picks, value)], 1)
+        return self.key_storage.unpack(keys), self.value_storage.unpack(values)
 
 
 def attend(
@@ -70,86 +82,85 @@ def attend(
 ) -> tuple[Tensor, LayerResult]:
     """Unrotated [heads or groups, tokens, channels] → output [tokens, heads, channels]."""
     query = query.view(key.shape[0], -1, *query.shape[1:])
-    stored_key = inputs.key_storage.pack(inputs.rotation.apply(key.float()).to(value.dtype))
-    stored_value = inputs.value_storage.pack(value)
-    key, value = inputs.key_storage.unpack(stored_key), inputs.value_storage.unpack(stored_value)
-    # Logits are float32 whatever the model's precision: some models' overflow or lose all
-    # their digits in half precision.
-    turned = inputs.query_rotations.apply(query.float() * scaling).unbind()
-    logits = [_logits(inputs, part, turned, key, softcap, sink_logit) for part in inputs.segments]
-    if inputs.evict:
-        seen = inputs.evict(query, stored_key, stored_value, logits)
-        for own, visible in zip(logits, seen, strict=True):
-            if visible is not None:
-                own[..., : visible.shape[-1]].masked_fill_(~visible[:, None], -torch.inf)
-
-    parts = [_mix(inputs, *each, value) for each in zip(inputs.segments, logits, strict=True)]
-    output, top_logit, top_share, sink_mass = _joined(inputs.segments, [p[1:] for p in parts])
-    recorded = tuple(part[0] for part in parts)
-    result = LayerResult(query, stored_key, stored_value, recorded, top_logit, top_share, sink_mass)
-    return output.view(-1, *value.shape[1:]).transpose(0, 1).contiguous(), result
-
-
-def _own(segment: SegmentInputs, by_group: Tensor) -> Tensor:
-    return by_group if segment.picks is None else by_group[segment.picks]
-
-
-def _logits(
-    inputs: LayerInputs,
-    segment: SegmentInputs,
-    queries: tuple[Tensor, ...],
-    key: Tensor,
-    softcap: float | None,
-    sink_logit: Tensor | None,
-) -> Tensor:
-    """[groups, heads of a group, tokens, columns]"""
+    key, value = inputs.stored(key, value)
+    turned = inputs.query_rotations.apply(query.float() * scaling)
     learned = None if sink_logit is None else sink_logit.float().view(len(key), -1, 1, 1)
-    key, held = _own(segment, key), inputs.key_storage.unpack(segment.keys)
+    logits, values = [], []
+    for segment in inputs.segments:
+        own_keys, own_values = inputs.columns(segment, key, value)
+        raw = raw_logits(segment, turned, own_keys)
+        logits.append(finished(raw, segment.bias, softcap, learned, segment.picks))
+        values.append(own_values)
+    if inputs.evict:
+        for each, seen in zip(logits, inputs.evict(query, key, value, logits), strict=True):
+            each[..., : seen.shape[-1]].add_(torch.where(seen, 0.0, -torch.inf)[:, None])
 
-    def products(query: Tensor, *keys: Tensor) -> Tensor:
-        rows = _own(segment, query).flatten(1, 2)
-        parts = [torch.bmm(rows, part.float().mT) for part in keys]
-        joined = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
-        return joined.view(rows.shape[0], *query.shape[1:3], -1)
+    parts = [_mix(inputs, *each) for each in zip(inputs.segments, logits, values, strict=True)]
+    return layer_outputs(inputs, (query, key, value), parts)
 
-    logits = products(queries[0], held, key)
-    if len(queries) > 1:
+
+def raw_logits(segment: SegmentInputs, turned: Tensor, keys: Tensor) -> Tensor:
+    """Queries [rotations, groups, heads of a group, tokens, channels] → the last two by columns."""
+
+    def of(rotation: int, some: Tensor) -> Tensor:
+        queries = own(segment.picks, turned[rotation])
+        return products(queries.flatten(1, 2), some).view(*queries.shape[:3], -1)
+
+    logits = of(0, keys)
+    if len(turned) > 1:
         # Shifting moves the window towards the sinks. Turning the query back by as much has the
         # same effect on the sinks' logits, so that no cached key is ever rotated again.
-        span, places = segment.is_sink.shape[-1], held.shape[1]
-        start = (held[:, :span],) if span <= places else (held, key[:, : span - places])
+        span = segment.is_sink.shape[-1]
         front = logits[..., :span]
-        front.copy_(torch.where(segment.is_sink, products(queries[1], *start), front))
+        front.copy_(torch.where(segment.is_sink, of(1, keys[:, :span]), front))
+    return logits
+
+
+def finished(
+    logits: Tensor,
+    bias: Tensor,
+    softcap: float | None,
+    learned: Tensor | None,
+    picks: Tensor | None,
+) -> Tensor:
+    """Capped and masked, and followed by the logit of a model's `learned` sink."""
     if softcap:
         logits = torch.tanh(logits / softcap) * softcap
-    logits += segment.bias
+    logits += bias
     if learned is None:
         return logits
-    return torch.cat([logits, _own(segment, learned).expand(*logits.shape[:3], 1)], -1)
+    return torch.cat([logits, own(picks, learned).expand(*logits.shape[:-1], 1)], -1)
+
+
+def layer_outputs(
+    inputs: LayerInputs, new: tuple[Tensor, Tensor, Tensor], parts: Sequence[tuple[Tensor, ...]]
+) -> tuple[Tensor, LayerResult]:
+    """`parts` has each segment's logits, its output, and the last three fields of the result."""
+    picks = [segment.picks for segment in inputs.segments]
+    logits, *others = zip(*parts, strict=True)
+    output, top_logit, top_share, sink_mass = (joined(picks, each) for each in others)
+    result = LayerResult(*new, logits, top_logit, top_share, sink_mass)
+    return output.flatten(0, 1).transpose(0, 1).contiguous(), result
+
+
+def own(picks: Tensor | None, by_group: Tensor) -> Tensor:
+    return by_group if picks is None else by_group[picks]
+
+
+def joined(picks: list[Tensor | None], parts: Sequence[Tensor]) -> Tensor:
+    """The segments' tensors, as one over all of the layer's groups."""
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat(list(parts))[torch.cat([each for each in picks if each is not None]).argsort()]
 
 
 def _mix(
-    inputs: LayerInputs, segment: SegmentInputs, logits: Tensor, value: Tensor
+    inputs: LayerInputs, segment: SegmentInputs, logits: Tensor, values: Tensor
 ) -> tuple[Tensor, ...]:
-    """A segment's recorded logits, its output, and the last three fields of `LayerResult`."""
-    places, tokens = segment.values.shape[1], value.shape[1]
     shares = logits.softmax(-1)
-    attention = shares if shares.shape[-1] == places + tokens else shares[..., :-1]
-    to_held, to_new = attention.to(value.dtype).flatten(1, 2).split_with_sizes([places, tokens], -1)
-    output = torch.bmm(to_new, _own(segment, value))
-    output.baddbmm_(to_held, inputs.value_storage.unpack(segment.values))
+    output = mixed(shares[..., : values.shape[1]].flatten(1, 2), values).view(*shares.shape[:3], -1)
     sink_mass = (shares[..., : segment.is_sink.shape[-1]] * segment.is_sink).sum(-1)
     if inputs.recorded:
         shares = shares[:, :, inputs.recorded]
         logits = logits[:, :, inputs.recorded].clone()  # a view would keep the rest alive
     return logits, output, logits.amax(-1), shares.amax(-1), sink_mass
-
-
-def _joined(
-    segments: tuple[SegmentInputs, ...], parts: list[tuple[Tensor, ...]]
-) -> tuple[Tensor, ...]:
-    """The segments' tensors, as tensors over all of the layer's groups."""
-    if len(segments) == 1:
-        return parts[0]
-    order = torch.cat([each.picks for each in segments if each.picks is not None]).argsort()
-    return tuple(torch.cat(like)[order] for like in zip(*parts, strict=True))

@@ -10,7 +10,7 @@ from explorer.core.cache.columns import Listing
 from explorer.core.cache.layer import LayerCache, Segment
 from explorer.core.runtime.attention import LayerResult
 from explorer.core.runtime.forward import Pass
-from explorer.core.runtime.transfer import Transfer
+from explorer.core.runtime.transfer import Layout
 from explorer.record.detail import Detail
 from explorer.record.info import EMPTY, RunInfo
 
@@ -33,19 +33,18 @@ class Details:
         if plan.cache.start:  # a rebuilt cache's keys are not those recorded on arrival
             self._per_group += ["key_norms", "value_norms"]
         groups, keys = info.layers * info.groups, (len(self._counts), max(self._counts))
-        by_query = (info.layers, *tried.results[0].top_logit.shape)
-        self.shapes: dict[str, tuple[int, ...]] = {
-            "top_logit": by_query,
-            "top_share": by_query,
+        shapes = {
             "logits": (groups, info.heads // info.groups, *keys),
             "origins": (1, *keys),
             **dict.fromkeys(self._per_group, (groups, *keys)),
         }
+        self.layout: Layout = {
+            name: (shape, torch.int32 if name == "origins" else torch.float32)
+            for name, shape in shapes.items()
+        }
 
-    def stage(self, transfer: Transfer) -> None:
-        kv, results, out = self._tried.plan.cache, self._tried.results, transfer.tensors
-        transfer.stack("top_logit", [result.top_logit for result in results])
-        transfer.stack("top_share", [result.top_share for result in results])
+    def stage(self, out: dict[str, Tensor]) -> None:
+        kv, results = self._tried.plan.cache, self._tried.results
         if self._alike:
             out["origins"].copy_(self._first.origins)
         sizes = [len(segment.groups) for segment in kv.segments]
@@ -85,14 +84,13 @@ class Details:
             origins = (
                 host["origins"][None, :, query, -keys:].copy() if self._alike else own["origins"]
             )
-            positions = np.where(origins == EMPTY, EMPTY, plan.position_ids(index, origins))
             details[int(index)] = Detail(
                 logits=own["logits"],
                 normalizer=normalizer[..., row - plan.recorded.start].reshape(layers, -1).copy(),
                 origins=origins,
-                positions=positions.astype(np.int32),
+                positions=padded_like(origins, plan.position_ids(index, origins)),
                 scores=own.get("scores"),
-                stays=(own["stays"] > 0) & (origins != EMPTY) if "stays" in own else None,
+                stays=own["stays"] > 0 if "stays" in own else None,
                 norms=np.stack([own["key_norms"], own["value_norms"]])
                 if plan.cache.start
                 else None,
@@ -113,6 +111,12 @@ class Details:
         if min(listing.counts) < columns.shape[-1]:
             padding = listing.origins[:, None] == EMPTY
             target.masked_fill_(padding.to(target.device), -torch.inf)
+
+
+def padded_like(origins: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    if positions is origins:
+        return origins
+    return np.where(origins == EMPTY, EMPTY, positions).astype(np.int32)
 
 
 def _unpadded(target: Tensor, listing: Listing, blank: float) -> Tensor:

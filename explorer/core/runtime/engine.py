@@ -7,32 +7,33 @@ or only tries out guesses needs no undoing.
 import copy
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from explorer.core.cache.cache import Cache
-from explorer.core.cache.columns import Arrivals, Columns
+from explorer.core.cache.columns import Arrivals
 from explorer.core.cache.hidden import HiddenStates
 from explorer.core.cache.prompt import Prompt, Totals
-from explorer.core.cache.table import Table
+from explorer.core.cache.view import not_a_number
 from explorer.core.decoders.base import Adjust, Decoder
 from explorer.core.model.anatomy import Anatomy, stretched
-from explorer.core.model.guards import memory_advice, release_free_memory, uninterrupted
+from explorer.core.model.guards import TURN, on_device, release_free_memory, uninterrupted
 from explorer.core.policies import Policy, ScoringPolicy
 from explorer.core.policies.base import ModelHeads
-from explorer.core.runtime import limits
-from explorer.core.runtime.attention import LayerInputs
-from explorer.core.runtime.compiled import Outputs
-from explorer.core.runtime.forward import Pass
+from explorer.core.runtime import chunks, limits
+from explorer.core.runtime.forward import Needs, Pass
+from explorer.core.runtime.passes import Passes
 from explorer.core.runtime.plan import Plan
+from explorer.core.runtime.step import Checkpoint, FixedStep
+from explorer.core.runtime.stepped import Stepped
 from explorer.record.detail import Selection
 
-_LONGEST_CHUNK = 128
-_CHUNK_BYTES = 128e6  # for the attention of one chunk
 _RELEASE_EVERY = 2048  # tokens
+_NO_LOGITS = torch.empty(0)
+Tried = Pass | Stepped
 
 
 class Runnable(ModelHeads, Protocol):
@@ -41,20 +42,14 @@ class Runnable(ModelHeads, Protocol):
     anatomy: Anatomy
     config: Any
     dtype: str
-
-    def run(
-        self,
-        tokens: Sequence[int],
-        positions: Sequence[int],
-        inputs: Sequence[LayerInputs],
-        checkpoint: Callable[[], None] | None,
-    ) -> Outputs: ...
+    passes: Passes
 
 
 class Engine:
     """Keeps no record but the token ids. `Stream` adds the trace, through `on_accept`."""
 
     def __init__(self, model: Runnable, policy: Policy, recording: bool = False) -> None:
+        """`recording`: passes also work out what a trace keeps of every token."""
         if not isinstance(policy, Policy):
             raise ValueError(f"policy must be a cache policy such as Sink(4, 252), not {policy!r}")
         self.model = model
@@ -64,81 +59,108 @@ class Engine:
         self.full_heads = self.policy.unwrapped.full_heads_in(model)
         self.cache = self._empty_cache()
         self.tokens = array("i")
-        self.logits = np.empty(0, np.float32)  # [vocabulary], for the next token
+        self.logits = _NO_LOGITS  # [vocabulary], for the next token, on the device
         self.selection: Selection | None = None
         # Given tokens about to be accepted and the cache's sizes after each, it prepares their
         # record, and returns what commits that.
-        self.on_accept: Callable[[Pass, slice, np.ndarray], Callable[[], None]] | None = None
-        self.checkpoint: Callable[[], None] | None = None  # may raise, to abandon a pass
-        self.hidden: HiddenStates | None = HiddenStates()
-        self._recording = recording
+        self.on_accept: Callable[[Tried, slice, np.ndarray], Callable[[], None]] | None = None
+        self.checkpoint: Checkpoint = None  # may raise, to abandon a pass
+        self.hidden: HiddenStates | None = None  # until a decoder asks for them
         self.prompt: Prompt | None = None  # while one is being read
-        self._prompt_is_read = False
+        self._recording = recording
+        self._prompt_length = 0  # once a prompt has begun
         self._planned_reach = 0
+        self._fixed: FixedStep | None = None
+        stepwise = [] if policy.cuts_prompt else policy.allowances(len(self.anatomy.layers), None)
+        self._fuses = self.anatomy.can_fuse and not stepwise
+        # A cache that is rebuilt, or whose heads trade keys, never keeps its shape.
+        self._keeps_shape = not policy.unwrapped.rereads and all(each.even for each in stepwise)
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def read(self, tokens: Sequence[int]) -> Iterator[Pass]:
-        """Accept `tokens` chunk by chunk, as the caller iterates."""
+    def read(self, tokens: Sequence[int], attended: int = 0, logits: int = 1) -> Iterator[Tried]:
+        """Accept `tokens` chunk by chunk, as the caller iterates.
+
+        The attention of the last `attended` is worked out, and the logits of the last `logits`.
+        So are both for the last token of every chunk.
+        """
         self._cut_prompt()  # in case that failed at the last attempt
         if not self.tokens:
             self._fit_frequencies(len(tokens))
         self.check_room(len(tokens))
         scorer = self.policy.scoring_policy
-        if scorer and self.policy.cuts_prompt and not self._prompt_is_read:
-            yield from self._read_prompt(scorer, tokens)
-        else:
-            yield from self._read(tokens, self._recording)
+        if scorer and self.policy.cuts_prompt and (self.prompt or not self.tokens):
+            prompt = self._begin_prompt(scorer, len(self) + len(tokens))
+            attended = max(attended, prompt.length - prompt.first_voter)
+        done = 0
+        while left := len(tokens) - done:
+            size = self._next_size(left, attended, logits)
+            recorded = slice(0 if left <= attended else size - 1, size)
+            needs = Needs(recorded, max(1, min(size, logits - left + size)), left > attended)
+            chunk = list(tokens[done : done + size])
+            with TURN:
+                tried = self.step(chunk[0]) if size == 1 else self.attempt(chunk, needs=needs)
+                self.accept(tried, slice(0, size))
+            done += size
+            yield tried
+            del tried  # or two chunks' attention would be alive at once
+            if len(self) % _RELEASE_EVERY < size:
+                release_free_memory()
 
     def generate(self, count: int, decoder: Decoder, adjust: Adjust | None = None) -> Iterator[int]:
         self._cut_prompt()
         self._require_whole_prompt()
-        for tried, row in islice(decoder.choose(self, adjust or (lambda _, same: same)), count):
-            self.accept(tried, slice(row, row + 1))
+        choices = decoder.choose(self, adjust or (lambda _, same: same))
+        for _ in range(count):
+            with TURN:
+                tried, row = next(choices)
+                self.accept(tried, slice(row, row + 1))
             yield tried.tokens[row]
 
     def attempt(
-        self, tokens: list[int], parents: list[int] | None = None, recorded: slice | None = None
+        self, tokens: list[int], parents: list[int] | None = None, needs: Needs | None = None
     ) -> Pass:
-        """Run tokens that follow the stream: one after another, or as the tree `parents`.
-
-        The attention of the `recorded` ones is kept; by default, of all.
-        """
+        """Run tokens that follow the stream: one after another, or as the tree `parents`."""
         self._check_positions(1)
-        with memory_advice():
-            if (window := self.policy.unwrapped.rereads) and len(self) > window:
-                self._rebuild(len(self) - window)
-            return self._run(self.cache, len(self), tokens, parents, recorded)
+        with on_device():
+            if (window := self.policy.unwrapped.rereads) and len(self) - window > self.cache.start:
+                self._rebuild(len(self) - window, self.hidden is not None)
+            return self._run(self.cache, len(self), tokens, parents, needs)
 
-    def accept(self, tried: Pass, rows: slice) -> None:
-        """Add a whole chain to the stream, or one token of a tree."""
-        with memory_advice(), uninterrupted(), torch.inference_mode():
-            logits = tried.logits_at(rows.stop - 1)
-            if np.isnan(logits).any():
-                raise ValueError(
-                    f"the model's output is not a number in {self.model.dtype}; "
-                    "load it with dtype='float32' or 'bfloat16'"
+    def step(self, token: int | Tensor) -> Tried:
+        """Attempt a lone token, which may lie on the device."""
+        if not self._keeps_shape or len(self) < max(1, self._prompt_length):
+            return self.attempt([int(token)])
+        self._check_positions(1)
+        with on_device():
+            self.cache.free_a_place()
+            fixed, passes = self._fixed, self.model.passes
+            if fixed is None or fixed.bundles is not self.cache.bundles:
+                fixed = self._fixed = FixedStep(
+                    passes.lone, self.anatomy, self.policy, self.cache, self.logits, self._recording
                 )
-            tried.plan.check_scores()
+            fixed.give(token, len(self), self.logits)
+            return Stepped(passes.step(fixed, len(self), self.checkpoint), fixed.bundles, len(self))
+
+    def accept(self, tried: Tried, rows: slice) -> None:
+        """Add a whole chain to the stream, or one token of a tree."""
+        with on_device(), uninterrupted():
             # All that can run out of memory comes before the first change.
-            index, columns = tried.index[rows], tried.plan.columns
-            if tried.parents is not None:  # the cache may have taken others of the tree since
-                alone = Arrivals(int(index[0]), 1)
-                columns = {table: Columns(table, alone) for table in self.cache.tables}
-            commit = None
-            if self.on_accept:
-                held = {table: each.held_after for table, each in columns.items()}
-                commit = self.on_accept(tried, rows, self.cache.sizes(index, held))
-            prompt = self.prompt and _with_chunk(self.prompt, tried)
-            hidden = tried.hidden[rows]
-            _store(self.cache, columns, tried, rows)
+            logits, index = tried.logits_at(rows.stop - 1), tried.index[rows]
+            self._check_numbers(tried, rows)
+            held, store = tried.entering(self.cache, rows)
+            commit = self.on_accept and self.on_accept(tried, rows, self.cache.sizes(index, held))
+            prompt = self.prompt
+            if prompt and prompt.needs_cut and isinstance(tried, Pass):
+                prompt = prompt.with_chunk(int(index[0]), tried.for_prompt(prompt.first_voter))
+            store()
             self.tokens.extend(tried.tokens[rows])
             self.logits, self.prompt = logits, prompt
             if commit:
                 commit()
             if self.hidden is not None:
-                self.hidden.add(index, hidden, self.cache)
+                self.hidden.add(int(index[0]), tried.states[rows], self.cache, len(self))
             self._cut_prompt()
             self.cache.trim()
 
@@ -150,19 +172,31 @@ class Engine:
     def has_positions_for(self, more: int) -> bool:
         return limits.fits_table(self.anatomy, self.policy.reach(len(self) + more))
 
-    def cached_hidden_states(self) -> np.ndarray:
+    def keep_hidden_states(self) -> HiddenStates:
+        """From now on. The tokens so far are read once more for theirs."""
+        with on_device():
+            if self.hidden is None and self.policy.unwrapped.rereads:
+                self._rebuild(self.cache.start, with_states=True)
+            if self.hidden is None:
+                cache, hidden, cut = self._empty_cache(), HiddenStates(), 0
+                if selection := self.selection:
+                    cut = selection.kept.shape[-1]
+                    self._fill(cache, range(cut), hidden, self.cache)
+                    cache.cut(selection.kept)
+                    hidden.keep_only(selection.kept)
+                self._fill(cache, range(cut, len(self)), hidden, self.cache)
+                self.hidden = hidden
+            return self.hidden
+
+    def cached_hidden_states(self) -> Tensor:
         """[tokens, width]: the last hidden states of the tokens in the cache."""
-        return np.empty((0, 0)) if self.hidden is None else self.hidden.of(self.cache)
+        with on_device():
+            return self.keep_hidden_states().of(self.cache, len(self))
 
     def sizes(self) -> np.ndarray:
         """What the cache holds now, as one row of its SIZES."""
         held = {table: [table.held] for table in self.cache.tables}
         return self.cache.sizes(np.array([len(self) - 1]), held)
-
-    def chunk_size(self, recording: bool) -> int:
-        layers_held = len(self.anatomy.layers) if recording else 4  # else: one layer's workings
-        row_bytes = 4 * layers_held * self.anatomy.heads * (self.cache.held + _LONGEST_CHUNK)
-        return int(np.clip(_CHUNK_BYTES // row_bytes, 1, _LONGEST_CHUNK))
 
     def rewound(self, length: int, cache: Cache | None) -> "Engine":
         """An engine as this one was after `length` tokens, with the cache that it had then.
@@ -172,52 +206,57 @@ class Engine:
         earlier = copy.copy(self)
         earlier.tokens, earlier.cache = self.tokens[:length], cache or self._empty_cache()
         earlier.on_accept = earlier.prompt = earlier.hidden = None
+        earlier._fixed = None  # noqa: SLF001
         return earlier
 
     def _empty_cache(self, start: int = 0) -> Cache:
-        return Cache(
-            self.anatomy, self.policy, self.full_heads.heads if self.full_heads else (), start
-        )
+        with on_device():
+            heads = self.full_heads.heads if self.full_heads else ()
+            return Cache(self.anatomy, self.policy, heads, start)
 
-    def _read(self, tokens: Sequence[int], recording: bool) -> Iterator[Pass]:
-        done = 0
-        while done < len(tokens):
-            size = min(self.chunk_size(recording), len(tokens) - done)
-            if window := self.policy.unwrapped.rereads:
-                size = max(1, min(size, window + 1 - len(self)))
-            recorded = None if recording else slice(size - 1, size)
-            tried = self.attempt(list(tokens[done : done + size]), recorded=recorded)
-            self.accept(tried, slice(0, size))
-            done += size
-            yield tried
-            del tried  # or two chunks' attention would be alive at once
-            if len(self) % _RELEASE_EVERY < size:
-                release_free_memory()
+    def _next_size(self, left: int, attended: int, logits: int) -> int:
+        if left == 1:
+            return 1
+        recorded, vocabulary = left <= attended, self.model.config.vocab_size if logits > 1 else 0
+        fused = self._fuses and not recorded
+        size = chunks.longest(self.anatomy, self.cache, fused, recorded, vocabulary)
+        if window := self.policy.unwrapped.rereads:
+            size = max(1, min(size, window + 1 - len(self)))
+        return min(size, left if recorded else left - attended)
 
-    def _read_prompt(self, scorer: ScoringPolicy, tokens: Sequence[int]) -> Iterator[Pass]:
+    def _begin_prompt(self, scorer: ScoringPolicy, length: int) -> Prompt:
         """After an interruption, the prompt goes on with the next feed."""
-        length, layers, begun = len(self) + len(tokens), len(self.anatomy.layers), self.prompt
+        layers, begun = len(self.anatomy.layers), self.prompt
         if begun is None or begun.length != length:
             totals = [each._replace(votes=None) for each in begun.totals] if begun else []
             allowances = self.policy.allowances(layers, length)
             begun = Prompt(scorer, length, allowances, totals or [Totals()] * layers)
             if begun.first_voter < len(self):
                 self._require_whole_prompt()
-            self.prompt = begun
-        silent = max(0, begun.first_voter - len(self))
-        yield from self._read(tokens[:silent], self._recording)
-        yield from self._read(tokens[silent:], recording=True)
+            self.prompt, self._prompt_length = begun, length
+        return begun
 
     def _cut_prompt(self) -> None:
         prompt = self.prompt
         if prompt and len(self) == prompt.length:
             if prompt.needs_cut:
-                selection = prompt.select(self.cache, self.anatomy.heads)
-                self.cache.cut(selection.kept)
-                self.selection = selection
-                if self.hidden is not None:
-                    self.hidden.keep_only(self.cache.stream_indices())
-            self.prompt, self._prompt_is_read = None, True
+                with on_device():
+                    selection = prompt.select(self.cache, self.anatomy.heads)
+                    self.cache.cut(selection.kept)
+                    self.selection = selection
+                    if self.hidden is not None:
+                        self.hidden.keep_only(selection.kept)
+            self.prompt = None
+
+    def _check_numbers(self, tried: Tried, rows: slice) -> None:
+        if tried.is_broken(rows.stop - 1):
+            self.cache.clear_free_places()
+            raise ValueError(
+                f"the model's output is not a number in {self.model.dtype}; "
+                "load it with dtype='float32' or 'bfloat16'"
+            )
+        if (scorer := self.policy.scoring_policy) and (layer := tried.failed_layer()) is not None:
+            raise not_a_number(scorer, layer)
 
     def _require_whole_prompt(self) -> None:
         if self.prompt:
@@ -232,27 +271,32 @@ class Engine:
         index: int,
         tokens: list[int],
         parents: list[int] | None,
-        recorded: slice | None,
+        needs: Needs | None,
     ) -> Pass:
-        arrivals = Arrivals(index, len(tokens), parents)
-        plan = Plan(self.anatomy, self.policy, cache, arrivals, recorded or slice(0, len(tokens)))
-        outputs = self.model.run(tokens, plan.model_positions, plan.layer_inputs(), self.checkpoint)
-        plan.finish(outputs[2])
-        return Pass(tokens, parents, plan, *outputs)
+        needs = needs or Needs(slice(0, len(tokens)), len(tokens), may_fuse=False)
+        arrivals, fused = Arrivals(index, len(tokens), parents), needs.may_fuse and self._fuses
+        plan = Plan(self.anatomy, self.policy, cache, arrivals, needs.recorded)
+        inputs = plan.fused_inputs(self._recording) if fused else plan.layer_inputs()
+        ids = torch.tensor([tokens, plan.model_positions])
+        outputs = self.model.passes.network.run(ids, inputs, self.checkpoint, needs.logits)
+        return Pass(tokens, parents, plan, fused, *outputs)
 
-    @torch.inference_mode()
-    def _rebuild(self, start: int) -> None:
+    def _rebuild(self, start: int, with_states: bool) -> None:
         """Read the tokens from `start` into a new cache, as if the stream began there."""
-        if self.cache.start == start:
-            return
-        cache, size = self._empty_cache(start), self.chunk_size(recording=False)
-        hidden = HiddenStates()
-        for index in range(start, len(self), size):
-            chunk = self.tokens[index : index + size].tolist()
-            tried = self._run(cache, index, chunk, None, slice(0, 1))
-            _store(cache, tried.plan.columns, tried, slice(0, len(chunk)))
-            hidden.add(tried.index, tried.hidden, cache)
-        self.cache, self.hidden = cache, None if self.hidden is None else hidden
+        cache, hidden = self._empty_cache(start), HiddenStates() if with_states else None
+        self._fill(cache, range(start, len(self)), hidden, cache)
+        self.cache, self.hidden = cache, hidden
+
+    def _fill(self, cache: Cache, steps: range, hidden: HiddenStates | None, judge: Cache) -> None:
+        """Read `steps` once more, and keep the states of the tokens that `judge` holds."""
+        while steps:
+            size = min(len(steps), chunks.longest(self.anatomy, cache, self._fuses))
+            chunk = self.tokens[steps.start : steps.start + size].tolist()
+            tried = self._run(cache, steps.start, chunk, None, Needs(slice(0, 1), 1, may_fuse=True))
+            tried.entering(cache, slice(0, size))[1]()
+            if hidden is not None:
+                hidden.add(steps.start, tried.states, judge, len(self))
+            steps = steps[size:]
 
     def _fit_frequencies(self, prompt: int) -> None:
         """Keys are rotated once, so frequencies that depend on the length are chosen now."""
@@ -265,21 +309,3 @@ class Engine:
         reach = self.policy.reach(len(self) + more)
         limits.check_table(self.anatomy, reach)
         limits.note_frequencies(self.model.config, self._planned_reach, reach, self.notes)
-
-
-def _store(cache: Cache, columns: dict[Table, Columns], tried: Pass, rows: slice) -> None:
-    new = [(result.keys, result.values) for result in tried.results]
-    if tried.parents is not None:
-        new = [(keys[:, rows], values[:, rows]) for keys, values in new]
-    cache.store(columns, new)
-
-
-def _with_chunk(prompt: Prompt, tried: Pass) -> Prompt:
-    if not prompt.needs_cut:
-        return prompt
-    votes = tried.index[-1] >= prompt.first_voter
-    layers = (
-        (result.queries, tried.origins(layer), tried.attention(layer) if votes else None)
-        for layer, result in enumerate(tried.results)
-    )
-    return prompt.with_chunk(int(tried.index[0]), layers)

@@ -1,6 +1,6 @@
 """A transformers model, examined and checked, ready for streams."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,15 +11,14 @@ from torch import Tensor
 
 from explorer import checks
 from explorer.core.model.anatomy import UnsupportedModelError, examine
-from explorer.core.model.guards import memory_advice
+from explorer.core.model.guards import TURN, memory_advice
 from explorer.core.model.loading import SUPPORTED_TRANSFORMERS, check_kind, check_version
 from explorer.core.model.network import Network
 from explorer.core.model.selfcheck import self_check
 from explorer.core.policies import Dense
-from explorer.core.runtime.attention import LayerInputs
-from explorer.core.runtime.compiled import CompiledStep, Outputs
 from explorer.core.runtime.copying import copying_scores
 from explorer.core.runtime.engine import Engine
+from explorer.core.runtime.passes import Passes
 from explorer.core.text.vocabulary import Vocabulary
 
 
@@ -44,11 +43,10 @@ class Model:
         self.config = hf_model.config.get_text_config()
         self.vocabulary = Vocabulary(tokenizer, hf_model.get_input_embeddings().num_embeddings)
         self.rebuild: Callable[[], Model] = partial(Model, hf_model, tokenizer, compile)
-        self.compiled: CompiledStep | None = None
         try:
-            with memory_advice():
-                self._network = Network(hf_model)
-                self.anatomy = anatomy = examine(self._network)
+            with TURN, memory_advice():
+                self.passes = Passes(Network(hf_model))
+                self.anatomy = anatomy = examine(self.passes.network)
                 self.device = "+".join(dict.fromkeys(str(x.device) for x in anatomy.layers))
                 self.dtype = str(anatomy.dtype).removeprefix("torch.")
                 self.trained_length = anatomy.trained_length
@@ -61,7 +59,7 @@ class Model:
                 f"{transformers.__version__} (supported: {SUPPORTED_TRANSFORMERS}). {error!r}"
             ) from error
         if compile:
-            self.compiled = CompiledStep(hf_model, self.anatomy, at_once=compile != "auto")
+            self.passes.speed_up(hf_model, self.anatomy, at_once=compile != "auto")
 
     def __repr__(self) -> str:
         return f"Model({self.name}, {self.device}, {self.dtype})"
@@ -75,21 +73,15 @@ class Model:
 
     @cached_property
     def copying_scores(self) -> np.ndarray:
-        return copying_scores(self, self.vocabulary)
-
-    def run(
-        self,
-        tokens: Sequence[int],
-        positions: Sequence[int],
-        inputs: Sequence[LayerInputs],
-        checkpoint: Callable[[], None] | None,
-    ) -> Outputs:
-        plain = partial(self._network.run, tokens, positions, inputs, checkpoint)
-        return self.compiled.run(tokens, positions, inputs, plain) if self.compiled else plain()
+        with TURN:
+            return copying_scores(self, self.vocabulary)
 
     def _read_densely(self, first: list[int], second: list[int]) -> tuple[Tensor, Tensor]:
+        """Through each form of attention: fused, for a lone token, and with its weights."""
         engine = Engine(self, Dense())
-        logits = [tried.logits for tried in engine.read(first)]
+        parts = (first[:-1], first[-1:])
+        logits = [tried.logits for part in parts for tried in engine.read(part, logits=len(part))]
+        self.logits_device = engine.logits.device
         tried, layers = engine.attempt(second), []
         for layer in range(len(tried.results)):
             by_column = tried.attention(layer).flatten(0, 1)

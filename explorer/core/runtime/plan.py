@@ -10,12 +10,12 @@ from explorer.core.cache.cache import Cache
 from explorer.core.cache.columns import Arrivals, Columns
 from explorer.core.cache.stepwise import StepwiseEviction
 from explorer.core.cache.table import Table
-from explorer.core.cache.view import not_a_number
 from explorer.core.model.anatomy import Anatomy
 from explorer.core.model.rotary import Rotary, Rotation
 from explorer.core.policies import Policy
 from explorer.core.policies.base import STAND_IN_SINKS
-from explorer.core.runtime.attention import LayerInputs, LayerResult, SegmentInputs
+from explorer.core.runtime.attention import LayerInputs, SegmentInputs
+from explorer.core.runtime.fused import ALIGNMENT, FusedInputs
 from explorer.record.info import EMPTY
 
 
@@ -25,14 +25,14 @@ class Plan:
         self, anatomy: Anatomy, policy: Policy, kv: Cache, arrivals: Arrivals, recorded: slice
     ) -> None:
         """`recorded` are the tokens whose attention is wanted, with a start and a stop."""
-        self._anatomy, self._rule, self._scorer = anatomy, policy.unwrapped, policy.scoring_policy
+        self._anatomy, self._rule, scorer = anatomy, policy.unwrapped, policy.scoring_policy
         self.cache, self.arrivals, self.recorded = kv, arrivals, recorded
         self._evictions: list[StepwiseEviction] = []
         # A tree is only tried out under a policy that scores every step, and never accepted.
-        if self._scorer and not policy.cuts_prompt and arrivals.is_chain:
+        if scorer and not policy.cuts_prompt and arrivals.is_chain:
             layers = zip(policy.allowances(len(kv.layers), None), kv.layers, strict=True)
             self._evictions = [
-                StepwiseEviction(self._scorer, allowance, number, layer, arrivals, recorded)
+                StepwiseEviction(scorer, allowance, number, layer, arrivals, recorded)
                 for number, (allowance, layer) in enumerate(layers)
             ]
         scored = (each for eviction in self._evictions for each in eviction.columns)
@@ -49,10 +49,12 @@ class Plan:
         return [0] * len(index)
 
     def position_ids(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
-        return self._rule.position_ids(index, origins) - self.cache.start
+        ids = self._rule.position_ids(index, origins)
+        return ids - self.cache.start if self.cache.start else ids
 
     @torch.inference_mode()
-    def layer_inputs(self) -> list[LayerInputs]:
+    def layer_inputs(self, biased: slice = slice(None)) -> list[LayerInputs]:
+        """`biased` are the tokens for which logits are worked out."""
         index, sinks = self.arrivals.index, self._rule.sink_count
         arrival = self._rule.arrival(index) - self.cache.start
         own = self.position_ids(index, index) if sinks else arrival
@@ -63,7 +65,8 @@ class Plan:
             return both._replace(cos=both.cos[0, 0, 0], sin=both.sin[0, 0, 0]), both
 
         # Layers mostly need the same tensors, so each is made once.
-        rotations, bias, is_sink = cache(rotate), cache(self._bias), cache(self._is_sink)
+        rotations, is_sink = cache(rotate), cache(self._is_sink)
+        bias = cache(partial(self._bias, biased))
         recorded = None if self.recorded == slice(0, len(index)) else self.recorded
         inputs = []
         for number, kv in enumerate(self.cache.layers):
@@ -76,7 +79,6 @@ class Plan:
                 )
                 for each in kv.segments
             )
-            evicts = self._evictions and len(index) > 1
             inputs.append(
                 LayerInputs(
                     segments,
@@ -84,26 +86,26 @@ class Plan:
                     kv.value_storage,
                     *rotations(kv.layer.rotary, kv.layer.device),
                     recorded,
-                    self._evictions[number] if evicts else None,
+                    self._evictions[number] if self._evictions else None,
                 )
             )
         return inputs
 
     @torch.inference_mode()
-    def finish(self, results: list[LayerResult]) -> None:
-        """What a lone token evicts matters to no layer, so it is scored after them all."""
-        if self._evictions and len(self.arrivals) == 1:
-            for evict, result in zip(self._evictions, results, strict=True):
-                evict(result.queries, result.keys, result.values, list(result.logits))
+    def fused_inputs(self, measures_sinks: bool) -> list[FusedInputs]:
+        mask = cache(self._mask)
+        return [
+            FusedInputs(inputs, tuple(mask(each.table) for each in kv.segments), measures_sinks)
+            for inputs, kv in zip(self.layer_inputs(self.recorded), self.cache.layers, strict=True)
+        ]
 
-    @torch.inference_mode()
-    def check_scores(self) -> None:
+    def failed_layer(self) -> int | None:
+        """The first in which a score was NaN."""
         flags = [(at, c.failed) for at, each in enumerate(self._evictions) for c in each.columns]
-        if self._scorer and flags:
-            device = flags[0][1].device
-            failed = torch.stack([flag.to(device) for _, flag in flags]).tolist()
-            if any(failed):
-                raise not_a_number(self._scorer, flags[failed.index(True)][0])
+        if not flags:
+            return None
+        failed = torch.stack([flag.to(flags[0][1].device) for _, flag in flags]).tolist()
+        return flags[failed.index(True)][0] if any(failed) else None
 
     def _is_sink(self, table: Table) -> Tensor:
         columns, sinks = self.columns[table], self._rule.sink_count or STAND_IN_SINKS
@@ -112,13 +114,23 @@ class Plan:
         origins = columns.origins[:, None, None, :span]
         return (origins < sinks) & (origins != EMPTY)
 
-    def _bias(self, table: Table, groups: tuple[int, ...]) -> Tensor:
+    def _mask(self, table: Table) -> Tensor | None:
         columns = self.columns[table]
-        visible = columns.visible[:, None]
+        if not columns.places and not table.expires:
+            return None
+        visible, count = columns.visible(slice(None))[:, None], columns.origins.shape[1]
+        # With rows that are aligned, the kernel need not copy it in every layer.
+        shape = (*visible.shape[:3], count + -count % ALIGNMENT)
+        mask = visible.new_full(shape, -torch.inf, dtype=self._anatomy.dtype)[..., :count]
+        return mask.masked_fill_(visible, 0)
+
+    def _bias(self, rows: slice, table: Table, groups: tuple[int, ...]) -> Tensor:
+        columns = self.columns[table]
+        visible = columns.visible(rows)[:, None]
         if not groups:
             return torch.where(visible, 0.0, -torch.inf).float()
         slopes = np.reshape(self._anatomy.slopes, (self._anatomy.groups, -1, 1, 1))[list(groups)]
-        index, ids = columns.index[:, None], partial(table.ask, table.rule.position_ids)
+        index, ids = columns.index[rows, None], partial(table.ask, table.rule.position_ids)
         behind = ids(index, columns.origins[:, None, None]) - ids(index, index)
         bias = torch.tensor(slopes, dtype=torch.float32, device=index.device) * behind
         return bias.where(visible, -torch.inf)

@@ -5,12 +5,15 @@ differently, and a near tie between scores could then fall the other way.
 """
 
 import warnings
+from array import array
+from bisect import bisect_left
 
 import numpy as np
 
 from explorer.core.cache.cache import Cache
-from explorer.core.runtime.engine import Engine
-from explorer.core.runtime.forward import Pass
+from explorer.core.runtime import chunks
+from explorer.core.runtime.engine import Engine, Tried
+from explorer.core.runtime.forward import Needs
 from explorer.core.runtime.recorder import record
 from explorer.core.runtime.trees import TreeLog
 from explorer.record.detail import Detail
@@ -28,6 +31,7 @@ class Replayer:
         self.snapshots: dict[int, Cache] = {}  # by the tokens that had been read
         self._spacing = _FIRST_SPACING
         self.trees = TreeLog()
+        self.fused = array("q")  # where the passes with fused attention began
         self._cursor: Engine | None = None  # where the last replay stopped
         self._details: dict[int, Detail] = {}  # what it found
 
@@ -64,31 +68,39 @@ class Replayer:
         """Run the next pass. If it holds step `wanted`, record that and do not accept the pass."""
         first, numbers = len(engine), self._records.numbers
         if (tree := self.trees.at(first)) is not None:
-            tried = engine.attempt(tree[0].tolist(), tree[1].tolist())
+            tried: Tried = engine.attempt(tree[0].tolist(), tree[1].tolist())
             parts = [slice(row, row + 1) for row in np.flatnonzero(tree[2]).tolist()]
             end = first + len(parts)
         else:
             end = first + 1
             while end < len(numbers) and not numbers["starts_pass"][end]:
                 end += 1
-            # As many neighbours as fit are recorded too, since they are often asked for next.
-            size, row = engine.chunk_size(recording=True), wanted - first
-            start = row - row % size if wanted < end else 0
-            recorded = slice(start, min(start + size, end - first) if wanted < end else 1)
-            tried = engine.attempt(numbers["token_id"][first:end].tolist(), recorded=recorded)
+            tried = self._chain(engine, numbers["token_id"][first:end].tolist(), wanted - first)
             parts = [slice(0, end - first)]
         for rows in parts:
             if wanted < end:
-                self._record(tried, rows)
+                self._record(engine, tried, rows)
             else:
                 engine.accept(tried, rows)
         selection = self._records.selection
         if selection and first < len(engine) == selection.kept.shape[-1]:
             engine.cache.cut(selection.kept)
 
-    def _record(self, tried: Pass, rows: slice) -> None:
+    def _chain(self, engine: Engine, tokens: list[int], row: int) -> Tried:
+        if len(tokens) == 1:
+            return engine.step(tokens[0])
+        at = bisect_left(self.fused, len(engine))
+        fused = len(engine) in self.fused[at : at + 1]
+        if row >= len(tokens):
+            return engine.attempt(tokens, needs=Needs(slice(0, 1), 1, fused))
+        # As many neighbours as fit are recorded too, since they are often asked for next.
+        size = chunks.longest(engine.anatomy, engine.cache, fused=False, recorded=True)
+        recorded = slice(row - row % size, min(row - row % size + size, len(tokens)))
+        return engine.attempt(tokens, needs=Needs(recorded, len(tokens), fused))
+
+    def _record(self, engine: Engine, tried: Tried, rows: slice) -> None:
         records, steps = self._records, tried.index[rows]
-        again, details = record(records, tried, rows, np.empty(0))
+        again, details = record(records, engine, tried, rows)
         before = records.numbers[steps]
         if not all(np.allclose(again[name], before[name], 1e-3, 1e-3) for name in _CHECKED):
             warnings.warn(

@@ -3,18 +3,21 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from importlib.metadata import version
 from typing import TypeVar
 
 import numpy as np
+import torch
+import transformers
 
-from explorer import checks
+from explorer import __version__, checks
 from explorer.core.decoders import Decoder, Greedy
 from explorer.core.decoders.base import require_decoder
+from explorer.core.model.guards import TURN
 from explorer.core.policies import Policy, Sink
 from explorer.core.policies.describing import facts_of
-from explorer.core.runtime.engine import Engine
+from explorer.core.runtime.engine import Engine, Tried
 from explorer.core.runtime.forward import Pass
+from explorer.core.runtime.limits import ENDLESS
 from explorer.core.runtime.model import Model, require_model
 from explorer.core.runtime.recorder import record
 from explorer.core.runtime.replay import Replayer
@@ -26,7 +29,9 @@ from explorer.record.step import Step
 from explorer.record.trace import Trace
 
 T = TypeVar("T")
-_VERSIONS = {name: version(name) for name in ("sink-explorer", "torch", "transformers", "numpy")}
+_VERSIONS = {"sink-explorer": __version__} | {
+    library.__name__: str(library.__version__) for library in (torch, transformers, np)
+}
 
 
 class Stream:
@@ -41,8 +46,8 @@ class Stream:
     @checks.known_keywords
     def __init__(self, model: Model, policy: Policy = Sink(), *, memory_mb: float = 512) -> None:
         self.model, self.policy = require_model(model), policy
-        budget = int(checks.number("memory_mb", memory_mb, 0) * 1e6)
-        self.engine = Engine(model, policy, recording=budget > 0)
+        self._budget = budget = int(checks.number("memory_mb", memory_mb, 0) * 1e6)
+        self.engine = Engine(model, policy, recording=True)
         anatomy = self.engine.anatomy
         info = RunInfo(
             model=model.name,
@@ -86,14 +91,16 @@ class Stream:
     def logits(self) -> np.ndarray:
         """[vocabulary]: the model's scores for the next token."""
         self._require_tokens()
-        return self.engine.logits.copy()
+        with TURN:
+            return self.engine.logits.numpy(force=True).copy()
 
     def at(self, index: int) -> Step:
         """Step `index` with its attention, which is recomputed if it is no longer kept."""
         step = self.trace[checks.whole("index", index, -(2**62))]
         if step.has_attention:
             return step
-        return self._records.step(step.index, self.replayer.detail(step.index))
+        with TURN:
+            return self._records.step(step.index, self.replayer.detail(step.index))
 
     @checks.known_keywords
     def feed(
@@ -110,7 +117,7 @@ class Stream:
             ids, texts = vocabulary.encode(text, starts_stream=not start)
         else:
             ids = vocabulary.check(text, "text")
-        for tried in self.chunks(ids, texts):
+        for tried in self.chunks(ids, texts, self._lasting(len(ids))):
             del tried  # or two chunks' attention would be alive at once
             if progress:
                 progress((len(self) - start) / len(ids))
@@ -131,13 +138,29 @@ class Stream:
         self.engine.check_room(more)
         check_room(self.trace.info, len(self) + more)
 
-    def chunks(self, ids: list[int], texts: list[str] | None = None) -> Iterator[Pass]:
-        """`feed`, one chunk each time the caller asks. `texts` are the tokens' own, if known."""
+    def chunks(
+        self, ids: list[int], texts: list[str] | None = None, attended: int = ENDLESS
+    ) -> Iterator[Tried]:
+        """`feed`, one chunk each time the caller asks. `texts` are the tokens' own, if known.
+
+        The attention of no more than the last `attended` tokens is wanted.
+        """
         self._records.reserve(len(ids))
-        chunks, start = self.engine.read(ids), len(self)
+        chunks, start = self.engine.read(ids, attended if self._budget else 0, len(ids)), len(self)
         while ids and (tried := self._advance(chunks, texts, start)) is not None:
             yield tried
             del tried
+
+    def _lasting(self, count: int) -> int:
+        """At most how many of the next `count` steps will still have their attention at the end."""
+        info, cache = self.trace.info, self.engine.cache
+        full = [table for table in cache.tables if not table.expires and table.scores is None]
+        if count == 1 or not full or self.policy.unwrapped.evicts_by_position:
+            return count  # how many keys they will see is not known
+        keys = max(table.held for table in full) + np.arange(count, 0, -1)
+        return 1 + int(
+            np.searchsorted(keys.cumsum() * 4 * info.layers * info.heads, self._budget, "right")
+        )
 
     def _generate(self, count: int, decoder: Decoder) -> Iterator[Step]:
         tokens = self.engine.generate(count, decoder)
@@ -154,9 +177,9 @@ class Stream:
         """Let the engine take its next turn, and record the tokens that it accepts."""
         began, engine, records = time.perf_counter(), self.engine, self._records
 
-        def prepare(tried: Pass, rows: slice, sizes: np.ndarray) -> Callable[[], None]:
+        def prepare(tried: Tried, rows: slice, sizes: np.ndarray) -> Callable[[], None]:
             self._note_cut()  # one that failed at first is made as the next feed begins
-            numbers, details = record(records, tried, rows, engine.logits)
+            numbers, details = record(records, engine, tried, rows)
             numbers[list(sizes.dtype.names or ())] = sizes
             numbers["generated"] = decoder is not None
             numbers["seconds"] = (time.perf_counter() - began) / len(numbers)
@@ -167,7 +190,7 @@ class Stream:
             return partial(commit, tried, rows, numbers, details)
 
         def commit(
-            tried: Pass, rows: slice, numbers: np.ndarray, details: dict[int, Detail]
+            tried: Tried, rows: slice, numbers: np.ndarray, details: dict[int, Detail]
         ) -> None:
             tokens = tried.tokens[rows]
             if texts is None:
@@ -177,7 +200,9 @@ class Stream:
                 self._detokenizer.follow(tokens)
             if decoder:
                 self._note_decoder(decoder)
-            if tried.parents is not None:
+            if tried.fused:
+                self.replayer.fused.append(len(self))
+            if isinstance(tried, Pass) and tried.parents is not None:
                 self.replayer.trees.note(tried, tried.parents, rows.start)
             records.append(numbers, own, details)
 

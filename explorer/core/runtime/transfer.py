@@ -1,41 +1,56 @@
 """Brings many tensors from the device to the host in a single copy."""
 
 import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+Layout = dict[Any, tuple[tuple[int, ...], torch.dtype]]  # each is float32 or int32
 
-class Transfer:
-    """Named arrays that lie in one buffer. Fill `tensors`, then `fetch` them all."""
 
-    def __init__(
-        self, device: torch.device, shapes: dict[str, tuple[int, ...]], whole: tuple[str, ...]
-    ) -> None:
-        """The arrays named in `whole` are int32, and the others float32."""
-        self._shapes, self._whole = shapes, whole
-        self._sizes = [math.prod(shape) for shape in shapes.values()]
-        # numpy asks for huge pages, which fill much faster.
-        self._host = torch.from_numpy(np.empty(sum(self._sizes), np.float32))
-        on_host = device.type == "cpu"
-        self._staged = self._host if on_host else torch.empty_like(self._host, device=device)
-        self.tensors = self._split(self._staged)
+class Transfer(NamedTuple):
+    """Named arrays that lie in one buffer."""
 
-    def stack(self, name: str, parts: list[Tensor]) -> None:
-        target = self.tensors[name]
-        torch.stack(gathered(parts, target.device), out=target)
+    buffer: Tensor  # int32
+    layout: Layout
 
-    def fetch(self) -> dict[str, np.ndarray]:
-        parts = self._split(self._host.copy_(self._staged))
-        return {name: part.numpy() for name, part in parts.items()}
+    @classmethod
+    def of(cls, tensors: Mapping[Any, Tensor], device: torch.device) -> "Transfer":
+        layout = layout_of(tensors)
+        parts = [tensors[name].to(device, dtype).flatten() for name, (_, dtype) in layout.items()]
+        return cls(torch.cat([part.view(torch.int32) for part in parts]), layout)
 
-    def _split(self, buffer: Tensor) -> dict[str, Tensor]:
-        pieces = zip(self._shapes.items(), buffer.split(self._sizes), strict=True)
-        return {
-            name: (piece.view(torch.int32) if name in self._whole else piece).view(shape)
-            for (name, shape), piece in pieces
-        }
+    @classmethod
+    def empty(cls, layout: Layout, device: torch.device) -> "Transfer":
+        """For arrays so large that they are better written straight into `tensors()`."""
+        size = sum(math.prod(shape) for shape, _ in layout.values())
+        if device.type == "cpu":  # numpy asks for huge pages, which fill much faster
+            return cls(torch.from_numpy(np.empty(size, np.int32)), layout)
+        return cls(torch.empty(size, dtype=torch.int32, device=device), layout)
+
+    def tensors(self) -> dict[Any, Tensor]:
+        pieces = self.buffer.split([math.prod(shape) for shape, _ in self.layout.values()])
+        named = zip(self.layout.items(), pieces, strict=True)
+        return {name: piece.view(dtype).view(shape) for (name, (shape, dtype)), piece in named}
+
+    def fetch(self) -> dict[Any, np.ndarray]:
+        rest, arrays = self.buffer.numpy(force=True), {}
+        for name, (shape, dtype) in self.layout.items():
+            own, rest = rest[: math.prod(shape)], rest[math.prod(shape) :]
+            arrays[name] = own.view(np.float32 if dtype.is_floating_point else np.int32).reshape(
+                shape
+            )
+        return arrays
+
+
+def layout_of(tensors: Mapping[Any, Tensor]) -> Layout:
+    return {
+        name: (tuple(each.shape), torch.float32 if each.is_floating_point() else torch.int32)
+        for name, each in tensors.items()
+    }
 
 
 def gathered(tensors: list[Tensor], device: torch.device) -> list[Tensor]:

@@ -1,0 +1,42 @@
+"""The numbers that a trace keeps of every token, worked out on the device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from explorer.core.cache.layer import LayerCache
+from explorer.core.runtime.attention import LayerResult
+from explorer.core.runtime.lone import LoneResult
+from explorer.core.runtime.transfer import gathered
+from explorer.record.info import LIKELIEST
+
+
+def token_figures(
+    tokens: Tensor,
+    logits: Tensor,
+    before: Tensor | None,
+    results: Sequence[LayerResult | LoneResult],
+    layer: LayerCache,
+) -> dict[str, Tensor]:
+    """`logits` follow each of `tokens`, and `before` predicted the first, if anything did.
+
+    The norms are [layers, groups, all tokens of the pass].
+    """
+    device, tokens = logits.device, tokens.to(logits.device)
+    # A few rows at a time, so that the working copies stay in the processor's cache.
+    parts = logits.split(8 if logits.is_cpu else 1024)
+    totals = torch.cat([part.logsumexp(-1, keepdim=True) for part in parts])
+    before = torch.full_like(logits[0], torch.nan) if before is None else before
+    first = before.logsumexp(0) - before.gather(0, tokens[:1])
+    others = totals[:-1] - logits[:-1].gather(1, tokens[1:, None])
+    best = logits.topk(LIKELIEST)
+    keys = torch.stack(gathered([result.keys for result in results], device))
+    values = torch.stack(gathered([result.values for result in results], device))
+    return {
+        "loss": torch.cat([first, others[:, 0]]),
+        "likeliest_ids": best.indices,
+        "likeliest_probabilities": (best.values - totals).exp(),
+        "key_norm": layer.key_storage.norms(keys),
+        "value_norm": layer.value_storage.norms(values),
+    }

@@ -1,0 +1,122 @@
+"""Replays a stream's step as one CUDA graph, once a check has shown that it gives the same."""
+
+import gc
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from explorer.core.runtime.rehearsal import Rehearsal
+from explorer.core.runtime.step import Checkpoint, FixedStep, Outcome
+
+MOST_GRAPHS = 8  # per model
+_PATIENCE = 4  # steps before a capture, which costs about as much as they did
+_IDLE = 256  # steps of other streams, after which a graph gives way to a new one
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for good, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+def _capture_cuda(step: FixedStep) -> Callable[[], Outcome]:
+    graph, side, collecting = torch.cuda.CUDAGraph(), _side_stream(step.device), gc.isenabled()
+    side.wait_stream(torch.cuda.current_stream(step.device))
+    # The stream is set here too, because `graph` does not set it back if a capture fails.
+    with torch.cuda.device(step.device), torch.cuda.stream(side):
+        try:
+            with Rehearsal():  # which also warms the stream up
+                step.compute()
+        finally:
+            side.synchronize()
+        gc.disable()  # freeing another graph would spoil the capture
+        try:
+            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+                outcome = step.compute()
+        finally:
+            if collecting:
+                gc.enable()
+
+    def replay() -> Outcome:
+        graph.replay()
+        return outcome
+
+    return replay
+
+
+# By the kind of device. What is returned must not refer to the step, which would keep it alive.
+CAPTURES: dict[str, Callable[[FixedStep], Callable[[], Outcome]]] = {"cuda": _capture_cuda}
+
+
+@dataclass
+class _State:
+    steps: int = 0  # plain ones, with steady shapes
+    used: int = 0  # the model's count of steps, at this one's last
+    replay: Callable[[], Outcome] | None = None
+    checked: bool = False
+
+
+class Graphs:
+    """A model's. A graph holds the addresses of one cache, and goes when that does."""
+
+    def __init__(self, capture: Callable[[FixedStep], Callable[[], Outcome]]) -> None:
+        self._capture, self._steps = capture, 0
+        self._states: WeakKeyDictionary[FixedStep, _State] = WeakKeyDictionary()
+
+    def __len__(self) -> int:
+        return sum(state.replay is not None for state in self._states.values())
+
+    def run(self, step: FixedStep, index: int, checkpoint: Checkpoint) -> Outcome:
+        state = self._states.setdefault(step, _State())
+        state.used = self._steps = self._steps + 1
+        if state.replay is None:
+            outcome = step.compute(index, checkpoint)
+            state.steps += step.is_steady
+            if state.steps >= _PATIENCE and step.may_be_captured and self._make_room():
+                try:
+                    state.replay, state.checked = self._capture(step), False
+                except Exception as error:
+                    _give_up(step, state, error)
+            return outcome
+
+        if checkpoint:
+            checkpoint()
+        try:
+            outcome = state.replay()
+        except Exception as error:
+            _give_up(step, state, error)
+            return step.compute(index, checkpoint)
+        if state.checked:
+            return outcome
+        # The token and the index differ from the capture's, so neither can have been baked in.
+        plain, state.checked = step.compute(index, checkpoint), True
+        if not all(map(torch.equal, _bits(outcome), _bits(plain))):
+            _give_up(step, state, ValueError("its first replay differs from the plain step"))
+        return plain
+
+    def _make_room(self) -> bool:
+        holders = [state for state in self._states.values() if state.replay]
+        if len(holders) < MOST_GRAPHS:
+            return True
+        idlest = min(holders, key=lambda state: state.used)
+        if self._steps - idlest.used < _IDLE:
+            return False  # or streams that take turns would capture without end
+        idlest.replay, idlest.steps = None, 0
+        return True
+
+
+def _bits(outcome: Outcome) -> list[Tensor]:
+    tables = [part for contents in outcome.after for part in contents if part is not None]
+    tensors = [outcome.report.buffer, outcome.logits, outcome.states, *tables]
+    return [each.contiguous().view(torch.uint8) for each in tensors]
+
+
+def _give_up(step: FixedStep, state: _State, error: Exception) -> None:
+    state.replay, step.may_be_captured = None, False
+    cause = (str(error).strip() or repr(error)).splitlines()[0]
+    warnings.warn(f"The step is no CUDA graph, so the plain one runs: {cause}", stacklevel=2)

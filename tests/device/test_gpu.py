@@ -1,0 +1,67 @@
+"""What only a GPU can show."""
+
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import explorer as ex
+from explorer.core.model import loading
+from explorer.core.policies import POLICIES
+from tests import tiny
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(loading.pick_device("auto").type == "cpu", reason="no GPU"),
+]
+
+
+@pytest.mark.parametrize("memory_mb", [512, 0])
+@pytest.mark.parametrize(
+    "policy",
+    [*(kind.sized(9) for kind in POLICIES.values()), ex.Adaptive(ex.H2O(4, 5))],
+    ids=lambda policy: policy.label,
+)
+def test_float32_equals_the_cpu(bare_folder, policy, memory_mb):
+    model = ex.load(bare_folder, dtype="float32")
+    assert not model.device.startswith("cpu")
+    pieces = tiny.ids(40), tiny.ids(19, 1), [5], [6]
+    here, there = (
+        tiny.run(each, policy, *pieces, memory_mb=memory_mb) for each in (model, tiny.model())
+    )
+    assert_allclose(here.nll, there.nll, atol=2e-3)
+    assert_allclose(here.trace.sink_mass, there.trace.sink_mass, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    "decoder", [ex.Greedy(), ex.Sample(0.8, 20, 0.9, seed=1), ex.Contrastive(), ex.Lookahead()]
+)
+def test_decoders_write_what_they_do_on_the_cpu(bare_folder, decoder):
+    here, there = (
+        tiny.written(tiny.run(each, ex.Sink(2, 9), tiny.ids(20)), 30, decoder)
+        for each in (ex.load(bare_folder, dtype="float32"), tiny.model())
+    )
+    assert here == there
+
+
+def test_the_drop_in_writes_what_stock_does(bare_folder):
+    device = loading.pick_device("auto")
+    ours = ex.AutoModelForCausalLM.from_pretrained(bare_folder, device_map=device, compile=True)
+    ids, settings = torch.tensor([tiny.ids(20)], device=device), {"repetition_penalty": 1.2}
+    settings |= {"min_new_tokens": 30, "max_new_tokens": 30, "suppress_tokens": [5]}
+    assert ours.generate(ids, **settings).equal(tiny.build().to(device).generate(ids, **settings))
+
+
+def test_half_precision_is_the_default(bare_folder):
+    assert ex.load(bare_folder).dtype in ("bfloat16", "float16")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU")
+def test_each_layers_cache_lives_with_its_layer(bare_folder):
+    first = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], 0)
+    second = dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], 1)
+    model = ex.load(bare_folder, dtype="float32", device_map=first | second)
+    here, there = (
+        tiny.run(each, ex.Sink(2, 9), tiny.ids(60), [5]) for each in (model, tiny.model())
+    )
+    assert [each.keys.device.index for each in here.engine.cache.segments] == [0, 1]
+    assert_allclose(here.nll, there.nll, atol=2e-3)

@@ -1,0 +1,208 @@
+"""The step is captured once and replayed, against the naive versions."""
+
+import gc
+import weakref
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+
+import explorer as ex
+from explorer.core.runtime import graphs
+from tests import heads, naive, own, tiny
+
+pytestmark = pytest.mark.filterwarnings("error:The step is no CUDA graph")
+PROMPT, STEPS = 30, 500
+IDS = tiny.ids(PROMPT + STEPS + 10)
+
+
+def stepped(model, policy, length=80):
+    return tiny.run(model, policy, IDS[:PROMPT], *([token] for token in IDS[PROMPT:length]))
+
+
+def assert_same(ours, theirs):
+    assert_allclose(ours.nll, theirs.nll, atol=1e-3)
+    assert_allclose(ours.trace.sink_mass, theirs.trace.sink_mass, atol=1e-3)
+    for a, b in zip(ours.trace, theirs.trace, strict=True):
+        assert_array_equal(a.origins, b.origins)
+        assert_array_equal(a.positions, b.positions)
+        assert_allclose(a.attention, b.attention, atol=1e-3)
+        assert a.cache_bytes == b.cache_bytes
+
+
+@pytest.mark.parametrize(
+    ("policy", "reference"),
+    [
+        (ex.Sink(3, 9), partial(naive.sink, sinks=3, window=9)),
+        (ex.Sink(3, 9, "stale"), partial(naive.sink, sinks=3, window=9, positions="stale")),
+        (ex.Window(12), partial(naive.sink, sinks=0, window=12)),
+        (ex.H2O(5, 6), partial(naive.h2o, heavy=5, window=6)),
+        (ex.TOVA(11), partial(naive.tova, capacity=11)),
+        (ex.Dense(), partial(naive.sink, sinks=0, window=9999)),
+        (
+            ex.SnapKV(16, 4, 3, "avg"),
+            partial(naive.snapkv, prompt=PROMPT, capacity=16, window=4, kernel=3, pooling="avg"),
+        ),
+    ],
+    ids=lambda each: getattr(each, "label", ""),
+)
+def test_500_replays_equal_naive(captured, policy, reference):
+    model = captured()
+    stream, expected = stepped(model, policy, len(IDS)), reference(tiny.build(), IDS)
+    assert_allclose(stream.nll, expected.nll(IDS), atol=1e-3)
+    pairs = zip(expected.attention, expected.origins, strict=True)
+    for step, (attention, origins) in zip(stream.trace[::-1], list(pairs)[::-1], strict=False):
+        assert_allclose(step.attention, attention, atol=1e-3)
+        assert (step.origins[:, ::2] == np.array(origins)).all()
+    sizes = 1 if policy.budget else 9  # a growing cache has a graph for every 64 places
+    assert model.counts["captures"] == sizes
+    assert model.counts["replays"] == STEPS + 10 - 4 * sizes
+    assert len(model.passes.graphs) == 1
+
+
+def test_500_replays_of_a_users_scorer_equal_naive(captured):
+    def score(view):
+        age = (view.index - view.origins) / 50
+        product = view.queries.mean(1, keepdim=True) * view.keys
+        worth = product.sum(-1) + view.values[..., 0] + view.unrotated_keys[..., 0] - age
+        return 0.5 * view.previous + view.attention.mean(1) + worth
+
+    def evict(run, layer):
+        for held, queries in zip(run.layers[layer], run.queries[layer][-1].chunk(2), strict=True):
+            for k in held:
+                worth = queries.mean(0) @ k.key + k.value[0] + (k.key @ run.rotation(k.origin))[0]
+                worth += k.attention[run.index].mean() - (run.index - k.origin) / 50
+                k.score = 0.5 * k.score + float(worth)
+            if len(held) > 7:
+                del held[np.argmin([k.score for k in held[:-2]])]
+
+    model = captured()
+    stream = stepped(model, own.scorer(score, capacity=7, protected=2), len(IDS))
+    heads.assert_equal(stream, heads.Run(tiny.build(), IDS, evict))
+    assert model.counts == {"captures": 1, "replays": STEPS + 6}
+
+
+def test_500_replays_of_duo_attention_equal_naive(captured):
+    model = captured()
+    stream = stepped(model, ex.DuoAttention([(1, 0)], 2, 6), len(IDS))
+    heads.assert_equal(stream, heads.Run(tiny.build(), IDS, heads.duo([(1, 0)], 2, 6)))
+    assert model.counts == {"captures": 9, "replays": STEPS + 10 - 36}
+
+
+@pytest.mark.parametrize(
+    ("family", "policy"),
+    [
+        *((family, ex.Sink(2, 9)) for family in ("gemma2", "gpt_neox", "opt", "qwen3", "bloom")),
+        ("gemma3", ex.H2O(5, 6)),
+        ("gemma3", ex.SnapKV(12, 4, 3, "avg")),
+        ("llama", ex.AdaKV(12, 4, 3, "avg")),
+        ("llama", ex.Quantized(ex.Sink(2, 9))),
+        ("llama", ex.Pyramid(ex.H2O(5, 3), 2)),
+        ("llama", own.scorer(lambda view: view.attention.mean(1).double(), capacity=9)),
+    ],
+    ids=lambda each: getattr(each, "label", each),
+)
+def test_replays_equal_reading_in_chunks(captured, family, policy):
+    model = captured(family)
+    assert_same(stepped(model, policy), tiny.run(model, policy, IDS[:PROMPT], IDS[PROMPT:80]))
+    assert model.counts["replays"] > 30
+
+
+@pytest.mark.parametrize(
+    "decoder", [ex.Greedy(), ex.Sample(0.8, 20, 0.9, seed=1), ex.Contrastive()]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_writing_feeding_and_looking_back_take_turns(captured, decoder, dtype):
+    model = captured(dtype=dtype)
+    streams = [
+        tiny.run(each, ex.H2O(5, 6), IDS[:PROMPT], memory_mb=0)
+        for each in (model, ex.wrap(model.hf_model, compile=False))
+    ]
+    for stream in streams:
+        for _ in range(2):
+            tiny.written(stream, 15, decoder)
+            stream.at(len(stream) - 3)
+            tiny.written(stream, 5, decoder)
+            stream.feed(IDS[:3])
+    assert_array_equal(streams[0].trace.token_ids, streams[1].trace.token_ids)
+    assert_array_equal(streams[0].at(45).attention, streams[1].at(45).attention)
+    assert model.counts["replays"] > 30
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        own.Fading(9),
+        own.scorer(lambda view: view.previous + (view.index % 7 == 0 and 1), capacity=9),
+        own.scorer(lambda view: view.previous + (view.index in {50, 60}), capacity=9),
+        own.scorer(
+            lambda view: view.previous + view.attention[view.attention > 0.1].sum(), capacity=9
+        ),
+        own.scorer(
+            lambda view: view.previous + view.keys[..., :2] @ view.keys.new_tensor([1, 2]),
+            capacity=9,
+        ),
+    ],
+)
+def test_a_scorer_that_needs_the_host_takes_the_plain_step(captured, policy):
+    model = captured()
+    with pytest.warns(UserWarning, match="no CUDA graph, so the plain one runs") as caught:
+        stream = stepped(model, policy)
+    assert (len(caught), model.counts["replays"]) == (1, 0)
+    assert_array_equal(stream.nll, stepped(ex.wrap(model.hf_model, compile=False), policy).nll)
+
+
+def test_a_replay_that_differs_is_given_up(captured):
+    calls = []
+    model = captured()
+    policy = own.scorer(lambda view: calls.append(1) or view.origins + len(calls), capacity=9)
+    with pytest.warns(UserWarning, match="its first replay differs from the plain step"):
+        stream = stepped(model, policy)
+    assert model.counts == {"captures": 1, "replays": 1}
+    assert_same(stream, stepped(tiny.model(), ex.Sink(0, 9, "original")))
+
+
+def test_a_replay_that_fails_is_given_up(captured):
+    model = captured()
+    stream = stepped(model, ex.Sink(2, 9), 50)
+    del model.counts["replays"]  # which makes the next one raise
+    with pytest.warns(UserWarning, match="no CUDA graph, so the plain one runs: 'replays'"):
+        for token in IDS[50:80]:
+            stream.feed([token])
+    assert_same(stream, stepped(tiny.model(), ex.Sink(2, 9)))
+
+
+def test_a_model_that_needs_the_host_takes_the_plain_step(captured):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = captured(rope_parameters=rope)
+    with pytest.warns(UserWarning, match="no CUDA graph.*needs the host"):
+        assert_same(stepped(model, ex.Sink(2, 9)), stepped(tiny.model(), ex.Sink(2, 9)))
+
+
+def test_graphs_are_bounded_and_go_with_their_streams(captured):
+    model = captured()
+    streams = [stepped(model, ex.Sink(2, 9), 31) for _ in range(graphs.MOST_GRAPHS + 3)]
+    for token in IDS[31:70]:
+        for stream in streams:
+            stream.feed([token])
+    assert model.counts["captures"] == len(model.passes.graphs) == graphs.MOST_GRAPHS
+    assert_same(streams[0], streams[-1])
+
+    tiny.written(streams[-1], 270)  # the others are idle now, so one gives way
+    assert (model.counts["captures"] - 1, len(model.passes.graphs)) == (graphs.MOST_GRAPHS,) * 2
+    keys = weakref.ref(streams[-1].engine.cache.segments[0].keys)
+    del streams, stream
+    gc.collect()
+    assert (len(model.passes.graphs), keys()) == (0, None)
+
+
+def test_a_replay_that_gives_nan_changes_nothing(captured):
+    model = captured()
+    stream, embedding = stepped(model, ex.Sink(2, 9), 50), model.hf_model.get_input_embeddings()
+    embedding.weight.data[0] = torch.nan
+    with pytest.raises(ValueError, match="not a number"):
+        stream.feed([0])
+    stream.feed(IDS[50:80])
+    assert_same(stream, stepped(tiny.model(), ex.Sink(2, 9)))
