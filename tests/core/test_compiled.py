@@ -1,9 +1,12 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from numpy.testing import assert_allclose
 from torch._dynamo.utils import counters
+from torch._functorch import config as functorch
+from torch._inductor import config as inductor
 
 import explorer as ex
 from explorer.core.runtime import compiled
@@ -42,17 +45,18 @@ def test_compiled_steps_agree_and_other_settings_compile_nothing_again():
     assert counters["stats"]["unique_graphs"] - before == 2  # one layer, and the output head
 
 
-def test_with_no_compiler_the_plain_step_runs(monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", (None, "no-such-compiler"))
-    monkeypatch.setattr("torch._inductor.config.force_disable_caches", True)
-    model = ex.wrap(tiny.build(), compile=True)
-    with pytest.warns(UserWarning, match="not compiled, so the plain one runs"):
+@torch.compiler.config.patch(force_disable_caches=True)
+def test_with_no_compiler_the_plain_step_runs():
+    model, words = ex.wrap(tiny.build(), compile=True), "so the plain one runs.*C.. compiler"
+    absent = inductor.patch({"cpp.cxx": (None, "no-such-compiler")})
+    with absent, pytest.warns(UserWarning, match=words):
         stream = stepped(model, ex.Sink(4, 40))
     assert_allclose(stream.nll, stepped(tiny.model(), ex.Sink(4, 40)).nll, atol=1e-5)
 
 
 @pytest.mark.compiled
-def test_a_real_compile_disturbs_no_step_in_another_thread(monkeypatch):
+@functorch.patch(enable_autograd_cache=False)
+def test_a_real_compile_disturbs_no_step_in_another_thread():
     def score(view):
         untouched = torch.nn.Module.__call__ is call and not torch.compiler.is_compiling()
         seen.append(untouched)
@@ -60,19 +64,22 @@ def test_a_real_compile_disturbs_no_step_in_another_thread(monkeypatch):
 
     def keep_stepping():
         runs = [stepped(tiny.model(), policy).nll]
-        while not compiling.done():
+        while not finished.is_set():
             runs.append(stepped(tiny.model(), policy).nll)
         return runs
 
-    monkeypatch.setattr("torch._functorch.config.enable_autograd_cache", False)
     call, seen, policy = torch.nn.Module.__call__, [], own.scorer(score, capacity=40)
     expected, fast = stepped(tiny.model(), policy).nll, ex.wrap(tiny.build(), compile=True)
-    with ThreadPoolExecutor(3) as threads:
-        compiling = threads.submit(stepped, fast, policy)
-        sharing, other = threads.submit(stepped, fast, policy), threads.submit(keep_stepping)
+    finished = threading.Event()
+    with ThreadPoolExecutor(2) as threads:
+        others = [threads.submit(keep_stepping) for _ in range(2)]
+        try:
+            ours = stepped(fast, policy)
+        finally:
+            finished.set()
     assert fast.passes.compiled.ready
     assert all(seen)
-    for nll in (compiling.result().nll, sharing.result().nll, *other.result()):
+    for nll in (ours.nll, *others[0].result(), *others[1].result()):
         assert_allclose(nll, expected, atol=2e-4)
 
 

@@ -4,6 +4,7 @@ import ctypes
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -66,6 +67,11 @@ def memory_advice() -> Iterator[None]:
             "Out of memory. Tokens that were read are kept. Try a smaller window, a smaller "
             "memory_mb, a smaller model, dtype='bfloat16', or device_map='auto' to offload layers."
         ) from error
+
+
+def warn_of_plain_step(instead_of: str, error: Exception) -> None:
+    cause = " ".join((str(error).strip() or repr(error)).splitlines()[:2])
+    warnings.warn(f"The step is {instead_of}, so the plain one runs: {cause}", stacklevel=3)
 
 
 def release_free_memory() -> None:

@@ -6,7 +6,6 @@ all other steps wait for their turn.
 
 import threading
 import time
-import warnings
 from collections.abc import Sequence
 from functools import cache, partial
 from types import FunctionType
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from explorer.core.model.guards import warn_of_plain_step
 from explorer.core.model.network import Network
 from explorer.core.model.products import SummedLinear, speed_up
 from explorer.core.runtime.lone import LoneInputs, LoneResult
@@ -78,8 +78,7 @@ class CompiledStep:
 
     def _give_up(self, error: Exception) -> None:
         self._network = None
-        cause = (str(error).strip() or repr(error)).splitlines()[0]
-        warnings.warn(f"The step is not compiled, so the plain one runs: {cause}", stacklevel=2)
+        warn_of_plain_step("not compiled", error)
 
 
 def _step(network: Network, ids: Tensor, inputs: Sequence[LoneInputs]) -> _Outputs:

@@ -1,7 +1,6 @@
 """Replays a stream's step as one CUDA graph, once a check has shown that it gives the same."""
 
 import gc
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -10,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from explorer.core.model.guards import warn_of_plain_step
 from explorer.core.runtime.rehearsal import Rehearsal
 from explorer.core.runtime.step import Checkpoint, FixedStep, Outcome
 
@@ -118,5 +118,4 @@ def _bits(outcome: Outcome) -> list[Tensor]:
 
 def _give_up(step: FixedStep, state: _State, error: Exception) -> None:
     state.replay, step.may_be_captured = None, False
-    cause = (str(error).strip() or repr(error)).splitlines()[0]
-    warnings.warn(f"The step is no CUDA graph, so the plain one runs: {cause}", stacklevel=2)
+    warn_of_plain_step("no CUDA graph", error)
