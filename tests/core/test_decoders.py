@@ -46,6 +46,20 @@ def test_sample_draws_from_the_distribution_that_stock_would():
     assert_allclose(np.bincount(draws, minlength=tiny.VOCABULARY) / 400, expected, atol=0.07)
 
 
+@given(st.floats(0.05, 2), st.integers(0, 30), st.floats(0.01, 1), st.integers(0, 99))
+def test_a_seed_draws_as_numpy_does(temperature, top_k, top_p, seed):
+    stream = tiny.run(tiny.model(), ex.Sink(2, 9), tiny.ids(3))
+    for _ in range(8):
+        logits = stream.logits.astype(np.float64) / temperature
+        tokens = np.argsort(-logits, kind="stable")[: top_k or None]
+        chances = np.exp(logits[tokens] - np.logaddexp.reduce(logits[tokens]))
+        chances[chances.cumsum() - chances >= top_p] = 0
+        expected = np.random.default_rng([seed, len(stream)]).choice(
+            tokens, p=chances / chances.sum()
+        )
+        assert tiny.written(stream, 1, ex.Sample(temperature, top_k, top_p, seed)) == [expected]
+
+
 @pytest.mark.parametrize(
     ("family", "policy"),
     [("llama", ex.Dense()), ("mistral", ex.Dense()), ("llama", ex.Recompute(10))],

@@ -198,6 +198,17 @@ def test_graphs_are_bounded_and_go_with_their_streams(captured):
     assert (len(model.passes.graphs), keys()) == (0, None)
 
 
+def test_weights_that_have_moved_are_captured_again(captured):
+    model = captured()
+    stream, weight = stepped(model, ex.Sink(2, 9), 50), model.hf_model.lm_head.weight
+    old, weight.data = weight.data, weight.data.clone()
+    old.zero_()
+    for token in IDS[50:80]:
+        stream.feed([token])
+    assert model.counts["captures"] == 2
+    assert_same(stream, stepped(tiny.model(), ex.Sink(2, 9)))
+
+
 def test_a_replay_that_gives_nan_changes_nothing(captured):
     model = captured()
     stream, embedding = stepped(model, ex.Sink(2, 9), 50), model.hf_model.get_input_embeddings()

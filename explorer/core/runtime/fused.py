@@ -75,6 +75,8 @@ class FusedInputs(NamedTuple):
         if self.measures_sinks:  # one more channel, which is 1 for a sink, mixes to their mass
             values[:, :span, channels : channels + 1] = is_sink
         wide, values = (each[:, None].expand(-1, query.shape[1], -1, -1) for each in (wide, values))
+        if wide.is_cuda:  # its memory-efficient kernel can be wrong on keys that are only expanded
+            wide, values = wide.contiguous(), values.contiguous()
         output = scaled_dot_product_attention(
             query, wide, values, mask, is_causal=mask is None, scale=scaling
         )

@@ -49,8 +49,9 @@ def _capture_cuda(step: FixedStep) -> Callable[[], Outcome]:
     return replay
 
 
-# By the kind of device. What is returned must not refer to the step, which would keep it alive.
-CAPTURES: dict[str, Callable[[FixedStep], Callable[[], Outcome]]] = {"cuda": _capture_cuda}
+# What is returned must not refer to the step, which would keep it alive.
+Capture = Callable[[FixedStep], Callable[[], Outcome]]
+CAPTURES: dict[str, Capture] = {"cuda": _capture_cuda}
 
 
 @dataclass
@@ -64,14 +65,18 @@ class _State:
 class Graphs:
     """A model's. A graph holds the addresses of one cache, and goes when that does."""
 
-    def __init__(self, capture: Callable[[FixedStep], Callable[[], Outcome]]) -> None:
-        self._capture, self._steps = capture, 0
+    def __init__(self, capture: Capture, weights: list[Tensor]) -> None:
+        self._capture, self._weights, self._steps = capture, weights, 0
+        self._addresses: list[int] = []
         self._states: WeakKeyDictionary[FixedStep, _State] = WeakKeyDictionary()
 
     def __len__(self) -> int:
         return sum(state.replay is not None for state in self._states.values())
 
     def run(self, step: FixedStep, index: int, checkpoint: Checkpoint) -> Outcome:
+        if (addresses := [weight.data_ptr() for weight in self._weights]) != self._addresses:
+            self._states.clear()  # or the graphs would read memory that has been freed
+            self._addresses = addresses
         state = self._states.setdefault(step, _State())
         state.used = self._steps = self._steps + 1
         if state.replay is None:

@@ -25,7 +25,7 @@ class Passes:
         if len(devices) > 1 or any(hasattr(module, "_hf_hook") for module in hf_model.modules()):
             return
         if (kind := devices.pop().type) in graphs.CAPTURES:
-            self.graphs = graphs.Graphs(graphs.CAPTURES[kind])
+            self.graphs = graphs.Graphs(graphs.CAPTURES[kind], list(hf_model.parameters()))
         elif kind == "cpu":
             self.compiled = CompiledStep(hf_model, self.network, at_once)
 
