@@ -206,7 +206,7 @@ def test_the_sweep_command(model_folder, tmp_path, capsys):
         (["--text", "no-such-file"], "cannot read"),
         (["--token", ""], "never served without one"),
         (["--port", "99999"], "--port must be"),
-        (["bench", "everything"], "must be one of 'step'"),
+        (["bench", "everything"], "must be one of 'reading'"),
     ],
 )
 def test_bad_options_stop_the_command(arguments, words, capsys):

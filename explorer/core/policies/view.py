@@ -14,7 +14,7 @@ class View(Protocol):
     """
 
     layer: int
-    index: int  # the newest token's stream index
+    index: int  # the newest token's stream index; a tensor while a CUDA graph is captured
 
     @property
     def origins(self) -> "Tensor":

@@ -32,8 +32,8 @@ def load(
 
     device: "auto" takes CUDA, then MPS, then the CPU.
     dtype: "auto" is float32 on the CPU, and half precision on a GPU if that passes the self-check.
-    compile: True compiles the one-token step when it first runs. "auto" does so once
-        steps have taken long enough to repay it.
+    compile: on the CPU, True compiles the one-token step when it first runs, and "auto" once
+        steps have taken long enough to repay it. On CUDA, both replay it as a graph.
     options: go to transformers' `from_pretrained`, such as `revision` or `device_map`.
     """
     if not isinstance(name, str | os.PathLike) or not str(name).strip():
