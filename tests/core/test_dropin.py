@@ -204,3 +204,11 @@ def test_moving_the_model_after_loading(bare_folder):
         torch.bfloat16
     )
     assert model(PROMPT).past_key_values.engines[0].cache.segments[0].keys.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("policy", [ex.Sink(2, 9), ex.Recompute(9)])
+@pytest.mark.parametrize("score", [-torch.inf, torch.nan])
+def test_scores_from_which_nothing_can_be_drawn_are_refused(roomy, policy, score):
+    settings = {"decoder": ex.Sample(), "logits_processor": [lambda _, all_: all_.fill_(score)]}
+    with pytest.raises(ValueError, match="no token can be drawn"):
+        roomy.generate(PROMPT, policy=policy, **settings)

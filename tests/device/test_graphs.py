@@ -64,7 +64,9 @@ def test_500_replays_equal_naive(captured, policy, reference):
 
 def test_500_replays_of_a_users_scorer_equal_naive(captured):
     def score(view):
-        age = (view.index - view.origins) / 50
+        edge = view.index
+        edge -= 3  # which must harm nothing
+        age = (edge + 3 - view.origins) / 50
         product = view.queries.mean(1, keepdim=True) * view.keys
         worth = product.sum(-1) + view.values[..., 0] + view.unrotated_keys[..., 0] - age
         return 0.5 * view.previous + view.attention.mean(1) + worth
@@ -162,6 +164,14 @@ def test_a_replay_that_differs_is_given_up(captured):
         stream = stepped(model, policy)
     assert model.counts == {"captures": 1, "replays": 1}
     assert_same(stream, stepped(tiny.model(), ex.Sink(0, 9, "original")))
+
+
+def test_a_scorer_that_changes_its_mind_later_is_found_out(captured):
+    model, sign = captured(), [1]
+    stream = stepped(model, own.scorer(lambda view: sign[0] * view.origins, capacity=9), 50)
+    sign[0] = -1
+    with pytest.warns(UserWarning, match="replay 32 differs.*earlier ones.*compile=False"):
+        tiny.written(stream, 30)
 
 
 def test_a_replay_that_fails_is_given_up(captured):

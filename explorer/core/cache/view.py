@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -75,9 +76,13 @@ class KeyView:
         attention: Callable[[], Tensor],
     ) -> None:
         """`columns` [groups, keys] are the living ones, and `token` is the newest's in the pass."""
-        self.layer, self.index, self.previous = candidates.number, index, previous
+        self.layer, self._index, self.previous = candidates.number, index, previous
         self._candidates, self._columns = candidates, columns
         self._token, self._attention = token, attention
+
+    @property
+    def index(self) -> Any:
+        return self._index if isinstance(self._index, int) else self._index.clone()
 
     @cached_property
     def origins(self) -> Tensor:

@@ -32,4 +32,4 @@ class Sample(Decoder):
             chances = (logits / self.temperature).softmax(0)
             totals = (chances * (chances.cumsum(0) - chances < self.top_p)).cumsum(0)
             passed = (totals / totals[-1] <= random.random()) & (totals < totals[-1])
-            yield engine.step(tokens.gather(0, passed.sum()[None])[0]), 0
+            yield engine.step(tokens.gather(0, passed.sum()[None])[0].where(totals[-1] > 0, -1)), 0

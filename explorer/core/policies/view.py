@@ -14,7 +14,10 @@ class View(Protocol):
     """
 
     layer: int
-    index: int  # the newest token's stream index; a tensor while a CUDA graph is captured
+
+    @property
+    def index(self) -> int:
+        """The newest token's stream index. It is a tensor while a CUDA graph is captured."""
 
     @property
     def origins(self) -> "Tensor":

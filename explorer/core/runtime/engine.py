@@ -131,7 +131,7 @@ class Engine:
     def step(self, token: int | Tensor) -> Tried:
         """Attempt a lone token, which may lie on the device."""
         if not self._keeps_shape or len(self) < max(1, self._prompt_length):
-            return self.attempt([int(token)])
+            return self.attempt([_checked(int(token))])
         self._check_positions(1)
         with on_device():
             self.cache.free_a_place()
@@ -141,7 +141,11 @@ class Engine:
                     passes.lone, self.anatomy, self.policy, self.cache, self.logits, self._recording
                 )
             fixed.give(token, len(self), self.logits)
-            return Stepped(passes.step(fixed, len(self), self.checkpoint), fixed.bundles, len(self))
+            tried = Stepped(
+                passes.step(fixed, len(self), self.checkpoint), fixed.bundles, len(self)
+            )
+        _checked(tried.tokens[0])
+        return tried
 
     def accept(self, tried: Tried, rows: slice) -> None:
         """Add a whole chain to the stream, or one token of a tree."""
@@ -309,3 +313,9 @@ class Engine:
         reach = self.policy.reach(len(self) + more)
         limits.check_table(self.anatomy, reach)
         limits.note_frequencies(self.model.config, self._planned_reach, reach, self.notes)
+
+
+def _checked(token: int) -> int:
+    if token < 0:
+        raise ValueError("no token can be drawn: the scores are all -inf, or hold inf or NaN")
+    return token

@@ -15,6 +15,7 @@ from explorer.core.runtime.step import Checkpoint, FixedStep, Outcome
 
 MOST_GRAPHS = 8  # per model
 _PATIENCE = 4  # steps before a capture, which costs about as much as they did
+_CHECK_EVERY = 32  # replays
 _IDLE = 256  # steps of other streams, after which a graph gives way to a new one
 
 
@@ -59,7 +60,7 @@ class _State:
     steps: int = 0  # plain ones, with steady shapes
     used: int = 0  # the model's count of steps, at this one's last
     replay: Callable[[], Outcome] | None = None
-    checked: bool = False
+    replays: int = 0
 
 
 class Graphs:
@@ -84,7 +85,7 @@ class Graphs:
             state.steps += step.is_steady
             if state.steps >= _PATIENCE and step.may_be_captured and self._make_room():
                 try:
-                    state.replay, state.checked = self._capture(step), False
+                    state.replay, state.replays = self._capture(step), 0
                 except Exception as error:
                     _give_up(step, state, error)
             return outcome
@@ -96,12 +97,16 @@ class Graphs:
         except Exception as error:
             _give_up(step, state, error)
             return step.compute(index, checkpoint)
-        if state.checked:
+        state.replays += 1
+        if not _is_checked(state.replays, step):
             return outcome
         # The token and the index differ from the capture's, so neither can have been baked in.
-        plain, state.checked = step.compute(index, checkpoint), True
+        plain = step.compute(index, checkpoint)
         if not all(map(torch.equal, _bits(outcome), _bits(plain))):
-            _give_up(step, state, ValueError("its first replay differs from the plain step"))
+            earlier = ", and so may earlier ones; load the model with compile=False"
+            which = "its first replay" if state.replays == 1 else f"replay {state.replays}"
+            message = f"{which} differs from the plain step{earlier if state.replays > 1 else ''}"
+            _give_up(step, state, ValueError(message))
         return plain
 
     def _make_room(self) -> bool:
@@ -113,6 +118,11 @@ class Graphs:
             return False  # or streams that take turns would capture without end
         idlest.replay, idlest.steps = None, 0
         return True
+
+
+def _is_checked(replay: int, step: FixedStep) -> bool:
+    """A user's code may depend on a counter or a global, which a graph cannot follow."""
+    return replay == 1 or (step.runs_users_code and replay % _CHECK_EVERY == 0)
 
 
 def _bits(outcome: Outcome) -> list[Tensor]:

@@ -62,6 +62,7 @@ class FixedStep:
         self._before = torch.empty_like(logits)  # the logits that predicted the token
         self._slopes = [_slopes(anatomy, bundle) for bundle in self.bundles]
         self.may_be_captured = True
+        self.runs_users_code = not self._rule.is_built_in()
 
     @property
     def is_steady(self) -> bool:
@@ -78,7 +79,8 @@ class FixedStep:
 
     def compute(self, index: int | None = None, checkpoint: Checkpoint = None) -> Outcome:
         """Scorers are shown `index`. Without it they get a tensor, which a graph can follow."""
-        token, now = self._given.split(1)
+        chosen, now = self._given.split(1)
+        token = chosen.clamp(min=0)
         placed = [Placement(each, now.to(each.table.origins.device)) for each in self.bundles]
         sinks = self._rule.sink_count or STAND_IN_SINKS
         is_sink = [each.bundle.by_head((each.origins < sinks) & each.filled) for each in placed]
@@ -90,7 +92,7 @@ class FixedStep:
         inputs = self._layer_inputs(placed, is_sink, torch.cat(positions))
         logits, states, results = self._run(ids, inputs, checkpoint)
 
-        report: dict[Any, Tensor] = {"token": token, "broken": logits.isnan().any(1)}
+        report: dict[Any, Tensor] = {"token": chosen, "broken": logits.isnan().any(1)}
         if self._recording:
             report |= token_figures(token, logits, self._before, results, self._layers[0])
         shown, after = now[0].as_subclass(_Index) if index is None else index, []
