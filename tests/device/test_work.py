@@ -8,6 +8,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import explorer as ex
+from explorer.bench.steps import operations
 from explorer.core.model.guards import TURN
 from explorer.core.runtime import kernels
 from tests import naive, own, tiny, watch
@@ -107,8 +108,6 @@ def test_apples_gpus_sum_in_pieces(monkeypatch):
 
 @pytest.mark.parametrize("policy", [ex.Sink(4, 28), ex.H2O(16, 16)])
 def test_a_step_has_few_more_operations_than_stock(policy):
-    from explorer.bench.steps import operations
-
     ours, stock = operations(deep(32), policy)
     assert stock < ours <= 1.4 * stock
 
