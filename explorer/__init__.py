@@ -31,7 +31,7 @@ _HOMES = {
     "studies.profile": ["sink_profile"],
     "app.serve.export": ["export_html"],
     "app.widget": ["Explorer"],
-    "compat.auto": ["AutoModelForCausalLM", "AutoTokenizer"],
+    "compat.auto": ["AutoModel", "AutoModelForCausalLM", "AutoTokenizer"],
 }
 _MODULE_OF = {name: home for home, names in _HOMES.items() for name in names}
 __all__ = list(_MODULE_OF)

@@ -3,6 +3,7 @@
 from explorer.app.serve.export import export_html as export_html
 from explorer.app.widget import Explorer as Explorer
 from explorer.bundle import sample_text as sample_text
+from explorer.compat.auto import AutoModel as AutoModel
 from explorer.compat.auto import AutoModelForCausalLM as AutoModelForCausalLM
 from explorer.compat.auto import AutoTokenizer as AutoTokenizer
 from explorer.core.decoders import Contrastive as Contrastive

@@ -1,10 +1,12 @@
 """Tiny random models, one or more for each family."""
 
+import copy
 from functools import cache
 
 import numpy as np
+import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import explorer as ex
 
@@ -47,27 +49,102 @@ FAMILIES = {
     "gpt2": ("gpt2", _FALCON),
     "mpt": ("mpt", {**_PLAIN, "hidden_size": 48, "num_attention_heads": 6, "max_seq_len": 32}),
     "bloom": ("bloom", {**_PLAIN, "hidden_size": 48, "num_attention_heads": 6}),
+    "codegen": ("codegen", {**_FALCON, "hidden_size": 64, "n_head": 8, "rotary_dim": 4}),
+    "gpt_neo": (
+        "gpt_neo",
+        {**_FALCON, "attention_types": [[["local", "global"], 1]], "window_size": 7},
+    ),
     # Named nowhere in the package: these work by detection alone.
     "granite": ("granite", _GROUPED),
     "glm": ("glm", {**_GROUPED, "head_dim": 8}),
     "opt": ("opt", {**_FALCON, "ffn_dim": 48, "word_embed_proj_dim": 32}),
 }
 
+_DEEP = {**_GROUPED, "num_hidden_layers": 4}
+_DELTA = {
+    **_DEEP,
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}
+_SHARING = {
+    **_DEEP,
+    **{"head_dim": 8, "sliding_window": 13, "num_kv_shared_layers": 2},
+    **{"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8},
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0}
+
+# These need a naive version that knows nothing of their caches: see whole.py.
+KINDS = {
+    "qwen3_5": ("qwen3_5_text", _DELTA),
+    "qwen4": ("qwen4_text", {**_DELTA, "indexer_budget": 48, "indexer_head_dim": 16}),
+    "lfm2": ("lfm2", {**_DEEP, "layer_types": ["conv", "full_attention"] * 2}),
+    "falcon_h1": ("falcon_h1", {**_GROUPED, **_MAMBA, "mamba_d_ssm": 64, "head_dim": 8}),
+    "jamba": (
+        "jamba",
+        {**_DEEP, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
+        | {"use_mamba_kernels": False},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        {**_SHARING, "global_head_dim": 16, "num_global_key_value_heads": 1}
+        | {"attention_k_eq_v": True},
+    ),
+    "mimo": (
+        "mimo_v2_flash",
+        {**_ALTERNATING, "head_dim": 12, "v_head_dim": 8, "sliding_window": 13}
+        | {"mlp_layer_types": ["dense"] * 2},
+    ),
+    "deepseek": (
+        "deepseek_v3",
+        {**_COMMON, "num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8}
+        | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8},
+    ),
+    "ministral3": (
+        "ministral3",
+        {**_GROUPED, "head_dim": 8}
+        | {
+            "rope_parameters": _YARN
+            | {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.5}
+        },
+    ),
+    "llama4": (
+        "llama4_text",
+        {**_GROUPED, "head_dim": 8, "intermediate_size_mlp": 48, "moe_layers": []}
+        | {
+            "no_rope_layers": [1, 0],
+            "attention_chunk_size": 14,
+            "floor_scale": 5,
+            "attn_scale": 0.5,
+        },
+    ),
+    "nanochat": ("nanochat", _GROUPED),
+    "granite_swa": ("granite_swa", {**_ALTERNATING, "sliding_window": 13}),
+}
+
 
 def build(family="llama", **changes):
-    kind, sizes = FAMILIES[family]
+    kind, sizes = (FAMILIES | KINDS)[family]
+    if kind not in CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers has no {kind}")
     special = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    config = AutoConfig.for_model(kind, **{**special, **sizes, **changes})
+    config = AutoConfig.for_model(kind, **copy.deepcopy(special | sizes | changes))
     torch.manual_seed(0)
     # Falcon's eager attention adds ALiBi twice in some versions of transformers.
     attention = "sdpa" if family == "falcon-alibi" else "eager"
-    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
-    # With the usual small weights attention is almost even, and would hide a wrong position.
+    return sharpened(AutoModelForCausalLM.from_config(config, attn_implementation=attention))
+
+
+def sharpened(model):
+    """With the usual small weights attention is almost even, and would hide a wrong position."""
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.ndim > 1 or name.endswith("sinks"):
                 weight.normal_(std=0.25)
-    return model
+    return model.eval()
 
 
 @cache

@@ -6,7 +6,7 @@ import torch
 
 from explorer.bench.measure import Row, interleaved, milliseconds, ratio
 from explorer.bench.steps import stock_step, token_ids
-from explorer.compat.auto import streaming
+from explorer.compat.streaming import streaming
 from explorer.core.model.network import input_device
 from explorer.core.policies import H2O, Sink, SnapKV
 from explorer.core.runtime.load import load

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from explorer.compat.batch import BatchCache, rows_of, take_cache
+from explorer.compat.batch import drop_token_types, rows_of, take_cache
 from explorer.compat.request import Request
 from explorer.core.decoders import Contrastive
 from explorer.core.decoders.base import require_decoder
@@ -92,9 +92,11 @@ def _generate(
     options: dict[str, Any],
 ) -> Generator[Tensor, None, Any]:
     """Yields what a streamer gets, and returns the result."""
-    past = take_cache(options)
-    names = ("attention_mask", "policy", "decoder", "tokenizer", "token_type_ids")
-    mask, policy, decoder, tokenizer, _ = (options.pop(name, None) for name in names)
+    model.refresh()
+    cache, past = take_cache(options, model)
+    drop_token_types(options)
+    names = ("attention_mask", "policy", "decoder", "tokenizer")
+    mask, policy, decoder, tokenizer = (options.pop(name, None) for name in names)
     own_processors = list(options.pop("logits_processor", None) or [])
     own_criteria = list(options.pop("stopping_criteria", None) or [])
     request = Request(model_config, given_config, options)
@@ -107,10 +109,10 @@ def _generate(
     ids, mask, rows = rows_of(model, inputs, mask)
     if not all(rows):
         raise ValueError("attention_mask hides every token of a row of input_ids")
-    if past and policy and policy != past.policy:
+    if past.policy and policy and policy != past.policy:
         raise ValueError(f"policy is {policy}, but the cache was made with {past.policy}")
-    past = BatchCache.resume(past, model, policy or default_policy, len(rows))
-    decoder = require_decoder(decoder or request.decoder(), past.policy)
+    policy = past.resume(model, policy or default_policy, len(rows))
+    decoder = require_decoder(request.decoder(decoder), policy, past.engines[0])
     count = request.new_tokens(ids.shape[1])
     criteria = request.criteria(own_criteria, tokenizer)
     sequences, adjusts, device = _Sequences(ids), [], model.logits_device
@@ -119,10 +121,11 @@ def _generate(
         adjusts.append(partial(sequences.adjust, processors, number, start))
 
     yield ids.cpu()
-    if isinstance(decoder, Contrastive):  # or the prompts would be read twice
-        for engine in past.engines:
-            engine.keep_hidden_states()
-    _read_prompts(past, rows)
+    for number, row in enumerate(rows):
+        unread = past.unread(number, row)
+        if isinstance(decoder, Contrastive):  # or the prompt would be read twice
+            past.engines[number].keep_hidden_states()
+        deque(past.read(number, unread), maxlen=0)
     pairs = list(zip(past.engines, adjusts, strict=True))
     writers = [engine.generate(count, decoder, adjust) for engine, adjust in pairs]
     wanted = [name for name in ("scores", "logits") if request[f"output_{name}"]]
@@ -151,15 +154,5 @@ def _generate(
     if not request["return_dict_in_generate"]:
         return result
     extras: dict[str, Any] = {name: tuple(steps) for name, steps in kept.items()}
-    extras[cache_field(GenerateDecoderOnlyOutput)] = past
+    extras[cache_field(GenerateDecoderOnlyOutput)] = cache
     return GenerateDecoderOnlyOutput(sequences=result, **extras)
-
-
-def _read_prompts(past: BatchCache, rows: list[list[int]]) -> None:
-    """With a cache, a prompt may be the whole conversation so far, or only what is new."""
-    for number, row in enumerate(rows):
-        seen = past.engines[number].tokens
-        repeats = row[: len(seen)] == seen.tolist()
-        if repeats:
-            past.ahead.discard(number)
-        deque(past.read(number, row[len(seen) :] if repeats else row), maxlen=0)

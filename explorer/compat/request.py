@@ -1,5 +1,6 @@
 """Reads a `generate` call's settings into a decoder and the library's own processors."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,15 +16,17 @@ _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id", "stop_strings"]),
     **dict.fromkeys(["bad_words_ids", "suppress_tokens", "no_repeat_ngram_size", "min_p"]),
     **dict.fromkeys(["return_dict_in_generate", "output_scores", "output_logits"]),
-    **dict.fromkeys(["do_sample", "penalty_alpha"]),
+    **dict.fromkeys(["do_sample", "penalty_alpha", "renormalize_logits", "stop_words_ids"]),
     **dict.fromkeys(["temperature", "top_p", "typical_p", "repetition_penalty"], 1.0),
     "top_k": 50,
 }
 # Settings that only tell transformers how to cache or compile, or where a config came from.
 _IRRELEVANT = {"use_cache", "cache_implementation", "disable_compile", "transformers_version"}
+# Those that act only in beam search, which is refused, or in Qwen's own `chat`.
+_IRRELEVANT |= {"early_stopping", "length_penalty", "chat_format", "max_window_size"}
 # Settings for which 1, rather than 0 or None, means "off".
 _OFF_AT_ONE = {
-    *("num_beams", "num_beam_groups", "num_return_sequences", "length_penalty"),
+    *("num_beams", "num_beam_groups", "num_return_sequences"),
     *("encoder_repetition_penalty", "guidance_scale"),
 }
 
@@ -40,12 +43,11 @@ class _TorchSample(Decoder):
 
 class Request:
     def __init__(self, model_config: Any, given_config: Any, keywords: dict[str, Any]) -> None:
-        merged: dict[str, Any] = {}
-        for config in (model_config, given_config):
-            values = vars(config) if config is not None else {}
-            merged |= {name: value for name, value in values.items() if value is not None}
-        merged |= keywords
-        known = vars(hf.GenerationConfig())
+        self._asked = _set_in(given_config) | keywords  # in this call
+        merged = _set_in(model_config) | self._asked
+        known = {*vars(hf.GenerationConfig()), "synced_gpus"}
+        if merged.get("cache_implementation") == "quantized":
+            raise ValueError("for a quantized cache, use policy=Quantized(Sink(), bits)")
         for name, value in merged.items():
             if name in _DEFAULTS or name in _IRRELEVANT or name.startswith("_"):
                 continue
@@ -58,6 +60,10 @@ class Request:
         self._settings = _DEFAULTS | merged
         eos = self["eos_token_id"]
         self.eos: list[int] = [] if eos is None else torch.as_tensor(eos).flatten().tolist()
+        for word in self["stop_words_ids"] or ():  # Qwen's own
+            if len(word) != 1:
+                raise ValueError("stop_words_ids takes single tokens; for more, use stop_strings")
+            self.eos += word
 
     def __getitem__(self, name: str) -> Any:
         return self._settings[name]
@@ -69,12 +75,20 @@ class Request:
             return checks.whole("max_length", self["max_length"], prompt + 1) - prompt
         return 20
 
-    def decoder(self) -> Decoder:
-        if self["do_sample"]:
+    def decoder(self, given: Any) -> Any:
+        """What the call asks for goes before what the model's own config says."""
+        if given is not None:
+            self._overruled("decoder=", "do_sample", "penalty_alpha")
+            return given
+        contrasts = self["penalty_alpha"] and (self["top_k"] or 0) > 1
+        if self["do_sample"] and (not contrasts or self._asked.get("do_sample")):
+            self._overruled("do_sample=True", "penalty_alpha")
             return _TorchSample()
-        if self["penalty_alpha"] and (self["top_k"] or 0) > 1:
-            return Contrastive(self["top_k"], self["penalty_alpha"])
-        return Greedy()
+        return Contrastive(self["top_k"], self["penalty_alpha"]) if contrasts else Greedy()
+
+    def _overruled(self, by: str, *names: str) -> None:
+        for name in filter(self._asked.get, names):
+            warnings.warn(f"{name} has no effect, since {by} was given too", stacklevel=6)
 
     def processors(
         self, prompt: int, own: list[Any], decoder: Decoder, device: torch.device
@@ -105,7 +119,7 @@ class Request:
         )
         if isinstance(decoder, _TorchSample):
             found += [make(self[key]) for key, off, make in warpers if self[key] not in (None, off)]
-        return found
+        return found + [hf.LogitNormalization()] * bool(self["renormalize_logits"])
 
     def criteria(self, own: list[Any], tokenizer: Any) -> Any:
         found = hf.StoppingCriteriaList(own)
@@ -116,6 +130,11 @@ class Request:
                 raise ValueError("stop_strings needs tokenizer= as well")
             found.append(hf.StopStringCriteria(tokenizer, self["stop_strings"]))
         return found
+
+
+def _set_in(config: Any) -> dict[str, Any]:
+    values = {} if config is None else vars(config)
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _is_off(value: Any) -> bool:

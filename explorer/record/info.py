@@ -1,12 +1,15 @@
 """What a trace says of the whole run, and of every token.
 
-Shapes name `layers`, `heads` (query heads), `groups` (key-value heads) and `keys`.
+Shapes name `layers` (those with attention), `heads` (query heads), `groups` (key-value heads) and
+`keys`. A layer with fewer key-value heads than others repeats each, to fill `groups`.
 """
 
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
+from explorer import checks
 
 LIKELIEST = 5
 EMPTY = -1  # the stream index of a slot that holds no token
@@ -25,7 +28,7 @@ class PolicyFacts:
     score_name: str | None = None
     protected: int = 0
     by_votes: bool = False
-    full_heads: list[list[int]] | None = None  # [layer, group] pairs
+    full_heads: list[list[int]] | None = None  # their places in an array of [layers, groups]
     head_scores: list[list[float]] | None = None  # [layers, groups], if those were chosen by them
 
 
@@ -48,10 +51,32 @@ class RunInfo:
     notes: list[str] = field(default_factory=list)
     policy_facts: PolicyFacts | None = None  # format 1 has none
     native_windows: list[int | None] = field(default_factory=list)  # that limit a layer's cache
+    chunked: bool = False  # those windows do not slide, but start afresh whenever they are full
+    layer_numbers: list[int] = field(default_factory=list)  # in the model, of each row of an array
+    layer_groups: list[int] = field(
+        default_factory=list
+    )  # the key-value heads that each really has
+    state_bytes: int = 0  # of a hybrid's recurrent layers, beside `cache_bytes`
+    latent_bytes: int = 0  # what a token would take under latent attention, if it were not expanded
+
+    def __post_init__(self) -> None:
+        plain = {
+            "layer_numbers": [*range(self.layers)],
+            "layer_groups": [self.groups] * self.layers,
+        }
+        for name, value in plain.items():
+            object.__setattr__(self, name, getattr(self, name) or value)
+
+    def row_of(self, layer: int) -> int:
+        """Where the model's layer with this number lies in an array."""
+        checks.whole("layer", layer, 0, self.layer_numbers[-1])
+        if layer not in self.layer_numbers:
+            raise ValueError(f"layer {layer} has no attention; {self.layer_numbers} have")
+        return self.layer_numbers.index(layer)
 
     @property
     def showcase_layer(self) -> int:
-        """The layer shown first. Sinks are strongest in the later ones."""
+        """The row shown first. Sinks are strongest in the later ones."""
         return self.layers * 2 // 3
 
     def group_of(self, head: int) -> int:

@@ -92,7 +92,7 @@ class Trace:
 
         A query whose attention has left the memory budget has a row of NaN.
         """
-        checks.whole("layer", layer, 0, self.info.layers - 1)
+        layer = self.info.row_of(layer)
         checks.whole("head", head, 0, self.info.heads - 1)
         if not isinstance(queries, slice):
             raise ValueError(f"queries must be a slice, such as slice(-128, None), not {queries!r}")

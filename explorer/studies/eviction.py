@@ -30,6 +30,7 @@ class EvictionCost(base.Result):
     _tokens: pd.DataFrame
     most_missed: list[list[tuple[int, float]]]
     _first: int
+    _layer_numbers: list[int]
 
     def to_frame(self) -> pd.DataFrame:
         """One row per token, with the figures of the step that predicted it."""
@@ -41,7 +42,8 @@ class EvictionCost(base.Result):
     def heads(self) -> pd.DataFrame:
         """The heads, ranked by the attention that they lose once eviction has begun."""
         mean = self.lost[self._first :].mean(0)
-        layer, head = np.indices(mean.shape).reshape(2, -1)
+        row, head = np.indices(mean.shape).reshape(2, -1)
+        layer = np.take(self._layer_numbers, row)
         frame = pd.DataFrame({"layer": layer, "head": head, "lost_attention": mean.ravel()})
         return frame.sort_values("lost_attention", ascending=False, ignore_index=True)
 
@@ -111,7 +113,9 @@ def eviction_cost(
             f"falls on tokens that {policy.label} has evicted, and their predictions differ by "
             f"{kl[first:].mean():.3f} nats (KL divergence)."
         )
-    return EvictionCost(summary, lost, kl, tokens, missed, first or 0)
+    return EvictionCost(
+        summary, lost, kl, tokens, missed, first or 0, dense.trace.info.layer_numbers
+    )
 
 
 @in_turn

@@ -69,7 +69,7 @@ def sink_profile(
     numbers = runs["kept"].trace.records.numbers
     table = pd.DataFrame(
         {
-            "layer": np.arange(len(is_sink_head)),
+            "layer": opening.trace.info.layer_numbers,
             "sink_mass": numbers["sink_mass"][start:].mean((0, 2)),
             "sink_rate": is_sink_head.mean(1),
         }

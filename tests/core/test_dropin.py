@@ -1,3 +1,4 @@
+import copy
 import threading
 
 import pytest
@@ -37,7 +38,7 @@ class StopAt(transformers.StoppingCriteria):
 
 def test_it_is_a_real_transformers_model(tight, tmp_path):
     assert isinstance(tight, transformers.LlamaForCausalLM)
-    assert AutoTokenizer is transformers.AutoTokenizer
+    assert issubclass(AutoTokenizer, transformers.AutoTokenizer)
     tight.save_pretrained(tmp_path)
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert torch.allclose(again(PROMPT[:, :8]).logits, tight(PROMPT[:, :8]).logits, atol=1e-4)
@@ -144,7 +145,7 @@ def test_the_endless_contrastive_script(bare_folder, capsys, sinks, window):
     assert len(new) == 100
     assert not set(new) & set(eos)
     assert capsys.readouterr().out.strip() == tokenizer.decode(new).strip()
-    engine = out.past_key_values.engines[0]
+    engine = out.past_key_values.layers[0].engines[0]
     assert len(engine.cached_hidden_states()) == engine.cache.held == sinks + window
 
 
@@ -183,6 +184,9 @@ def test_policy_and_decoder_with_a_penalty(tight):
         ({"num_return_sequences": 2}, "num_return_sequences"),
         ({"assistant_model": object()}, "assistant_model"),
         ({"output_attentions": True}, "output_attentions"),
+        ({"synced_gpus": True}, "synced_gpus"),
+        ({"token_type_ids": torch.ones_like(PROMPT)}, "token_type_ids"),
+        ({"cache_implementation": "quantized"}, "policy=Quantized"),
         ({"max_tokens": 5}, "max_tokens; it takes max_new_tokens"),
     ],
 )
@@ -203,7 +207,10 @@ def test_moving_the_model_after_loading(bare_folder):
     model = AutoModelForCausalLM.from_pretrained(bare_folder, attention_sink_window_size=6).to(
         torch.bfloat16
     )
-    assert model(PROMPT).past_key_values.engines[0].cache.segments[0].keys.dtype == torch.bfloat16
+    assert (
+        model(PROMPT).past_key_values.layers[0].engines[0].cache.segments[0].keys.dtype
+        == torch.bfloat16
+    )
 
 
 @pytest.mark.parametrize("policy", [ex.Sink(2, 9), ex.Recompute(9)])
@@ -212,3 +219,127 @@ def test_scores_from_which_nothing_can_be_drawn_are_refused(roomy, policy, score
     settings = {"decoder": ex.Sample(), "logits_processor": [lambda _, all_: all_.fill_(score)]}
     with pytest.raises(ValueError, match="no token can be drawn"):
         roomy.generate(PROMPT, policy=policy, **settings)
+
+
+def test_a_scripts_own_empty_cache_carries_on(roomy):
+    results = []
+    for model in (roomy, tiny.model().hf_model):
+        cache, chat = transformers.DynamicCache(), transformers.DynamicCache(config=model.config)
+        with torch.no_grad():
+            logits = [model(part, past_key_values=cache).logits for part in PROMPT.split(5, 1)]
+        ids = PROMPT
+        for _ in range(2):
+            ids = model.generate(ids, past_key_values=chat, max_new_tokens=4, eos_token_id=None)
+            ids = torch.cat([ids, PROMPT[:, :3]], 1)
+        results.append((torch.cat(logits, 1), cache.get_seq_length(), ids.tolist()))
+    assert_allclose(results[0][0], results[1][0], atol=2e-4)
+    assert results[0][1:] == results[1][1:]
+
+
+def test_a_cache_is_reset_and_what_it_cannot_do_is_refused(roomy):
+    out = roomy(PROMPT)
+    cache = out.past_key_values
+    for act in (
+        lambda: cache.crop(3),
+        lambda: tiny.model().hf_model(PROMPT, past_key_values=cache),
+    ):
+        with pytest.raises(ValueError, match="cannot be cropped"):
+            act()
+    cache.reset()
+    assert torch.equal(roomy(PROMPT, past_key_values=cache).logits, out.logits)
+
+
+@pytest.mark.parametrize("settings", [{}, {"penalty_alpha": 0.6, "top_k": 3}])
+def test_a_copied_cache_answers_several_questions_about_one_document(tight, settings):
+    options = {"max_new_tokens": 8, "eos_token_id": None, **settings}
+    cache = transformers.DynamicCache()
+    document = tight.generate(PROMPT, past_key_values=cache, **options)
+    for seed in (1, 2):
+        ids = torch.cat([document, torch.tensor([tiny.ids(3, seed)])], 1)
+        answer = tight.generate(ids, past_key_values=copy.deepcopy(cache), **options)
+        assert torch.equal(answer, tight.generate(ids, **options))
+
+
+def test_a_conversation_whose_reply_came_back_as_other_tokens_is_not_read_twice(roomy):
+    cache, options = transformers.DynamicCache(), {"max_new_tokens": 5, "eos_token_id": None}
+    roomy.generate(PROMPT, past_key_values=cache, **options)
+    ids = torch.cat([PROMPT, torch.tensor([tiny.ids(9, 3)])], 1)
+    answer = roomy.generate(ids, past_key_values=cache, **options)
+    assert torch.equal(answer, roomy.generate(ids, **options))
+    assert cache.get_seq_length() == answer.shape[1]
+
+
+def test_contrastive_settings_go_before_the_models_own_do_sample(roomy, monkeypatch):
+    monkeypatch.setattr(roomy.generation_config, "do_sample", True)
+    settings = {"penalty_alpha": 0.6, "top_k": 4, "max_new_tokens": 10, "eos_token_id": []}
+    expected = naive.contrastive(tiny.model().hf_model, tiny.ids(12), 10, 4, 0.6)
+    assert roomy.generate(PROMPT, **settings)[0, 12:].tolist() == expected
+    assert roomy.generate(PROMPT, GenerationConfig(**settings))[0, 12:].tolist() == expected
+    with pytest.warns(UserWarning, match="penalty_alpha has no effect, since do_sample=True"):
+        roomy.generate(PROMPT, do_sample=True, **settings)
+
+
+def test_settings_that_stock_takes_with_greedy_decoding(roomy):
+    settings = {"early_stopping": True, "length_penalty": 2.0, "renormalize_logits": True}
+    settings |= {"synced_gpus": False, "output_scores": True, "return_dict_in_generate": True}
+    ours, theirs = (x.generate(PROMPT, **settings) for x in (roomy, tiny.model().hf_model))
+    assert torch.equal(ours.sequences, theirs.sequences)
+    assert_allclose(torch.cat(ours.scores), torch.cat(theirs.scores), atol=2e-4)
+
+
+def test_auto_model_gives_hidden_states(tmp_path):
+    stock = tiny.model().hf_model.model
+    stock.save_pretrained(tmp_path)
+    model = ex.AutoModel.from_pretrained(
+        tmp_path, attention_sink_window_size=9, use_flash_attention_2=True, load_in_4bit=False
+    )
+    assert isinstance(model, transformers.LlamaModel)
+    first = model(PROMPT[:, :11])
+    last = model(PROMPT[:, 11:], past_key_values=first.past_key_values)
+    ours = torch.cat([first.last_hidden_state, last.last_hidden_state], 1)
+    assert_allclose(ours, stock(PROMPT).last_hidden_state.detach(), atol=2e-4)
+    assert model(PROMPT.repeat(1, 2)).past_key_values.get_seq_length() == 13
+
+
+@pytest.mark.parametrize("options", [{}, {"torch_dtype": torch.float16}])
+def test_a_model_that_fails_in_half_precision_is_loaded_in_float32(tmp_path, options):
+    hf_model = tiny.build().half()
+    for name in ("gate_proj", "up_proj"):
+        hf_model.model.layers[0].mlp.get_submodule(name).weight.data *= 1000
+    hf_model.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="Loaded in float32, since.*overflows"):
+        model = AutoModelForCausalLM.from_pretrained(tmp_path, policy=ex.Dense(), **options)
+    assert_allclose(model(PROMPT).logits, hf_model.float()(PROMPT).logits.detach(), atol=1e-3)
+
+
+@pytest.mark.parametrize("ignored", [0, -100])
+def test_the_loss_with_padding_is_stocks_on_the_real_tokens(roomy, ignored):
+    real = torch.tensor([tiny.ids(7)])
+    expected = tiny.model().hf_model(real, labels=real).loss.item()
+    for sides in ((5, 0), (0, 5)):
+        ids, labels = (torch.nn.functional.pad(real, sides, value=x) for x in (0, ignored))
+        assert roomy(ids, ids != 0, labels=labels).loss.item() == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_policy_given_at_loading_is_used_by_forward_and_generate(bare_folder):
+    policy, ids = ex.H2O(3, 4), tiny.ids(12)
+    model = AutoModelForCausalLM.from_pretrained(bare_folder, policy=policy)
+    expected = naive.h2o(tiny.model().hf_model, ids, 3, 4)
+    assert_allclose(model(PROMPT).logits[0], torch.stack(expected.logits), atol=2e-4)
+    written = model.generate(PROMPT, max_new_tokens=9, eos_token_id=None)[0, 12:].tolist()
+    assert written == tiny.written(tiny.run(tiny.model(), policy, ids), 9)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"policy": ex.Dense(), "attention_sink_size": 4}, "not both"),
+        ({"policy": "H2O"}, "policy must be a cache policy"),
+        ({"bnb_4bit_quant_type": "nf4"}, "needs load_in_4bit"),
+        ({"load_in_3bit": True}, "no setting load_in_3bit"),
+        ({"output_attentions": True}, "output_attentions is not supported"),
+    ],
+)
+def test_loading_options_that_cannot_be_honoured_are_refused(bare_folder, options, words):
+    with pytest.raises(ValueError, match=words):
+        AutoModelForCausalLM.from_pretrained(bare_folder, **options)

@@ -35,7 +35,7 @@ def test_dense_equals_stock(family):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_sink_equals_naive_after_eviction(family):
     model, ids = tiny.model(family), tiny.ids(40)
-    positions = "stale" if family in ("gpt2", "opt") else "shifted"
+    positions = "stale" if family in ("gpt2", "opt", "gpt_neo") else "shifted"
     expected = naive.sink(model.hf_model, ids, 2, 6, positions)
     stream = tiny.run(model, ex.Sink(2, 6), ids[:17], ids[17:18], ids[18:])
     assert_allclose(stream.nll, expected.nll(ids), atol=tolerance(family))

@@ -1,18 +1,22 @@
 """Loading against a stand-in for the Hub on this machine."""
 
 import json
+import shutil
 import socket
 import threading
 from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import peft
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
+from numpy.testing import assert_allclose
+from transformers import AutoModelForCausalLM
 
 import explorer as ex
 from explorer.app.serve.models import open_model
-from tests import tiny
+from tests import naive, tiny
 
 
 @pytest.fixture(scope="module")
@@ -23,9 +27,9 @@ def folders(tmp_path_factory):
         model.tokenizer.save_pretrained(root / name)
     (root / "pickled" / "model.safetensors").unlink()
     torch.save(model.hf_model.state_dict(), root / "pickled" / "pytorch_model.bin")
-    remote = {"model_type": "qwen", "auto_map": {"AutoConfig": "configuration_qwen.QWenConfig"}}
+    remote = {"model_type": "novel", "auto_map": {"AutoConfig": "configuration_novel.Config"}}
     (root / "remote" / "config.json").write_text(json.dumps(remote))
-    (root / "remote" / "configuration_qwen.py").write_text("raise SystemExit('remote code ran')")
+    (root / "remote" / "configuration_novel.py").write_text("raise SystemExit('remote code ran')")
     return root
 
 
@@ -99,7 +103,7 @@ def quiet(*_):
     [
         ("own/misspelt", "has no model own/misspelt.*Check the spelling"),
         ("own/gated", "is gated: accept its licence"),
-        ("own/remote", "needs its own remote code.*Qwen2"),
+        ("own/remote", "needs its own remote code"),
         ("not a name!", "neither a folder nor a name"),
     ],
 )
@@ -147,3 +151,74 @@ def test_arguments_pass_through_and_bad_ones_are_named(folders):
     ):
         with pytest.raises(ValueError, match=words):
             ex.load(folders / "safe", **options)
+
+
+def configured(**changes):
+    return lambda data: json.dumps(json.loads(data) | changes).encode()
+
+
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "words"),
+    [
+        ("model.safetensors", lambda data: data[:-99], r"model\.safetensors is cut off"),
+        ("model.safetensors", lambda _: POINTER, r"model\.safetensors is a Git LFS pointer"),
+        ("model.safetensors", None, r"no file named model\.safetensors"),
+        ("tokenizer.json", lambda _: POINTER, r"tokenizer\.json is a Git LFS pointer"),
+        ("tokenizer.json", lambda data: data[:999], r"tokenizer\.json is cut off"),
+        ("tokenizer.json", None, r"tokenizer\.json is missing"),
+        ("config.json", lambda data: data[:-9], r"config\.json is cut off"),
+        ("config.json", configured(num_hidden_layers=3), r"config\.json.*lack model\.layers\.2"),
+        ("config.json", configured(num_hidden_layers=1), r"config\.json.*no place for.*layers\.1"),
+        (
+            "config.json",
+            configured(intermediate_size=8),
+            r"config\.json.*\[32, 48\] in the weights",
+        ),
+    ],
+)
+def test_a_bad_file_is_named(folders, tmp_path, name, edit, words):
+    shutil.copytree(folders / "safe", tmp_path, dirs_exist_ok=True)
+    data = (tmp_path / name).read_bytes()
+    (tmp_path / name).unlink()
+    if edit:
+        (tmp_path / name).write_bytes(edit(data))
+    with pytest.raises(ValueError, match=words):
+        ex.load(tmp_path)
+
+
+def test_bare_weights_take_ids_and_name_the_file_that_text_needs(bare_folder):
+    stream = tiny.run(ex.load(bare_folder, num_hidden_layers=1), ex.Dense(), [5, 6])
+    with pytest.raises(ValueError, match=rf"{bare_folder.name}.*no tokenizer\.json"):
+        stream.feed("text")
+
+
+def test_offline_with_only_the_config_the_weights_are_blamed(hub):
+    hf_hub_download("own/safe", "config.json")
+    hub.shutdown()
+    hub.server_close()
+    for attempt in (
+        lambda: open_model("own/safe", "cpu", False, quiet),
+        lambda: ex.load("own/safe"),
+        lambda: ex.AutoModelForCausalLM.from_pretrained("own/safe"),
+    ):
+        with pytest.raises(ValueError, match="the weights of own/safe are not downloaded"):
+            attempt()
+
+
+def test_an_adapter_by_name_cannot_lead_a_visitor_to_a_folder(hub, folders):
+    for name, base in (("lora", "own/safe"), ("sly", str(folders / "safe"))):
+        config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+        hf_model = AutoModelForCausalLM.from_pretrained(folders / "safe")
+        hf_model.name_or_path = base
+        (wrapper := peft.get_peft_model(hf_model, config)).save_pretrained(
+            folders / name, save_embedding_layers=False
+        )
+        if name == "lora":
+            stream = tiny.run(open_model("own/lora", "cpu", False, quiet), ex.Dense(), "a b")
+            expected = naive.stock(wrapper, stream.trace.token_ids.tolist()).logits[0, -1]
+            assert_allclose(stream.logits, expected, atol=3e-4)
+    with pytest.raises(ValueError, match="give it at launch"):
+        open_model("own/sly", "cpu", False, quiet)

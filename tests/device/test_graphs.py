@@ -227,3 +227,19 @@ def test_a_replay_that_gives_nan_changes_nothing(captured):
         stream.feed([0])
     stream.feed(IDS[50:80])
     assert_same(stream, stepped(tiny.model(), ex.Sink(2, 9)))
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "falcon_h1", "gemma4", "llama4"])
+@pytest.mark.parametrize("policy", [ex.Sink(2, 9), ex.H2O(2, 2)], ids=lambda each: each.label)
+def test_replays_of_other_kinds_of_model_equal_their_plain_steps(captured, kind, policy):
+    model = captured(kind)
+    assert_same(stepped(model, policy, 60), stepped(tiny.model(kind), policy, 60))
+    assert model.counts["replays"] >= 10
+
+
+def test_a_hook_added_later_runs_at_every_step(captured):
+    model, calls = captured(), []
+    stream = stepped(model, ex.Sink(2, 9), 50)
+    model.hf_model.lm_head.register_forward_hook(lambda *_: calls.append(1))
+    tiny.written(stream, 20)
+    assert len(calls) == 20

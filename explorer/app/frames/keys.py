@@ -79,7 +79,8 @@ def plan_record(policy: Policy, info: RunInfo, index: int, layer: int) -> PlanRe
     origins = origins[rule.sees(at, origins)][-MOST_KEYS:]
     first = origins[0] if rule.rereads else 0  # which counts from the start of its window
     if info.native_windows and (window := info.native_windows[layer]):
-        origins = origins[rule.distances(at, origins) < window]
+        span = (rule.position_ids(at, at) - first) % window + 1 if info.chunked else window
+        origins = origins[rule.distances(at, origins) < span]
     return {
         "index": index,
         "sinks": rule.sink_count,

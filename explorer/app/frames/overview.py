@@ -25,6 +25,9 @@ class RunRecord(TypedDict):
     layers: int
     heads: int
     groups: int
+    layerNumbers: list[int]
+    layerGroups: list[int]
+    stateBytes: int
     trainedLength: int | None
     policy: str
     summary: str
@@ -54,6 +57,9 @@ def run_record(shown: Playback) -> RunRecord:
         "layers": info.layers,
         "heads": info.heads,
         "groups": info.groups,
+        "layerNumbers": info.layer_numbers,
+        "layerGroups": info.layer_groups,
+        "stateBytes": info.state_bytes,
         "trainedLength": info.trained_length,
         "policy": facts.label,
         "summary": facts.summary,

@@ -30,12 +30,10 @@ def export_html(
     if not isinstance(trace, Trace) or not len(trace):
         raise ValueError(f"trace must be a Trace with at least one step, not {trace!r}")
     info = trace.info
-    layer = info.showcase_layer if layer is None else layer
-    for name, value, count in (("layer", layer, info.layers), ("head", head, info.heads)):
-        if checks.whole(name, value, 0) >= count:
-            raise ValueError(f"{name} must be below {count}, not {value}")
+    row = info.showcase_layer if layer is None else info.row_of(layer)
+    checks.whole("head", head, 0, info.heads - 1)
     with replacing(path) as file:
-        file.write(page(Playback(trace), len(trace) - 1, layer, head))
+        file.write(page(Playback(trace), len(trace) - 1, row, head))
 
 
 def page(shown: Playback, last: int, layer: int, head: int) -> bytes:

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from explorer.app.state.worker import Report
 from explorer.checks import size_text
 from explorer.core.model import loading
+from explorer.core.model.finding import ADAPTER, Source, find
 from explorer.core.runtime.load import load
 from explorer.core.runtime.model import Model
 
@@ -22,29 +23,43 @@ _IN_USE: WeakValueDictionary[tuple[str, str], Model] = WeakValueDictionary()
 
 def open_model(name: str, device: str, trusted: bool, report: Report) -> Model:
     """`trusted` names came from whoever started the page, and may be folders."""
-    if not trusted and (not _HUB_NAME.fullmatch(name) or Path(name).exists()):
-        raise ValueError(
-            f"{name!r} is not a model's name on huggingface.co, such as EleutherAI/pythia-70m. "
-            "To use a folder, give it at launch: sink-explorer --model FOLDER"
-        )
+    if not trusted:
+        _require_hub_name(name)
     if (model := _IN_USE.get((name, device))) is not None:
         return model  # a notebook's cell was run again
-    offline = loading.find(name, {})[1].get("local_files_only", False)
-    if not Path(name).is_dir():
-        _download(name, offline, report)
-    elif not any(Path(name).glob("*.safetensors")):
-        raise _pickled(name)
+    source = base = find(name, {})
+    if source.is_adapter:
+        if not trusted:
+            _require_hub_name(str(source.settings(ADAPTER).get("base_model_name_or_path")))
+        if not source.file("adapter_model.safetensors").is_file():
+            raise _no_safetensors(source)
+        base = source.base()
+    loading.load_config(base, {})  # so that nothing is downloaded for a model that cannot run
+    if not Path(base.name).is_dir():
+        _download(base, report)
+    elif not any(base.folder.glob("*.safetensors")):
+        raise _no_safetensors(base)
     report(f"Loading and checking {name}", None)
     # Naming the attention overrides a config that would fetch a kernel's code from the Hub.
-    options = {"use_safetensors": True, "attn_implementation": "eager", "local_files_only": offline}
+    options = {"use_safetensors": True, "attn_implementation": "eager", **base.options}
     model = load(name, device, **options)
     if model.tokenizer is None:
-        raise ValueError(f"{name} has no tokenizer, so it cannot read a text")
+        raise ValueError(f"{name} has no tokenizer (no tokenizer.json), so it cannot read a text")
     _IN_USE[name, device] = model
     return model
 
 
-def _download(name: str, offline: bool, report: Report) -> None:
+def _require_hub_name(name: str) -> None:
+    if not _HUB_NAME.fullmatch(name) or Path(name).exists():
+        raise ValueError(
+            f"{name!r} is not a model's name on huggingface.co, such as EleutherAI/pythia-70m. "
+            "To use a folder, give it at launch: sink-explorer --model FOLDER"
+        )
+
+
+def _download(source: Source, report: Report) -> None:
+    name = source.name
+
     class Bar(tqdm):
         def __init__(self, total: int | None = None, initial: int = 0, **_: Any) -> None:
             super().__init__(total=total, initial=initial, file=io.StringIO())
@@ -56,7 +71,7 @@ def _download(name: str, offline: bool, report: Report) -> None:
 
     def fetch(file: str) -> str | None:
         try:
-            return hf_hub_download(name, file, local_files_only=offline, tqdm_class=Bar)
+            return hf_hub_download(name, file, tqdm_class=Bar, **source.options)
         except errors.EntryNotFoundError:
             return None
 
@@ -64,15 +79,17 @@ def _download(name: str, offline: bool, report: Report) -> None:
         return
     index = fetch("model.safetensors.index.json")
     if index is None:
-        raise _pickled(name)
+        raise _no_safetensors(source)
     for shard in sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values())):
         if not re.fullmatch(r"[\w.-]+\.safetensors", shard):
-            raise _pickled(name)
+            raise _no_safetensors(source)
         fetch(shard)
 
 
-def _pickled(name: str) -> ValueError:
+def _no_safetensors(source: Source) -> ValueError:
+    if source.is_offline and not any(source.folder.glob("*.bin")):
+        return loading.not_downloaded(source.name)
     return ValueError(
-        f"No safetensors weights of {name} can be found. Pickled weights can run code, so the "
-        "page does not load them; if you trust them, use ex.Explorer(model=ex.load(name))"
+        f"No safetensors weights of {source.name} can be found. Pickled weights can run code, so "
+        "the page does not load them; if you trust them, use ex.Explorer(model=ex.load(name))"
     )

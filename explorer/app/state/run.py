@@ -7,6 +7,7 @@ from explorer.app.state.playback import MOST_KEYS, Playback
 from explorer.app.state.setup import Setup
 from explorer.checks import size_text
 from explorer.core.decoders import Greedy, Lookahead
+from explorer.core.decoders.base import require_decoder
 from explorer.core.policies import Dense, Policy, Window
 from explorer.core.runtime import limits
 from explorer.core.runtime.model import Model
@@ -41,8 +42,6 @@ class Run(Playback):
         self, model: Model, setup: Setup, memory_mb: float, tokens: RunTokens | None = None
     ) -> None:
         """`tokens` saves tokenizing a document again."""
-        if setup.mode != "Read":
-            setup.decoder.check(setup.policy)
         if setup.mode == "Chat" and not chat.has_template(model.tokenizer):
             raise ValueError(
                 f"{model.name} has no chat template. Choose an instruction-tuned model, "
@@ -51,6 +50,8 @@ class Run(Playback):
         self.model, self.setup, self._memory_mb = model, setup, memory_mb
         self.policy = setup.policy
         self._stream = Stream(model, setup.policy, memory_mb=memory_mb)
+        if setup.mode != "Read":
+            require_decoder(setup.decoder, setup.policy, self._stream.engine)
         super().__init__(self._stream.trace)
         self.status, self.self_check = "self-check passed", model.self_check
 
@@ -177,14 +178,15 @@ class Run(Playback):
                     f"{MOST_KEYS:,}. Choose a policy with a smaller cache, or a shorter text"
                 )
         end = limits.ENDLESS if policy.budget else MOST_KEYS
-        if anatomy.trained_length and not limits.fits_table(anatomy, policy.reach(limits.ENDLESS)):
-            end = anatomy.trained_length
-            self.notes = [f"The run stops after {end:,} tokens: the model has no more positions."]
+        if (longest := limits.longest_stream(anatomy, policy)) < end:
+            end, reason = longest, limits.overreach(anatomy, policy, longest + 1)
+            self.notes = [f"The run stops after {end:,} tokens. With one more, {reason}."]
         return end
 
     def _baselines(self) -> dict[str, "Run"]:
         wanted = {"dense": self._reading(Dense(), _DENSE_BASELINE)}
-        if (size := self.policy.size) and limits.fits_table(self.model.anatomy, size + 1):
+        size, anatomy = self.policy.size, self.model.anatomy
+        if size and not limits.overreach(anatomy, Window(size), size + 1):
             wanted["window"] = self._reading(Window(size), limits.ENDLESS)
         if isinstance(self.setup.decoder, Lookahead) and self.setup.mode == "Generate":
             if self._greedy is None:

@@ -25,7 +25,7 @@ export function headsPanel({ store, send, point }) {
     const lines = [["sink mass", exact(store.step.sinkMass[layer * store.run.heads + head])]];
     if (store.run.fullHeads) lines.push(["holds", isFull(layer, head) ? "everything" : "sinks and a window"]);
     if (!available(layer, head)) lines.push(["map", "not in this file"]);
-    return { title: `Layer ${layer}, head ${head}`, lines };
+    return { title: `Layer ${store.run.layerNumbers[layer]}, head ${head}`, lines };
   }
   sheet.canvas.onclick = ({ offsetX, offsetY }) => {
     const found = headAt(offsetX, offsetY);
@@ -53,7 +53,7 @@ export function headsPanel({ store, send, point }) {
     }
     outline(pen, palette.ink, left + store.layer * cell[0] - 1, top + store.head * cell[1] - 1, cell[0] + 1, cell[1] + 1, 2);
     for (let layer = 0; layer < run.layers; layer += niceStep(30 / cell[0])) {
-      write(pen, layer, left + (layer + 0.5) * cell[0], height - 7, palette.muted, "center");
+      write(pen, run.layerNumbers[layer], left + (layer + 0.5) * cell[0], height - 7, palette.muted, "center");
     }
     for (let head = 0; head < run.heads; head += niceStep(13 / cell[1])) {
       write(pen, head ? head : "head 0", left - 6, top + (head + 0.5) * cell[1], palette.muted, "right");

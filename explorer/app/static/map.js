@@ -35,15 +35,17 @@ export function mapPanel({ store, send, point, redraw }) {
     return column === null || !(origin <= row.index) ? null : describeKey(store, origin, row);
   }
 
-  function fillPicker({ select }, count, value) {
-    if (select.length !== count) select.replaceChildren(...Array.from({ length: count }, (_, i) => new Option(i)));
+  function fillPicker({ select }, names, value) {
+    if ([...select.options].map(({ text }) => text).join() !== names.join()) {
+      select.replaceChildren(...names.map((name, i) => new Option(name, i)));
+    }
     if (select.selectedIndex !== value) select.selectedIndex = value;
   }
 
   function draw(palette) {
     const { run, step } = store;
-    fillPicker(layers, run.layers, store.layer);
-    fillPicker(heads, run.heads, store.head);
+    fillPicker(layers, run.layerNumbers, store.layer);
+    fillPicker(heads, [...Array(run.heads).keys()], store.head);
     logScale.firstChild.disabled = view.logits;
     setText(element.hint, "Each row is a token looking back, newest at the bottom. Striped cells were evicted.");
     const { pen, width, height } = sheet.begin();

@@ -37,7 +37,7 @@ const commands = {
   },
   head(layer, head) {
     const saved = savedHeads.has(`${layer}-${head}`);
-    player.error = saved ? "" : `Layer ${layer}, head ${head} is not in this file. Dotted heads are.`;
+    player.error = saved ? "" : `Layer ${run.layerNumbers[layer]}, head ${head} is not in this file. Dotted heads are.`;
     if (saved) player.head = readBlock(`head-${layer}-${head}`);
     showStep({ ...player.head, tokens: common.tokens });
   },

@@ -21,7 +21,9 @@ export function reasonsPanel({ store, point }) {
       const { values, kind } = byHead(run);
       const lines = [["holds", HEAD_LEGEND[+(kind(column) === "good")]]];
       if (run.headScores) lines.push(["copying score", exact(values[column])]);
-      return { title: `Layer ${Math.floor(column / run.groups)}, key-value head ${column % run.groups}`, lines };
+      const layer = Math.floor(column / run.groups);
+      const group = Math.floor(((column % run.groups) * run.layerGroups[layer]) / run.groups);
+      return { title: `Layer ${run.layerNumbers[layer]}, key-value head ${group}`, lines };
     }
     if (!row) return null;
     if (!selection) return column < row.origins.length ? describeKey(store, row.origins[column], row) : null;
@@ -92,7 +94,7 @@ export function reasonsPanel({ store, point }) {
     }
     const every = per ? per * Math.ceil(30 / (per * axis.narrow)) : 0;
     const ticks = per ? [...values.keys()].filter((i) => i % every === 0) : axis.ticks(60);
-    for (const tick of ticks) write(pen, tick / (per ?? 1), axis.x(tick) + axis.narrow / 2, height - 8, palette.ink, "center");
+    for (const tick of ticks) write(pen, per ? run.layerNumbers[tick / per] : tick, axis.x(tick) + axis.narrow / 2, height - 8, palette.ink, "center");
     write(pen, chart.name, left - 10, height - 8, palette.muted, "right");
     if (axis.has(chart.pointed)) outline(pen, palette.ink, axis.x(chart.pointed) - 1, 1, axis.narrow + 1, base, 1);
   }

@@ -22,7 +22,7 @@ export function retentionPanel({ store, send, point }) {
     const origin = column * retention.width;
     const tokens = retention.width > 1 ? `${origin} to ${origin + retention.width - 1}` : origin;
     const lines = [["stream index", tokens], ["kept", percent(retention.held[found.line * retention.columns + column] / 255)]];
-    return { title: `Layer ${found.layer}, head ${found.head}`, lines, origin };
+    return { title: `Layer ${store.run.layerNumbers[found.layer]}, head ${found.head}`, lines, origin };
   }
   sheet.canvas.onclick = ({ offsetY }) => {
     const found = headAt(offsetY);
@@ -45,7 +45,7 @@ export function retentionPanel({ store, send, point }) {
     pen.globalAlpha = 1;
     outline(pen, palette.ink, left - 2, groupLine(store) * rowHeight - 0.5, wide + 4, rowHeight + 1, 1);
     for (let layer = 0; layer < run.layers; layer += niceStep(16 / (rowHeight * run.groups))) {
-      write(pen, layer ? layer : "layer 0", left - 6, Math.max(6, (layer + 0.5) * run.groups * rowHeight), palette.muted, "right");
+      write(pen, `${layer ? "" : "layer "}${run.layerNumbers[layer]}`, left - 6, Math.max(6, (layer + 0.5) * run.groups * rowHeight), palette.muted, "right");
     }
     for (const tick of axis.ticks(50)) write(pen, tick * retention.width, axis.x(tick), height - 8, palette.ink, "center");
   }

@@ -20,7 +20,7 @@ from explorer.record.info import EMPTY
 
 
 class Member(NamedTuple):
-    number: int  # of the layer
+    row: int  # of the layer
     part: int  # which of the layer's segments
     layer: LayerCache
     segment: Segment
@@ -39,7 +39,11 @@ class Bundle:
     """The tables go on being right, since their tensors become views of the stacks."""
 
     def __init__(self, members: list[Member]) -> None:
+        """Members that borrow keys come last."""
         self.members, self.sizes = members, [len(each.segment.groups) for each in members]
+        self.owners = [each for each in members if each.layer.layer.borrows_from is None]
+        self.numbers = [each.layer.layer.number for each in members]
+        self.groups = members[0].layer.layer.groups
         self.tables = tables = list(dict.fromkeys(each.segment.table for each in members))
         self.table = tables[0]  # the others have the same rule, limit and shape
         origins = torch.cat([table.origins for table in tables])
@@ -50,11 +54,7 @@ class Bundle:
         starts = accumulate((len(table.origins) for table in tables), initial=0)
         self.first_rows = dict(zip(tables, starts, strict=False))
         self._lend(self.contents)
-        self.heads = [
-            number * layer.layer.groups + group
-            for number, _, layer, segment, _ in members
-            for group in segment.groups
-        ]
+        self.heads = [each.row * self.groups + g for each in members for g in each.segment.groups]
         self.rows = [
             self.first_rows[segment.table] + at % len(segment.table.origins)
             for _, _, _, segment, _ in members
@@ -123,29 +123,31 @@ class Placement:
         `queries` are by layer, and `shares` gives the attention [heads, heads of a group, places].
         """
         bundle, table, keys = self.bundle, self.table, self.table.held + 1
-        living, sizes, old = self.order[:, -keys:], bundle.sizes, bundle.contents.scores
+        living, old = self.order[:, -keys:], bundle.contents.scores
+        sizes = bundle.sizes[: len(bundle.owners)]
         assert old is not None
 
         @cache
         def attention() -> Sequence[Tensor]:
             every = shares()
+            every = every if len(every) == len(living) else every[: len(living)]
             return every.gather(2, living[:, None].expand(-1, every.shape[1], -1)).split(sizes)
 
         by_layer = []
         previous = pad(old.gather(1, living[:, :-1]), (0, 1))
         parts = (each.split(sizes) for each in (self.origins, living, previous))
         for at, (member, origins, columns, before) in enumerate(
-            zip(bundle.members, *parts, strict=True)
+            zip(bundle.owners, *parts, strict=True)
         ):
-            number, _, layer, segment, _ = member
-            candidates = Candidates(number, layer, segment, origins, queries[number], self.index)
+            row, _, layer, segment, _ = member
+            candidates = Candidates(layer, segment, origins, queries[row], self.index)
             own = partial(lambda at: attention()[at], at)
             by_layer.append(scores_of(policy, KeyView(candidates, columns, index, 0, before, own)))
         scores, stays = torch.cat(by_layer), self.listed != EMPTY
         if keys > (table.limit or 0):
             victim = lowest(scores, bundle.members[0].protected)
-            if table.native_window:  # a key that the next token cannot see goes instead
-                victim *= self.listed[:, -keys, None] > self.index + 1 - table.native_window
+            if window := table.sliding_window:  # a key that the next token cannot see goes instead
+                victim *= self.listed[:, -keys, None] > self.index + 1 - window
             stays[:, -keys:].scatter_(1, victim, False)
         return pad(scores, (table.places - keys, 0)), stays
 
@@ -166,11 +168,11 @@ class Placement:
 def bundles_of(layers: list[LayerCache], protected: Sequence[int]) -> list[Bundle]:
     """`protected` is by layer, under a policy that scores at every step."""
     alike: dict[object, list[Member]] = {}
-    for number, layer in enumerate(layers):
+    for row, layer in sorted(enumerate(layers), key=lambda x: x[1].layer.borrows_from is not None):
         for part, segment in enumerate(layer.segments):
-            table, newest = segment.table, protected[number] if protected else 0
+            table, newest = segment.table, protected[row] if protected else 0
             scoring = None if table.scores is None else (table.held, newest, table.scores.dtype)
-            shape = (table.places, table.limit, table.native_window, layer.layer.device)
-            member = Member(number, part, layer, segment, newest)
+            shape = (table.places, table.limit, layer.kind)
+            member = Member(row, part, layer, segment, newest)
             alike.setdefault((id(table.rule), shape, scoring), []).append(member)
     return [Bundle(members) for members in alike.values()]

@@ -1,5 +1,7 @@
 """The last hidden states of the tokens that a policy keeps, for contrastive search."""
 
+import copy
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,6 +15,11 @@ class HiddenStates:
     def __init__(self) -> None:
         self._parts: list[tuple[Tensor, Tensor]] = []  # stream indices, and their states
         self._count, self._sweep_at = 0, 0
+
+    def copy(self) -> "HiddenStates":
+        twin = copy.copy(self)
+        twin._parts = list(self._parts)  # noqa: SLF001
+        return twin
 
     def add(self, first: int, states: Tensor, cache: Cache, length: int) -> None:
         """`states` [tokens, width] begin at index `first`, and `cache` has read `length` tokens."""

@@ -51,6 +51,12 @@ class LayerCache:
     value_storage: Storage
     segments: list[Segment]
 
+    @property
+    def kind(self) -> object:
+        """Layers of one kind may share a table, and have their logits stacked."""
+        own = self.layer
+        return own.device, own.native_window, own.chunked, own.groups, own.learned_sink
+
     def add_segment(self, groups: tuple[int, ...], table: Table) -> None:
         """An empty one."""
         storages = self.key_storage, self.value_storage

@@ -14,6 +14,7 @@ from explorer.core.cache.calling import call_policy
 from explorer.core.cache.layer import LayerCache
 from explorer.core.cache.ranking import survivors
 from explorer.core.cache.view import Candidates, KeyView, not_a_number, scores_of
+from explorer.core.model.anatomy import Anatomy
 from explorer.core.policies import ScoringPolicy
 from explorer.core.policies.base import Allowance
 from explorer.record.detail import Selection
@@ -72,46 +73,49 @@ class Prompt:
         return replace(self, totals=totals)
 
     @torch.inference_mode()
-    def select(self, cache: Cache, heads: int) -> Selection:
-        groups = cache.layers[0].layer.groups
-        votes = np.zeros((len(cache.layers), heads, self.length), np.float32)
-        for row, (cast, _, _) in zip(votes, self.totals, strict=True):
-            row[:] = 0 if cast is None else cast.flatten(0, 1).cpu().numpy()
-        policy = self.policy
-        if chosen := call_policy(
-            lambda: f"{policy.label}: select", policy.selection_from, votes, groups
-        ):
-            return chosen
+    def select(self, cache: Cache, anatomy: Anatomy) -> Selection:
+        """A layer that borrows keys has no say, and shows its lender's figures."""
+        rows, width = anatomy.owners, anatomy.groups
+        votes = np.zeros((len(rows), anatomy.heads, self.length), np.float32)
+        for own, row in zip(votes, rows, strict=True):
+            total = self.totals[row].votes
+            own[:] = 0 if total is None else total.flatten(0, 1).cpu().numpy()
+        name, ask = f"{self.policy.label}: select", self.policy.selection_from
+        counts = {layer.groups for layer in anatomy.layers}
+        chosen = {groups: call_policy(lambda: name, ask, votes, groups) for groups in counts}
 
-        scores = np.full((len(votes), groups, self.length), np.nan, np.float32)
-        kept = np.zeros(scores.shape, bool)
-        for number, layer in enumerate(cache.layers):
-            origins, worth, stays = self._rank(number, layer)
-            scores[number][:, origins], kept[number][:, origins] = worth, stays
-        windows = np.array([each.protected for each in self.allowances])
-        older = np.arange(self.length) < self.length - windows[:, None, None]
-        return Selection(np.where(older, votes, 0), scores, kept, windows)
+        layers = []
+        for at, (row, kv) in enumerate(zip(rows, cache.owners, strict=True)):
+            if given := chosen[groups := kv.layer.groups]:
+                cast, scores, kept, window = (part[at] for part in vars(given).values())
+            else:
+                window = self.allowances[row].protected
+                cast = np.where(np.arange(self.length) < self.length - window, votes[at], 0)
+                scores = np.full((groups, self.length), np.nan, np.float32)
+                kept = np.zeros(scores.shape, bool)
+                origins, worth, stays = self._rank(row, kv)
+                scores[:, origins], kept[:, origins] = worth, stays
+            layers.append((cast, *(x.repeat(width // groups, 0) for x in (scores, kept)), window))
+        return Selection(*map(np.array, zip(*(layers[at] for at in anatomy.owner_of), strict=True)))
 
-    def _rank(self, number: int, cache: LayerCache) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _rank(self, row: int, cache: LayerCache) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The stream indices that a layer holds, and their scores and fates [groups, keys]."""
-        [segment], allowance, newest = cache.segments, self.allowances[number], self.length - 1
-        table, (votes, total, query) = segment.table, self.totals[number]
+        [segment], allowance, newest = cache.segments, self.allowances[row], self.length - 1
+        table, (votes, total, query) = segment.table, self.totals[row]
         columns = table.origins[0].argsort()[table.places - table.held :]
         origins = table.origins[0, columns]
         scores = origins.new_zeros(len(segment.groups), table.held, dtype=torch.float32)
         stays = scores == 0
         if table.held > allowance.capacity and votes is not None and query is not None:
             everywhere = table.origins.expand(len(scores), -1)
-            candidates = Candidates(
-                number, cache, segment, everywhere, query, origins.new_tensor([newest])
-            )
+            candidates = Candidates(cache, segment, everywhere, query, origins.new_tensor([newest]))
             living, attention = columns.expand_as(scores), partial(votes.index_select, 2, origins)
             view = KeyView(candidates, living, newest, 0, scores, attention)
             if total is not None:
                 view.query_totals = total
             scores = scores_of(self.policy, view)
             if scores.isnan().any():
-                raise not_a_number(self.policy, number)
+                raise not_a_number(self.policy, cache.layer.number)
             by_head = list(scores), [origins] * len(scores)
             stays = torch.stack(survivors(*by_head, newest, allowance, self.policy.by_votes))
         return origins.cpu().numpy(), scores.cpu().numpy(), stays.cpu().numpy()

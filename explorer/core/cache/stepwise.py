@@ -131,14 +131,15 @@ class StepwiseEviction:
         self,
         policy: ScoringPolicy,
         allowance: Allowance,
-        number: int,
         cache: LayerCache,
         arrivals: Arrivals,
         recorded: slice,
     ) -> None:
         self._policy, self._allowance, self._recorded = policy, allowance, recorded
-        self._number, self._cache, self._index = number, cache, arrivals.index.tolist()
+        self._cache, self._index = cache, arrivals.index.tolist()
         tables = (segment.table for segment in cache.segments)
+        self._seen: list[Tensor] = []
+        self.number = cache.layer.number
         self.columns = [ScoredColumns(table, arrivals) for table in tables]
 
     def __call__(
@@ -148,7 +149,7 @@ class StepwiseEviction:
         turns, views = [_Turns(own, self._allowance.even) for own in self.columns], []
         for at, (own, segment) in enumerate(zip(self.columns, self._cache.segments, strict=True)):
             inputs = own.origins, queries, own.index, (keys, values)
-            candidates = Candidates(self._number, self._cache, segment, *inputs)
+            candidates = Candidates(self._cache, segment, *inputs)
             views.append(turns[at].views(candidates, logits[at]))
         if self._allowance.even:
             self._evict_by_head(turns[0], views[0])
@@ -158,11 +159,16 @@ class StepwiseEviction:
                     turns, [scores_of(self._policy, view) for view in shown], index
                 )
         pairs = zip(self.columns, turns, strict=True)
-        return [own.settle(each, self._recorded) for own, each in pairs]
+        self._seen = [own.settle(each, self._recorded) for own, each in pairs]
+        return self._seen
+
+    def as_decided(self, *_: object) -> list[Tensor]:
+        """For a later layer that borrows these keys."""
+        return self._seen
 
     def _evict_by_head(self, turns: _Turns, views: Iterator[KeyView]) -> None:
         table, policy, protected = self.columns[0].table, self._policy, self._allowance.protected
-        limit, window = table.limit or 0, table.native_window
+        limit, window = table.limit or 0, table.sliding_window
         slots = torch.arange(turns.width - 1, device=table.origins.device)
         later = slots + 1
         for view in views:
@@ -177,7 +183,7 @@ class StepwiseEviction:
 
     def _evict_by_layer(self, turns: list[_Turns], scores: list[Tensor], index: int) -> None:
         """Here each segment is one head."""
-        window = self._cache.layer.native_window
+        window = self.columns[0].table.sliding_window
         origins = [each.origins()[0] for each in turns]
         first = [int(each[0] <= index + 1 - window) if window else 0 for each in origins]
         stays = survivors(

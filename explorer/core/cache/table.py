@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from explorer.core.cache.calling import call_policy
+from explorer.core.model.anatomy import Layer
 from explorer.core.policies import Policy
 from explorer.record.info import EMPTY
 
@@ -30,7 +31,9 @@ class Table:
     """
 
     rule: Policy  # its `sees` says which keys expire
-    native_window: int | None  # the model's own sliding window, which counts the query
+    native_window: int | None  # as in `Layer`
+    chunked: bool
+    start: int  # the stream index that has position 0
     limit: int | None  # the most tokens that a row is expected to hold
     origins: Tensor  # [rows, places]
     scores: Tensor | None = None  # like `origins`, under a policy that scores at every step
@@ -38,16 +41,12 @@ class Table:
 
     @classmethod
     def empty(
-        cls,
-        rule: Policy,
-        native_window: int | None,
-        limit: int | None,
-        device: torch.device,
-        rows: int = 1,
+        cls, rule: Policy, layer: Layer, start: int, limit: int | None, rows: int = 1
     ) -> "Table":
-        limits = (limit, native_window and native_window - 1)
+        limits = (limit, layer.native_window and layer.native_window - 1)
         least = min((each for each in limits if each is not None), default=None)
-        return cls(rule, native_window, least, torch.full((rows, 0), EMPTY, device=device))
+        origins = torch.full((rows, 0), EMPTY, device=layer.device)
+        return cls(rule, layer.native_window, layer.chunked, start, least, origins)
 
     @property
     def places(self) -> int:
@@ -57,6 +56,15 @@ class Table:
     def expires(self) -> bool:
         """Whether keys leave as they age."""
         return self.native_window is not None or self.rule.evicts_by_position
+
+    @property
+    def sliding_window(self) -> int | None:
+        return None if self.chunked else self.native_window
+
+    @property
+    def emptied_every(self) -> int | None:
+        """Scoring evicts a key at a time, so at the end of a chunk the table is emptied instead."""
+        return self.native_window if self.chunked and self.scores is not None else None
 
     @property
     def only_hides(self) -> bool:
@@ -79,13 +87,18 @@ class Table:
 
     def dense_count(self, index: np.ndarray) -> np.ndarray:
         """How many tokens a row would hold after each step, if the policy evicted none."""
+        if self.native_window and self.chunked:
+            return (index + 1) % self.native_window
         return np.minimum(index + 1, self.native_window - 1) if self.native_window else index + 1
 
     def sees(self, index: Tensor, origins: Tensor) -> Tensor:
         seen = self.ask(self.rule.sees, index, origins)
-        if self.native_window:
-            seen = seen & (self.ask(self.rule.distances, index, origins) < self.native_window)
-        return seen
+        if not self.native_window:
+            return seen
+        span: int | Tensor = self.native_window
+        if self.chunked:
+            span = (self.ask(self.rule.position_ids, index, index) - self.start) % span + 1
+        return seen & (self.ask(self.rule.distances, index, origins) < span)
 
     def ask(self, method: Callable[..., Any], *indices: Tensor) -> Tensor:
         """Call one of the rule's methods on stream indices: on the device, if it can run there."""

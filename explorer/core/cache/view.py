@@ -18,7 +18,6 @@ class Candidates:
 
     def __init__(
         self,
-        number: int,
         cache: LayerCache,
         segment: Segment,
         origins: Tensor,
@@ -31,7 +30,7 @@ class Candidates:
         The queries are unrotated, and `index` [tokens] has their stream indices. `new` are the keys
         and values that are not in the cache yet, as stored.
         """
-        self.number, self.rotary, self.origins = number, cache.layer.rotary, origins
+        self.number, self.rotary, self.origins = cache.layer.number, cache.layer.rotary, origins
         self._cache, self._segment, self._queries, self._new = cache, segment, queries, new
         self._index = index
 

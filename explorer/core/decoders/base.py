@@ -39,6 +39,8 @@ class Engine(Protocol):
     logits: "Tensor"
 
     def __len__(self) -> int: ...
+    @property
+    def no_trees(self) -> str: ...
     def attempt(self, tokens: list[int], parents: list[int] | None = None) -> Pass: ...
     def step(self, token: "int | Tensor") -> object: ...  # -1 says that none could be chosen
     def has_positions_for(self, more: int) -> bool: ...
@@ -58,15 +60,20 @@ class Decoder(Settings, ABC):
         """Raise ValueError if this decoder cannot be exact under `policy`."""
         return
 
+    def check_model(self, engine: Engine) -> None:
+        """Raise ValueError if this decoder cannot be exact on the engine's model."""
+        return
+
     @abstractmethod
     def choose(self, engine: Engine, adjust: Adjust) -> Choices:
         """Go on for ever; the engine stops asking."""
 
 
-def require_decoder(decoder: object, policy: Policy) -> Decoder:
+def require_decoder(decoder: object, policy: Policy, engine: Engine) -> Decoder:
     if not isinstance(decoder, Decoder):
         raise ValueError(f"decoder must be a decoder such as Greedy(), not {decoder!r}")
     decoder.check(policy)
+    decoder.check_model(engine)
     return decoder
 
 

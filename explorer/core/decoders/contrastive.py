@@ -26,16 +26,18 @@ class Contrastive(Decoder):
             logits = adjust([], engine.logits)
             count = min(self.top_k, int(logits.isfinite().sum()))
             tokens = logits.topk(count).indices
-            tried = engine.attempt(tokens.tolist(), parents=[-1] * count)
-            alpha, earlier = self.penalty_alpha, engine.cached_hidden_states()
+            width = 1 if engine.no_trees else count
+            fans = [engine.attempt(fan, [-1] * width) for fan in tokens.view(-1, width).tolist()]
+            alpha, earlier = self.penalty_alpha, _unit(engine.cached_hidden_states())
             worth = (1 - alpha) * logits.softmax(0)[tokens]
             if len(earlier):
-                worth -= alpha * (_unit(tried.states) @ _unit(earlier).T).amax(1).to(worth.device)
-            best = int(worth.argmax())
+                for part, fan in zip(worth.split(width), fans, strict=True):
+                    part -= alpha * (_unit(fan.states) @ earlier.T).amax(1).to(worth.device)
+            which, row = divmod(int(worth.argmax()), width)
             if engine.policy.no_guessing:
-                yield engine.step(tried.tokens[best]), 0
+                yield engine.step(fans[which].tokens[row]), 0
             else:
-                yield tried, best
+                yield fans[which], row
 
 
 def _unit(vectors: "Tensor") -> "Tensor":

@@ -34,6 +34,13 @@ class Lookahead(Decoder):
                 f"{policy.no_guessing}. Use a policy such as Dense, Sink or SnapKV"
             )
 
+    def check_model(self, engine: Engine) -> None:
+        if engine.no_trees:
+            raise ValueError(
+                f"Lookahead cannot be exact on this model: it tries a tree of guesses, but "
+                f"{engine.no_trees}. Greedy writes the same tokens"
+            )
+
     def choose(self, engine: Engine, adjust: Adjust) -> Choices:
         pool = _Pool(self.guesses)
         shape = (self.level - 1, self.window)

@@ -2,12 +2,12 @@
 
 Their queries, keys and values are read off the projections with PyTorch hooks, and our output
 is handed to the output projection. The modules' names are those of the checkpoints' weights, so
-they outlast changes to the library's code. Any other family needs no entry: see anatomy.py.
+they outlast changes to the library's code. Any other family needs no entry: see examine.py.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,15 @@ class Family:
     output: str
     groups: int
     scaling: float
-    # True: each group's queries, key and value lie together. False: all queries come first.
-    by_group: bool = False
+    # The projections give so many blocks, each with the queries, keys and values of its heads.
+    blocks: int = 1
+    values_first: bool = False  # before the keys
     clip: float | None = None
     frequencies: tuple[float, ...] = ()
     interleaved: bool = False
     slopes: tuple[float, ...] = ()  # ALiBi, one per head
+    windows: dict[int, int] = field(default_factory=dict)  # by layer
+    has_position_table: bool = False
 
 
 def family_of(config: Any) -> Family | None:
@@ -54,6 +57,22 @@ def _gptj(config: Any, channels: int) -> Family:
     )
 
 
+def _codegen(config: Any, channels: int) -> Family:
+    return replace(_gptj(config, channels), projections=("qkv_proj",), blocks=4, values_first=True)
+
+
+def _gpt_neo(config: Any, channels: int) -> Family:
+    local = [number for number, kind in enumerate(config.attention_layers) if kind == "local"]
+    return Family(
+        ("q_proj", "k_proj", "v_proj"),
+        "out_proj",
+        config.num_heads,
+        scaling=1.0,
+        windows=dict.fromkeys(local, config.window_size),
+        has_position_table=True,
+    )
+
+
 def _mpt(config: Any, channels: int) -> Family:
     return Family(
         ("Wqkv",),
@@ -66,22 +85,21 @@ def _mpt(config: Any, channels: int) -> Family:
 
 
 def _bloom(config: Any, channels: int) -> Family:
-    slopes = tuple(_slopes(config.n_head))
-    return Family(
-        ("query_key_value",), "dense", config.n_head, channels**-0.5, by_group=True, slopes=slopes
-    )
+    heads, slopes = config.n_head, tuple(_slopes(config.n_head))
+    return Family(("query_key_value",), "dense", heads, channels**-0.5, heads, slopes=slopes)
 
 
 def _falcon(config: Any, channels: int) -> Family:
     heads, scaling = config.num_attention_heads, channels**-0.5
     plain_groups = 1 if config.multi_query else heads
+    groups = config.num_kv_heads if config.new_decoder_architecture else plain_groups
     base = config.rope_parameters["rope_theta"]
     return Family(
         ("query_key_value",),
         "dense",
-        config.num_kv_heads if config.new_decoder_architecture else plain_groups,
+        groups,
         scaling,
-        by_group=True,
+        blocks=groups,
         frequencies=() if config.alibi else _frequencies(base, channels),
         slopes=tuple(_slopes(heads) * scaling) if config.alibi else (),
     )
@@ -89,6 +107,8 @@ def _falcon(config: Any, channels: int) -> Family:
 
 _FAMILIES: dict[str, Callable[[Any, int], Family]] = {
     "gptj": _gptj,
+    "codegen": _codegen,
+    "gpt_neo": _gpt_neo,
     "mpt": _mpt,
     "bloom": _bloom,
     "falcon": _falcon,

@@ -6,9 +6,9 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -48,8 +48,23 @@ def in_turn(function: Callable[P, T]) -> Callable[P, T]:
 @contextmanager
 def on_device() -> Iterator[None]:
     """What all work on a model's tensors runs in."""
-    with TURN, memory_advice(), torch.inference_mode():
+    with TURN, memory_advice(), torch.inference_mode(), without_autocast():
         yield
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """A model runs in the precision in which it was checked, and which its trace names."""
+    with ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+def is_exact(tensor: torch.Tensor) -> bool:
+    """Whether products of such tensors keep all of float32's digits, which TF32 does not."""
+    backend: Any = torch.backends.cuda if tensor.is_cuda else torch.backends.mkldnn
+    return tensor.dtype == torch.float32 and backend.matmul.fp32_precision in ("none", "ieee")
 
 
 @contextmanager

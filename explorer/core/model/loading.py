@@ -1,22 +1,31 @@
-"""Finding and loading a model's files, with an error that says which thing went wrong."""
+"""Loads a model's config, weights and tokenizer, and refuses those that do not belong together."""
 
 import threading
+from inspect import signature
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import errors as hub
-from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 from packaging.specifiers import SpecifierSet
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from explorer.core.model import qwen1
+from explorer.core.model.adapters import with_adapter
 from explorer.core.model.anatomy import UnsupportedModelError
+from explorer.core.model.faults import fault_in, misfit, weight_files
+from explorer.core.model.finding import CONFIG, SOURCE_OPTIONS, Source
 from explorer.core.model.guards import TURN, memory_advice
 
 SUPPORTED_TRANSFORMERS = ">=5.17,<6"
-# Arguments that say where files come from, so the config and the tokenizer need them too.
-_SOURCE_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
+_WEIGHT_FILES = ("*.safetensors", "*.index.json", "pytorch_model*.bin")
+_TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "tekken.json", qwen1.VOCABULARY)
+_WRITERS = (
+    transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+    transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+)
 # from_pretrained changes torch's defaults while it runs. Only on MPS must streams wait for it too.
 _LOADING = TURN if torch.mps.is_available() else threading.Lock()
 
@@ -41,83 +50,127 @@ def half_precision(device: torch.device, config: Any) -> torch.dtype:
     return torch.bfloat16 if has_bfloat and config.dtype != torch.float16 else torch.float16
 
 
-def find(name: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A model's config, and the arguments with which to fetch its other files."""
+def load_config(source: Source, options: dict[str, Any]) -> Any:
     check_version()
-    source = {key: options[key] for key in _SOURCE_OPTIONS if key in options}
-    if not Path(name).is_dir():
-        if source.get("local_files_only") or not _hub_answers(name):
-            source["local_files_only"] = True  # or each file would be tried for half a minute
-        _reach(name, source)
-    elif not Path(name, source.get("subfolder", ""), "config.json").is_file():
-        raise ValueError(f"the folder {name} holds no model: it has no config.json")
-    source["trust_remote_code"] = options.get("trust_remote_code", False)  # None would prompt
+    source, trusted = source.base(), options.get("trust_remote_code") or False  # None would prompt
+    given = source.settings(CONFIG)
     try:
-        config = AutoConfig.from_pretrained(name, **source)
-    except (ValueError, OSError) as error:
+        if given.get("model_type") == qwen1.MODEL_TYPE:
+            return qwen1.config_of(given)
+        config = AutoConfig.from_pretrained(
+            source.name, trust_remote_code=trusted, **source.options
+        )
+    except Exception as error:  # a config's own checks raise errors of their own
         if "trust_remote_code" not in str(error):
-            raise ValueError(f"cannot read the config of {name}: {error}") from error
+            raise ValueError(f"cannot read {source.folder / CONFIG}: {error!r}") from error
         raise ValueError(
-            f"{name} needs its own remote code, which is not run here. Use a model that "
-            "transformers implements: for first-generation Qwen, that is Qwen2 or later"
+            f"{source.name} needs its own remote code, which is not run here. Use a model that "
+            "transformers implements"
         ) from error
-    check_kind(name, config)
-    return config, source
+    check_kind(source.name, config)
+    return config
 
 
-def _hub_answers(name: str) -> bool:
-    try:
-        get_hf_file_metadata(hf_hub_url(name, "config.json"))
-    except (hub.HfHubHTTPError, hub.HFValidationError):
-        pass  # `_reach` will say what is wrong
-    except Exception:  # the HTTP client and its errors differ between versions
-        return False
-    return True
-
-
-def _reach(name: str, source: dict[str, Any]) -> None:
-    try:
-        hf_hub_download(name, "config.json", **source)
-    except hub.HFValidationError as error:
-        raise ValueError(f"{name!r} is neither a folder nor a name like 'owner/model'") from error
-    except hub.GatedRepoError as error:
-        raise ValueError(
-            f"{name} is gated: accept its licence on huggingface.co, then run `hf auth login`"
-        ) from error
-    except hub.RevisionNotFoundError as error:
-        raise ValueError(f"{name} has no revision {source.get('revision')!r}") from error
-    except (hub.HfHubHTTPError, hub.LocalEntryNotFoundError) as error:
-        answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        if answer is None:
-            raise ValueError(
-                f"{name} has not been downloaded, and huggingface.co cannot be reached. "
-                "Connect to the network, or use a model that is on this machine"
-            ) from error
-        if answer.status_code not in (401, 403, 404):
-            raise ValueError(f"huggingface.co failed to serve {name}; try again later") from error
-        raise ValueError(
-            f"huggingface.co has no model {name} that you can read. Check the spelling; "
-            "for a private model, run `hf auth login`"
-        ) from error
-
-
-def pretrained(name: str, **options: Any) -> Any:
+def load_weights(source: Source, options: dict[str, Any], needs_head: bool = True) -> Any:
+    """The transformers model. `options` go to `from_pretrained`."""
+    base, config = source.base(), load_config(source, options)
+    options = {
+        key: value for key, value in _modernised(options).items() if key not in SOURCE_OPTIONS
+    }
+    asked_for_random = options.get("ignore_mismatched_sizes")
+    options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
         with _LOADING, memory_advice():
-            return AutoModelForCausalLM.from_pretrained(name, **options)
-    except (OSError, TypeError, ImportError) as error:
-        raise ValueError(f"cannot load {name}: {error}") from error
+            model, report = _from_pretrained(base, config, options)
+    except (OSError, TypeError, ImportError, ValueError, SafetensorError, UnpicklingError) as error:
+        fault = fault_in(base.folder, *_WEIGHT_FILES)
+        if not fault and base.is_offline and isinstance(error, OSError):
+            raise not_downloaded(base.name) from error
+        raise ValueError(f"cannot load {base.name}: {fault or error}") from error
+    shortened = any(hasattr(config, name) for name in options if "layer" in name)
+    if not asked_for_random and (fault := misfit(model, report, shortened, needs_head)):
+        raise ValueError(f"{base.folder / CONFIG} does not fit the weights beside it: {fault}")
+    return with_adapter(model, source) if source.is_adapter else model
 
 
-def load_tokenizer(name: str, source: dict[str, Any]) -> Any:
-    """None for a folder of bare weights, which can still be fed token ids."""
-    folder = Path(name, source.get("subfolder", ""))
-    if folder.is_dir() and not [*folder.glob("tokenizer*"), *folder.glob("vocab*")]:
-        return None
+def require_weights(source: Source) -> None:
+    """Say so before the tokenizer is blamed, if a download never got that far."""
+    if source.is_offline and not any(x for kind in _WEIGHT_FILES for x in source.folder.glob(kind)):
+        raise not_downloaded(source.name)
+
+
+def _from_pretrained(source: Source, config: Any, options: dict[str, Any]) -> Any:
+    if source.settings(CONFIG).get("model_type") == qwen1.MODEL_TYPE:
+        source.file("model.safetensors.index.json")
+        files = [source.file(each.name) for each in weight_files(source.folder)]
+        options = {"config": config, "state_dict": qwen1.weights_of(files), **options}
+        model, report = transformers.Qwen2ForCausalLM.from_pretrained(None, **options)
+        generation = source.settings("generation_config.json")
+        model.generation_config = qwen1.generation_config_of(generation)
+        model.name_or_path = source.name
+        return model, report
+    reads_only_text = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto = AutoModelForCausalLM if reads_only_text else transformers.AutoModelForImageTextToText
+    return auto.from_pretrained(
+        source.name, **{"trust_remote_code": False} | options | source.options
+    )
+
+
+def _modernised(options: dict[str, Any]) -> dict[str, Any]:
+    """With the arguments of transformers 4 and of Qwen's own code put into today's words."""
+    # Attention is ours in any case, and gives what flash attention would.
+    rest = {
+        k: v for k, v in options.items() if k not in ("use_flash_attn", "use_flash_attention_2")
+    }
+    names = [name for name in rest if name.startswith(("load_in_", "bnb_4bit_", "llm_int8_"))]
+    bits = {name: rest.pop(name) for name in names}
+    if unknown := set(bits) - set(signature(transformers.BitsAndBytesConfig).parameters):
+        raise ValueError(f"bitsandbytes has no setting {min(unknown)}")
+    if bits.get("load_in_4bit") or bits.get("load_in_8bit"):
+        if rest.get("quantization_config") is not None:
+            raise ValueError("give load_in_4bit or load_in_8bit, or quantization_config: not both")
+        rest["quantization_config"] = transformers.BitsAndBytesConfig(**bits)
+    elif unused := [name for name in bits if not name.startswith("load_in_")]:
+        raise ValueError(f"{unused[0]} needs load_in_4bit or load_in_8bit")
+    return rest
+
+
+def not_downloaded(name: str) -> ValueError:
+    return ValueError(
+        f"the weights of {name} are not downloaded, and huggingface.co cannot be reached. "
+        "Connect to the network, or use a model that is on this machine"
+    )
+
+
+def load_tokenizer(source: Source, options: dict[str, Any]) -> Any:
+    """None for bare weights, which can still be fed token ids. `options` go to the tokenizer."""
+    source.file("tokenizer_config.json")
+    if not any(file for pattern in _TOKENIZER_FILES for file in source.folder.glob(pattern)):
+        if source.is_adapter:
+            return load_tokenizer(source.base(), options)
+        if Path(source.name).is_dir():
+            return None
+    options = {key: value for key, value in options.items() if key not in SOURCE_OPTIONS}
     try:
-        return AutoTokenizer.from_pretrained(name, **source)
-    except (OSError, ValueError, ImportError) as error:
-        raise ValueError(f"cannot load the tokenizer of {name}: {error}") from error
+        if is_first_qwen(source):
+            own = {k: v for k, v in options.items() if k not in ("trust_remote_code", "use_fast")}
+            return qwen1.tokenizer_of(source.file(qwen1.VOCABULARY), own)
+        given = {"trust_remote_code": False} | options | source.options
+        tokenizer = AutoTokenizer.from_pretrained(source.name, **given)
+    except Exception as error:  # `tokenizers` raises plain ones
+        fault = fault_in(source.folder, *_TOKENIZER_FILES)
+        raise ValueError(f"cannot load the tokenizer of {source.name}: {fault or error}") from error
+    if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:  # transformers made up an empty one
+        raise ValueError(
+            f"{source.folder / 'tokenizer.json'} is missing, so there is no vocabulary"
+        )
+    return tokenizer
+
+
+def is_first_qwen(source: Source) -> bool:
+    return source.settings("tokenizer_config.json").get("tokenizer_class") == qwen1.TOKENIZER or (
+        not source.is_adapter and source.settings(CONFIG).get("model_type") == qwen1.MODEL_TYPE
+    )
 
 
 def check_version() -> None:
@@ -134,11 +187,13 @@ def check_kind(name: str, config: Any) -> None:
     text = config.get_text_config()
     if config.is_encoder_decoder:
         kind = "an encoder-decoder model"
+    elif hasattr(config, "decoder_layers") and hasattr(config, "encoder_layers"):
+        kind = "one half of an encoder-decoder model"
     elif type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
         kind = "an encoder, which reads a whole text at once"
     elif not hasattr(text, "num_attention_heads") or hasattr(text, "state_size"):
         kind = "a state-space or recurrent model, which has no key-value cache"
-    elif type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    elif not any(type(config) in each for each in _WRITERS):
         kind = "not a language model that writes text"
     else:
         return

@@ -3,19 +3,25 @@
 The user's model is never touched. A twin shares its weights, and the twin's layers call us.
 """
 
-import copy
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import chain
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from torch.utils.hooks import RemovableHandle
+from transformers import AttentionInterface, AttentionMaskInterface
 
+from explorer.core.model.anatomy import Anatomy, UnsupportedModelError
+from explorer.core.model.carrier import Carrier, cache_keyword
 from explorer.core.model.families import Family, family_of
 from explorer.core.model.products import ThreadedLinear, speed_up
+from explorer.core.model.rotary import is_rotary
+from explorer.core.model.twin import twin_of
 
 _NAME = "sink_explorer"
+_MASKED = "sink_explorer_masked"  # the same function, but transformers makes masks for it
+Probed = dict[str, Any]  # what a layer handed to attention, and in how many "calls"
 
 
 class LayerAttention(Protocol):
@@ -32,16 +38,6 @@ class LayerAttention(Protocol):
     ) -> tuple[Tensor, Any]: ...
 
 
-def twin_of(model: Any) -> Any:
-    """A copy of the modules and the config that shares the weights, offloaded ones included."""
-    shared: list[Any] = list(chain(model.parameters(), model.buffers()))
-    for module in model.modules():
-        offloading = getattr(module, "_hf_hook", None)
-        for part in getattr(offloading, "hooks", [offloading]):
-            shared += [getattr(part, name, None) for name in ("weights_map", "tied_params_map")]
-    return copy.deepcopy(model, {id(item): item for item in shared}).eval()
-
-
 class AttentionHook:
     """Where one layer finds the attention to run, and leaves its result.
 
@@ -50,28 +46,39 @@ class AttentionHook:
     """
 
     def __init__(self) -> None:
+        self.lender: torch.device | None = None  # where the keys lie that it borrows
+        self.probed: Probed = {}
+        # For one pass:
         self.layer: LayerAttention | None = None
-        self.result: Any = None
-        self.probed: dict[str, Any] = {}
         self.checkpoint: Callable[[], None] | None = None
+        self.result: Any = None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        if self.layer is None:  # a probe: one token, whose output does not depend on its position
-            self.probed = {"query": query, "key": key, "value": value, **options}
-            return value.repeat_interleave(len(query) // len(value), 0).transpose(0, 1)
+        if (
+            self.layer is None
+        ):  # a probe: each token sees only itself, so its position does not matter
+            calls = self.probed.get("calls", 0) + 1
+            self.probed = {"query": query, "key": key, "value": value, "calls": calls, **options}
+            own = value[:, -query.shape[1] :]
+            return own.repeat_interleave(len(query) // len(value), 0).transpose(0, 1)
         if self.checkpoint:
             self.checkpoint()
-        scaling = options.get("scaling") or query.shape[-1] ** -0.5
+        home, scaling = query.device, options.get("scaling") or query.shape[-1] ** -0.5
+        if self.lender not in (None, home):
+            query, key, value = (each.to(self.lender) for each in (query, key, value))
         output, self.result = self.layer.attend(
             query, key, value, scaling, options.get("softcap"), options.get("s_aux")
         )
-        return output
+        return output if output.device == home else output.to(home)
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    return module.sink_explorer_hook(query[0], key[0], value[0], **options)[None], None
+    if not hasattr(module, "sink_explorer_hook"):
+        raise UnsupportedModelError(f"its {type(module).__name__} attends outside of any layer")
+    output = module.sink_explorer_hook(query[0], key[0], value[0], mask=attention_mask, **options)
+    return output[None], None
 
 
 def _tap(module: nn.Module, hook: AttentionHook, family: Family, heads: int) -> None:
@@ -85,18 +92,24 @@ def _tap(module: nn.Module, hook: AttentionHook, family: Family, heads: int) -> 
         fused = torch.cat([projected.pop(projection) for projection in projections], -1)
         if family.clip:
             fused = fused.clamp(-family.clip, family.clip)
-        tokens, groups = len(fused), family.groups
-        if family.by_group:
-            packed = fused.view(tokens, groups, heads // groups + 2, -1)
-            parts = [packed[:, :, :-2].flatten(1, 2), packed[:, :, -2], packed[:, :, -1]]
-        else:
-            parts = list(fused.view(tokens, 3, heads, -1).unbind(1))
-        output = hook(*(part.transpose(0, 1) for part in parts), scaling=family.scaling)
+        shares = [count // family.blocks for count in (heads, family.groups, family.groups)]
+        packed = fused.view(len(fused), family.blocks, sum(shares), -1)
+        query, key, value = (x.flatten(1, 2).transpose(0, 1) for x in packed.split(shares, 2))
+        if family.values_first:
+            key, value = value, key
+        output = hook(query, key, value, scaling=family.scaling)
         return (output.reshape(inputs[0].shape),)
 
     for projection in projections:
         projection.register_forward_hook(catch)
     module.get_submodule(family.output).register_forward_pre_hook(replace)
+
+
+def _at_zero(_: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any]:
+    def zeroed(value: Any) -> Any:
+        return value * 0 if isinstance(value, Tensor) and value.dtype == torch.long else value
+
+    return tuple(map(zeroed, args)), {name: zeroed(value) for name, value in options.items()}
 
 
 class _HeadHook:
@@ -117,28 +130,67 @@ class Network:
     def __init__(self, model: Any) -> None:
         self.twin = twin_of(model)
         speed_up(self.twin, ThreadedLinear)
-        config = self.twin.config.get_text_config()
+        self.config = config = self.twin.config.get_text_config()
         self.family = family_of(config)
-        self.hooks = [AttentionHook() for _ in range(config.num_hidden_layers)]
-        self._head = _HeadHook()
+        self._by_number: dict[int, AttentionHook] = defaultdict(AttentionHook)
+        self._hooks: list[AttentionHook] = []  # by row
+        self._head, self._cache_keyword = _HeadHook(), cache_keyword(self.twin)
+        self._counter: Carrier | None = None
 
         if self.family is None:
-            AttentionInterface.register(_NAME, _attention)
+            for name in (_NAME, _MASKED):
+                AttentionInterface.register(name, _attention)
+            AttentionMaskInterface.register(_MASKED, AttentionMaskInterface()["eager"])
             self.twin.set_attn_implementation(_NAME)
         for module in self.twin.modules():
-            layer = getattr(module, "layer_idx", None)
-            if layer is None:
+            number = getattr(module, "layer_idx", getattr(module, "layer_id", None))
+            if number is None:
                 continue
+            hook = self._by_number[number]
             if self.family is None:
-                module.sink_explorer_hook = self.hooks[layer]
+                module.sink_explorer_hook = hook
             elif hasattr(module, self.family.output):
-                _tap(module, self.hooks[layer], self.family, config.num_attention_heads)
+                _tap(module, hook, self.family, config.num_attention_heads)
         self.twin.get_output_embeddings().register_forward_pre_hook(self._head)
 
-    def probe(self, token: int, position: int) -> list[dict[str, Any]]:
-        """What each layer hands to attention for a lone token at `position`."""
-        self._call(torch.tensor([[token], [position]]))
-        return [hook.probed for hook in self.hooks]
+    def probe(
+        self, position: int, carrier: Carrier, tokens: Sequence[int] = (0,)
+    ) -> dict[int, Probed]:
+        """What each attention layer, by its number, hands over for tokens at `position`.
+
+        `tokens` are counted from the middle of the vocabulary, where none is special.
+        """
+        ids = [self.config.vocab_size // 2 + token for token in tokens]
+        try:
+            self._call(torch.tensor([ids, [position] * len(ids)]), carrier)
+            return {at: hook.probed for at, hook in sorted(self._by_number.items()) if hook.probed}
+        finally:
+            for hook in self._by_number.values():
+                hook.probed = {}
+
+    def masks(self, index: int) -> dict[int, Tensor | None]:
+        """By layer number, the mask that stock transformers makes for token `index`."""
+        self.twin.set_attn_implementation(_MASKED)
+        try:
+            probed = self.probe(0, Carrier(self.config, index, hidden=0))
+        finally:
+            self.twin.set_attn_implementation(_NAME)
+        return {number: seen["mask"] for number, seen in probed.items()}
+
+    def hold_rotation(self) -> list[RemovableHandle]:
+        """Keep the rotation at position 0, whatever position the rest of the model is told."""
+        rotaries = filter(is_rotary, self.twin.modules())
+        return [each.register_forward_pre_hook(_at_zero, with_kwargs=True) for each in rotaries]
+
+    def attend_in(self, anatomy: Anatomy) -> None:
+        """Get ready to `run`."""
+        self._hooks = [self._by_number[layer.number] for layer in anatomy.layers]
+        for hook, layer in zip(self._hooks, anatomy.layers, strict=True):
+            hook.lender = None if layer.borrows_from is None else layer.device
+        if anatomy.scales_queries_by:
+            self.hold_rotation()
+        if anatomy.scales_queries_by == "cache":
+            self._counter = Carrier(self.config)
 
     def run(
         self,
@@ -146,36 +198,42 @@ class Network:
         layers: Sequence[LayerAttention],
         checkpoint: Callable[[], None] | None = None,
         logits: int | None = None,
+        state: Carrier | None = None,
     ) -> tuple[Tensor, Tensor, list[Any]]:
         """Logits [tokens, vocabulary], last hidden states [tokens, width], and layers' results.
 
         `ids` is [2, tokens]: the tokens, and their positions. `logits` is for how many of the last
-        those are worked out. `checkpoint` is called in every layer, and may raise to stop.
+        those are worked out. `checkpoint` is called in every layer, and may raise to stop. A
+        hybrid's `state` is overwritten.
         """
         try:
-            self._head.last = logits
-            for hook, layer in zip(self.hooks, layers, strict=True):
+            self._head.last, ids = logits, ids.to(input_device(self.twin))
+            if self._counter is not None:  # the model adds each token's place in the pass to this
+                self._counter.start = ids[1] - torch.arange(ids.shape[1], device=ids.device)
+            for hook, layer in zip(self._hooks, layers, strict=True):
                 hook.layer, hook.checkpoint = layer, checkpoint
-            output = self._call(ids)
-            results = [hook.result for hook in self.hooks if hook.result is not None]
-            return output, self._head.states.flatten(0, 1), results
+            output = self._call(ids, self._counter if state is None else state)
+            return output, self._head.states.flatten(0, 1), [hook.result for hook in self._hooks]
         finally:
             self._head.last = self._head.states = None
-            for hook in self.hooks:
+            for hook in self._hooks:
                 hook.layer = hook.result = hook.checkpoint = None
 
     @torch.inference_mode()
-    def _call(self, given: Tensor) -> Tensor:
-        ids, position_ids = given.to(input_device(self.twin))
+    def _call(self, given: Tensor, carrier: Carrier | None) -> Tensor:
+        ids, positions = given.to(input_device(self.twin))
+        options: dict[str, Any] = {"use_cache": False}
         if self.family:
             # As a batch of lone tokens, the layer's own attention, whose output is thrown away,
             # costs nothing and meets no limit of length.
-            output = self.twin(input_ids=ids[:, None], use_cache=False)
+            options["input_ids"] = ids[:, None]
+            if self.family.has_position_table:
+                options["position_ids"] = positions[:, None]
         else:
-            output = self.twin(
-                input_ids=ids[None], position_ids=position_ids[None], use_cache=False
-            )
-        return output.logits.flatten(0, 1).float()
+            options |= {"input_ids": ids[None], "position_ids": positions[None]}
+            if carrier is not None:
+                options |= {"use_cache": True, self._cache_keyword: carrier}
+        return self.twin(**options).logits.flatten(0, 1).float()
 
 
 def input_device(model: Any) -> torch.device:

@@ -9,6 +9,11 @@ import torch
 from torch import Tensor
 
 
+def is_rotary(module: torch.nn.Module) -> bool:
+    """Whether this is where a model makes its rotation."""
+    return "Rotary" in type(module).__name__
+
+
 class Rotation(NamedTuple):
     """A rotation for each token of a pass."""
 
@@ -35,6 +40,7 @@ class Rotary:
     channels: int
     frequencies: tuple[float, ...] = ()  # none: the layer does not rotate
     interleaved: bool = False
+    start: int = 0  # the first channel that turns
 
     @cached_property
     def _copies(self) -> dict[torch.device, list[Tensor]]:
@@ -44,7 +50,7 @@ class Rotary:
     def _channels(self) -> tuple[np.ndarray, np.ndarray]:
         """Each channel's signed frequency and its partner. Channels that stand still have 0."""
         pairs = np.arange(len(self.frequencies))
-        first = 2 * pairs if self.interleaved else pairs
+        first = self.start + (2 * pairs if self.interleaved else pairs)
         second = first + (1 if self.interleaved else len(pairs))
         speeds, partner = np.zeros(self.channels), np.arange(self.channels)
         speeds[first], speeds[second] = np.negative(self.frequencies), self.frequencies

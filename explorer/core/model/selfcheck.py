@@ -1,4 +1,4 @@
-"""Compares a short run with stock transformers, so that no model is ever drawn wrongly."""
+"""Compares short runs with stock transformers, so that no model is ever drawn wrongly."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,72 +8,106 @@ import torch
 from torch import Tensor
 
 from explorer.core.model.anatomy import Anatomy, UnsupportedModelError, switch_length
-from explorer.core.model.network import input_device, twin_of
+from explorer.core.model.carrier import Carrier, cache_keyword
+from explorer.core.model.families import family_of
+from explorer.core.model.guards import is_exact
+from explorer.core.model.network import input_device
+from explorer.core.model.twin import twin_of
 from explorer.core.text.vocabulary import Vocabulary
 
 _TEXT = "The river ran past the old mill, and the miller's daughter counted the sacks."
 _TOKENS = 12
-_SHIFT = 17
+_FARTHEST = 2**15  # unless the config names a length beyond it
+_LENGTHS = ("original_max_position_embeddings", "floor_scale")
 
-# Two pieces of a text → all logits, and the second's attention [layers, heads, queries, keys].
-Read = Callable[[list[int], list[int]], tuple[Tensor, Tensor]]
+# Pieces of a text, and the position of its first token → all logits.
+Read = Callable[[list[list[int]], int], Tensor]
 
 
 def self_check(hf_model: Any, anatomy: Anatomy, vocabulary: Vocabulary, read: Read) -> str:
     """Say what was found, or raise UnsupportedModelError."""
-    config = hf_model.config.get_text_config()
-    room = switch_length(config) or anatomy.trained_length or _TOKENS + _SHIFT
+    stock = _Stock(hf_model, anatomy)
     if vocabulary.tokenizer:
         ids = vocabulary.ids(_TEXT)
     else:
         ids = np.random.default_rng(0).integers(vocabulary.size, size=_TOKENS).tolist()
-    ids = ids[: min(_TOKENS, room)]
-    half = len(ids) // 2
-    logits, attention = read(ids[:half], ids[half:])  # so that some keys come from the cache
+    ceilings = [each.size for each in (anatomy.most_positions, anatomy.most_keys) if each]
+    ids = ids[: min([_TOKENS, switch_length(stock.config) or _TOKENS, *ceilings])]
+    exact = is_exact(torch.empty(0, dtype=anatomy.dtype, device=anatomy.layers[0].device))
+    limit, cut = 2e-3 if exact else 0.1, max(1, len(ids) // 2 - 1)
 
-    stock = twin_of(hf_model)
-    if not anatomy.slopes:  # the faster implementations return no attention, and skip softcap
-        stock.config._attn_implementation = "eager"
-    exact = anatomy.dtype == torch.float32
-    logit_limit, attention_limit = (2e-3, 5e-3) if exact else (0.1, 0.1)
-    advice = "" if exact else "; try dtype='float32'"
-
-    expected = _stock(stock, ids).logits[0].float().cpu()
-    if not expected.isfinite().all():
-        raise UnsupportedModelError(f"its attention overflows in stock transformers{advice}")
-    centred = expected - expected.mean(-1, keepdim=True)
-    gap = (logits - expected) - (logits - expected).mean(-1, keepdim=True)
-    logit_error = float(gap.norm() / centred.norm())
-    if not logit_error <= logit_limit:
-        raise UnsupportedModelError(
-            f"it failed the self-check: its logits differ from those of stock transformers by "
-            f"{logit_error:.2%}, where rounding would explain {logit_limit:.1%}{advice}"
+    def failure(what: str, error: float) -> UnsupportedModelError:
+        return UnsupportedModelError(
+            f"it failed the self-check: {what} differ from those of stock transformers by "
+            f"{error:.2%}, where rounding would explain {limit:.1%}"
         )
-    found = f"logits differ from stock transformers by {logit_error:.1e} of their spread"
+
+    expected = stock.logits(ids, 0)
+    logits = read([ids[:cut], ids[cut : cut + 1], ids[cut + 1 :]], 0)
+    if not (error := _error(logits, expected)) <= limit:
+        if exact and _error(logits[:cut], expected[:cut]) <= limit:
+            raise failure("it loses state between passes, so that its later logits", error)
+        raise failure("its logits", error)
+    found = f"logits differ from stock transformers by {error:.1e} of their spread"
     if anatomy.learned_positions:
         return f"{found}; its positions are learned, so they cannot be shifted"
     if anatomy.slopes:
         return f"{found}; ALiBi depends on distances alone, so a shift changes nothing"
 
-    shift = min(_SHIFT, room - len(ids))
-    moved = _stock_attention(stock, ids, shift)[:, :, half:]
-    attention_error = float((attention - moved).abs().sum(-1).mean() / 2)
-    if not attention_error <= attention_limit:
-        raise UnsupportedModelError(
-            f"it failed the self-check: shifting all positions by {shift} moves "
-            f"{attention_error:.2%} of its attention{advice}"
-        )
-    return f"{found}; shifting positions moves {attention_error:.1e} of the attention"
+    worst, starts = 0.0, _starts(stock.config, anatomy, len(ids), min(ceilings, default=None))
+    for start in starts:
+        expected = stock.logits(ids, start)
+        error = _error(read([ids], start), expected)
+        # Stock's angles are float32. What that costs far out shows when it starts one earlier.
+        if not error <= limit and not error <= 3 * stock.noise(ids, start, expected):
+            raise failure(f"after shifting all positions by {start}, its logits", error)
+        worst = max(worst, error)
+    return f"{found}, and by {worst:.1e} from positions {', '.join(map(str, starts))} on"
 
 
-@torch.inference_mode()
-def _stock(stock: Any, ids: list[int], **options: Any) -> Any:
-    inputs = torch.tensor([ids], device=input_device(stock))
-    return stock(input_ids=inputs, use_cache=False, **options)
+def _starts(config: Any, anatomy: Anatomy, tokens: int, ceiling: int | None) -> list[int]:
+    """Where a run must begin to cross each length at which the config changes behaviour."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    ropes = [rope, *(each for each in rope.values() if isinstance(each, dict))]  # by layer type
+    lengths = [each.get(name) for each in (vars(config), *ropes) for name in _LENGTHS]
+    lengths += [layer.native_window for layer in anatomy.layers]
+    end = ceiling or anatomy.trained_length or _FARTHEST
+    crossed = [length for length in lengths if length and length + tokens <= end]
+    starts = [length - tokens // 3 for length in (*crossed, switch_length(config)) if length]
+    return sorted({max(0, start) for start in (*starts, min(end, _FARTHEST) - tokens)})
 
 
-def _stock_attention(stock: Any, ids: list[int], shift: int) -> Tensor:
-    """[layers, heads, queries, keys]"""
-    positions = torch.arange(shift, shift + len(ids), device=input_device(stock))[None]
-    output = _stock(stock, ids, position_ids=positions, output_attentions=True)
-    return torch.stack([layer[0].float().cpu() for layer in output.attentions])
+def _error(logits: Tensor, expected: Tensor) -> float:
+    gap = logits - expected
+    spread = (expected - expected.mean(-1, keepdim=True)).norm()
+    return float((gap - gap.mean(-1, keepdim=True)).norm() / spread)
+
+
+class _Stock:
+    def __init__(self, hf_model: Any, anatomy: Anatomy) -> None:
+        self._twin, self._anatomy = twin_of(hf_model), anatomy
+        self.config = self._twin.config.get_text_config()
+        if not anatomy.slopes:  # the faster implementations skip softcap
+            self._twin.config._attn_implementation = "eager"
+
+    @torch.inference_mode()
+    def logits(self, ids: list[int], start: int) -> Tensor:
+        device, options = input_device(self._twin), dict[str, Any](use_cache=False)
+        if start:
+            options["position_ids"] = torch.arange(start, start + len(ids), device=device)[None]
+        # Masks, and some models, ask the cache instead. An indexer would look for its keys there.
+        if start and not family_of(self.config) and not self._anatomy.most_keys:
+            carrier = Carrier(self.config, start)
+            options |= {"use_cache": True, cache_keyword(self._twin): carrier}
+        logits = self._twin(input_ids=torch.tensor([ids], device=device), **options).logits[0]
+        if not logits.isfinite().all():
+            dtype = str(self._anatomy.dtype).removeprefix("torch.")
+            raise UnsupportedModelError(f"in stock transformers it overflows in {dtype}")
+        return logits.float().cpu()
+
+    def noise(self, ids: list[int], start: int, logits: Tensor) -> float:
+        """No more than rounded angles could explain, since a moved boundary changes logits too."""
+        if self._anatomy.dtype != torch.float32 or not start:
+            return 0
+        bound = start * (1e-6 if is_exact(logits.to(self._anatomy.layers[0].device)) else 1e-2)
+        return min(bound, _error(self.logits(ids, start - 1), logits))

@@ -23,7 +23,7 @@ STAND_IN_SINKS = 4  # sink mass is measured on this many first tokens where a po
 DEFINED: WeakValueDictionary[str, type["Policy"]] = WeakValueDictionary()  # users', by name
 
 Array: TypeAlias = Any  # of numpy or, in a method marked `takes_tensors`, of torch too
-Head: TypeAlias = tuple[int, int]  # a layer, and one of its key-value heads
+Head: TypeAlias = tuple[int, int]  # a layer's number in the model, and one of its key-value heads
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -37,8 +37,8 @@ class ModelHeads(Protocol):
     """What a policy may ask about the model that it runs on."""
 
     @property
-    def cache_shape(self) -> tuple[int, int]:
-        """Layers, and key-value heads in each."""
+    def head_grid(self) -> list[list[Head]]:
+        """[layers, groups]: whose keys lie behind each place of an array."""
 
     @property
     def copying_scores(self) -> np.ndarray:
@@ -49,6 +49,7 @@ class FullHeads(NamedTuple):
     """The heads that keep everything."""
 
     heads: list[Head]
+    places: list[list[int]]  # where they show in an array of [layers, groups]
     scores: np.ndarray | None = None  # [layers, groups], if the heads were chosen by these
 
 

@@ -20,7 +20,7 @@ def facts_of(policy: Policy, shiftable: bool, full: FullHeads | None = None) -> 
         score_name=scorer.score_name if scorer else None,
         protected=scorer.protected if scorer else 0,
         by_votes=bool(scorer and scorer.by_votes),
-        full_heads=None if full is None else [list(head) for head in full.heads],
+        full_heads=None if full is None else full.places,
         head_scores=None if full is None or full.scores is None else full.scores.tolist(),
     )
 

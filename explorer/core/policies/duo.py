@@ -69,22 +69,30 @@ class DuoAttention(Policy):
         return (origins < self.sinks) | (origins >= index - self.window)
 
     def full_heads_in(self, model: ModelHeads) -> FullHeads:
-        if not isinstance(self.full_heads, tuple):
-            return FullHeads(top_heads(model.copying_scores, self.full_heads), model.copying_scores)
-        layers, groups = model.cache_shape
-        for layer, group in self.full_heads:
-            if layer >= layers or group >= groups:
+        grid, scores, heads = model.head_grid, None, self.full_heads
+        if not isinstance(heads, tuple):
+            scores = model.copying_scores
+            heads = top_heads(scores, grid, heads)
+        sizes = {layer: group + 1 for row in grid for layer, group in row}
+        for layer, group in heads:
+            if group >= sizes.get(layer, 0):
+                there = f"{len(sizes)} layers of {len(grid[0])} key-value heads"
+                if sizes != dict.fromkeys(range(len(grid)), len(grid[0])):
+                    there = f"these numbers of key-value heads by layer: {sizes}"
                 raise ValueError(
-                    f"full_heads lists ({layer}, {group}), but the model has {layers} layers of "
-                    f"{groups} key-value heads, counted from 0"
+                    f"full_heads lists ({layer}, {group}), but the model has {there}, "
+                    "counted from 0"
                 )
-        return FullHeads(list(self.full_heads))
+        places = np.argwhere([[head in heads for head in row] for row in grid])
+        return FullHeads(list(heads), places.tolist(), scores)
 
 
-def top_heads(scores: np.ndarray, share: float) -> list[Head]:
-    """The best `share` of [layers, groups], rounded to a whole number of heads, best first."""
-    best = np.argsort(-scores, axis=None, kind="stable")[: round(share * scores.size)]
-    return [divmod(place, scores.shape[1]) for place in best.tolist()]
+def top_heads(scores: np.ndarray, grid: list[list[Head]], share: float) -> list[Head]:
+    """The best `share` of the heads in `grid`, rounded to a whole number of them, best first."""
+    places = np.argsort(-scores, axis=None, kind="stable").tolist()
+    heads = [head for row in grid for head in row]
+    ranked = list(dict.fromkeys(heads[place] for place in places))
+    return ranked[: round(share * len(ranked))]
 
 
 def _pairs(heads: Any) -> tuple[Head, ...]:

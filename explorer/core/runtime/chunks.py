@@ -14,6 +14,8 @@ def longest(
     anatomy: Anatomy, cache: Cache, fused: bool, recorded: bool = False, logits: int = 0
 ) -> int:
     """`recorded`: all attention is kept. `logits` are those of a token, or 0 if none are needed."""
+    if anatomy.reads_singly:
+        return 1
     first, tables = anatomy.layers[0], cache.tables
     devices = {layer.device for layer in anatomy.layers}
     budget = _SHARE * min(map(limits.free_memory, devices))
@@ -21,7 +23,7 @@ def longest(
     with_weights, without = _LONGEST.get(first.device.type, _LONGEST["cpu"])
 
     # Every layer's queries, keys and values are kept, beside the workings of one.
-    width = anatomy.heads * first.key_channels
+    width = anatomy.heads * max(layer.key_channels for layer in anatomy.layers)
     token_bytes = width * (3 * anatomy.dtype.itemsize * len(anatomy.layers) + 96) + 8 * logits
     if not fused:
         size, pair_bytes = (

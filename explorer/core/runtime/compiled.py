@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from explorer.core.model.anatomy import Anatomy
 from explorer.core.model.guards import warn_of_plain_step
 from explorer.core.model.network import Network
 from explorer.core.model.products import SummedLinear, speed_up
@@ -31,8 +32,9 @@ def _through(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
 class CompiledStep:
     """Runs the steps that it can, once it is ready, and leaves the rest to the plain network."""
 
-    def __init__(self, hf_model: Any, plain: Network, at_once: bool) -> None:
-        self._hf_model, self._plain, self._at_once = hf_model, plain, at_once
+    def __init__(self, hf_model: Any, anatomy: Anatomy, plain: Network, at_once: bool) -> None:
+        self._hf_model, self._anatomy = hf_model, anatomy
+        self._plain, self._at_once = plain, at_once
         self._network: Network | None = None
         self._plain_seconds, self._settled = 0.0, False
 
@@ -65,6 +67,7 @@ class CompiledStep:
 
     def _compile(self, ids: Tensor, inputs: Sequence[LoneInputs], logits: Tensor) -> Network:
         network = Network(self._hf_model)
+        network.attend_in(self._anatomy)
         # PyTorch allows a function's code only a few compilations, so each model gets its own.
         own = FunctionType(_through.__code__.replace(), globals())
         through = torch.compile(own, fullgraph=True, dynamic=False)
@@ -102,5 +105,6 @@ def _fits(inputs: LoneInputs) -> bool:
 
 
 def _layers(network: Network) -> nn.ModuleList:
-    lists = (module for module in network.twin.modules() if isinstance(module, nn.ModuleList))
-    return next(layers for layers in lists if len(layers) == len(network.hooks))
+    modules = network.twin.get_decoder().modules()
+    lists = (module for module in modules if isinstance(module, nn.ModuleList))
+    return next(layers for layers in lists if len(layers) == network.config.num_hidden_layers)

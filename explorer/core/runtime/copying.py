@@ -1,9 +1,11 @@
 """Finds the heads that copy from far back, in one dense pass and with no training."""
 
 import numpy as np
+import torch
 
 from explorer.bundle import sample_text
 from explorer.core.policies import Dense
+from explorer.core.runtime import limits
 from explorer.core.runtime.engine import Engine, Runnable
 from explorer.core.text.vocabulary import Vocabulary
 
@@ -15,7 +17,8 @@ def copying_scores(model: Runnable, vocabulary: Vocabulary) -> np.ndarray:
 
     It is the mean over the repeat, of a group's best head.
     """
-    room = model.anatomy.trained_length or 2**31
+    anatomy = model.passes.anatomy
+    room = min(anatomy.trained_length or limits.ENDLESS, limits.longest_stream(anatomy, Dense()))
     repeated = min(_REPEATED, room // 4)
     opening = min(_OPENING, repeated)
     random = np.random.default_rng(0)
@@ -30,11 +33,15 @@ def copying_scores(model: Runnable, vocabulary: Vocabulary) -> np.ndarray:
     engine = Engine(model, Dense())
     for _ in engine.read([*filler[:opening], *tokens, *filler[opening:]]):
         pass
-    tried = engine.attempt(tokens[:-1])
-    wanted = tried.logits.new_tensor(range(opening + 1, opening + len(tokens))).long()[:, None]
-    scores = []
-    for layer in range(len(tried.results)):
-        origins = tried.origins(layer)
-        on_wanted = tried.attention(layer) * (origins == wanted.to(origins.device))
-        scores.append(on_wanted.sum(-1).mean(-1).amax(-1).cpu().numpy())
-    return np.stack(scores)
+    behind, size = len(engine) - opening - 1, 1 if anatomy.reads_singly else repeated - 1
+    sums = np.zeros((len(anatomy.layers), anatomy.heads), np.float32)
+    for start in range(0, repeated - 1, size):
+        tried = engine.attempt(tokens[start : start + size])
+        for row, total in enumerate(sums):
+            origins = tried.origins(row)
+            wanted = torch.tensor(tried.index[:, None] - behind, device=origins.device)
+            total += (
+                (tried.attention(row) * (origins == wanted)).sum((2, 3)).flatten().cpu().numpy()
+            )
+        engine.accept(tried, slice(0, size))
+    return sums.reshape(len(sums), anatomy.groups, -1).max(-1) / (repeated - 1)

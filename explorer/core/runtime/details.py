@@ -1,5 +1,6 @@
 """Gathers the full attention of a pass's recorded tokens, with each head's keys oldest first."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -16,7 +17,7 @@ from explorer.record.info import EMPTY, RunInfo
 
 
 class Details:
-    """Per-key arrays are staged as [groups of all segments, …, queries, keys], padded in front."""
+    """Arrays are staged as [heads or groups of all segments, queries, keys], padded in front."""
 
     def __init__(self, info: RunInfo, tried: Pass, rows: slice) -> None:
         self._info, self._tried, plan = info, tried, tried.plan
@@ -32,9 +33,10 @@ class Details:
             self._per_group += ["scores", "stays"]
         if plan.cache.start:  # a rebuilt cache's keys are not those recorded on arrival
             self._per_group += ["key_norms", "value_norms"]
-        groups, keys = info.layers * info.groups, (len(self._counts), max(self._counts))
+        groups = sum(kv.layer.groups for kv in plan.cache.layers)
+        keys = len(self._counts), max(self._counts)
         shapes = {
-            "logits": (groups, info.heads // info.groups, *keys),
+            "logits": (info.layers * info.heads, *keys),
             "origins": (1, *keys),
             **dict.fromkeys(self._per_group, (groups, *keys)),
         }
@@ -47,14 +49,14 @@ class Details:
         kv, results = self._tried.plan.cache, self._tried.results
         if self._alike:
             out["origins"].copy_(self._first.origins)
-        sizes = [len(segment.groups) for segment in kv.segments]
-        targets = zip(
-            *(out[name].split(sizes) for name in ("logits", *self._per_group)), strict=True
-        )
+        shapes = [logits.shape for result in results for logits in result.logits]
+        by_head = out["logits"].split([shape[0] * shape[1] for shape in shapes])
+        by_group = (out[name].split([shape[0] for shape in shapes]) for name in self._per_group)
+        targets = zip(by_head, *by_group, strict=True)
         for layer, result in zip(kv.layers, results, strict=True):
             for segment, logits in zip(layer.segments, result.logits, strict=True):
                 listing, (target, *others) = self._listings[segment.table], next(targets)
-                self._stage_logits(target, logits, listing)
+                self._stage_logits(target.unflatten(0, logits.shape[:2]), logits, listing)
                 parts = listing._asdict()
                 if kv.start:
                     parts |= _current_norms(layer, segment, result, listing)
@@ -64,13 +66,8 @@ class Details:
     def read(self, host: dict[str, np.ndarray]) -> dict[int, Detail]:
         """By stream index. Each step has its own arrays, so that it can be freed alone."""
         layers, plan = self._info.layers, self._tried.plan
-        staged = [
-            number * self._info.groups + group
-            for number, layer in enumerate(plan.cache.layers)
-            for segment in layer.segments
-            for group in segment.groups
-        ]
-        order = np.argsort(staged)
+        by_head, by_group = _orders(plan.cache.layers, self._info)
+        orders = {"logits": by_head, **dict.fromkeys(self._per_group, by_group)}
         normalizer = host["top_logit"] - np.log(host["top_share"], dtype=np.float64)
 
         details = {}
@@ -79,7 +76,7 @@ class Details:
             index = self._tried.index[row]
             own = {
                 name: host[name][..., query, -keys:][order].reshape(layers, -1, keys)
-                for name in ("logits", *self._per_group)
+                for name, order in orders.items()
             }
             origins = (
                 host["origins"][None, :, query, -keys:].copy() if self._alike else own["origins"]
@@ -111,6 +108,22 @@ class Details:
         if min(listing.counts) < columns.shape[-1]:
             padding = listing.origins[:, None] == EMPTY
             target.masked_fill_(padding.to(target.device), -torch.inf)
+
+
+def spread(places: Sequence[int], each: int) -> np.ndarray:
+    """Where `places` lie once every place has been made into `each` neighbours."""
+    return (np.array(places)[:, None] * each + np.arange(each)).ravel()
+
+
+def _orders(layers: list[LayerCache], info: RunInfo) -> tuple[np.ndarray, np.ndarray]:
+    """Where each of a record's heads, and each of its groups, has been staged."""
+    heads, groups, done = [], [], 0
+    for row, kv in enumerate(layers):
+        staged = np.argsort([group for segment in kv.segments for group in segment.groups])
+        heads.append(row * info.heads + spread(staged.tolist(), info.heads // len(staged)))
+        groups.append(done + staged.repeat(info.groups // len(staged)))
+        done += len(staged)
+    return np.concatenate(heads), np.concatenate(groups)
 
 
 def padded_like(origins: np.ndarray, positions: np.ndarray) -> np.ndarray:

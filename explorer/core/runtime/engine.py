@@ -13,14 +13,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from explorer.core.cache.cache import Cache
+from explorer.core.cache.cache import Cache, allowances
 from explorer.core.cache.columns import Arrivals
 from explorer.core.cache.hidden import HiddenStates
 from explorer.core.cache.prompt import Prompt, Totals
 from explorer.core.cache.view import not_a_number
 from explorer.core.decoders.base import Adjust, Decoder
-from explorer.core.model.anatomy import Anatomy, stretched
-from explorer.core.model.guards import TURN, on_device, release_free_memory, uninterrupted
+from explorer.core.model.anatomy import stretched
+from explorer.core.model.carrier import Carrier
+from explorer.core.model.guards import (
+    TURN,
+    on_device,
+    release_free_memory,
+    uninterrupted,
+    without_autocast,
+)
 from explorer.core.policies import Policy, ScoringPolicy
 from explorer.core.policies.base import ModelHeads
 from explorer.core.runtime import chunks, limits
@@ -39,10 +46,14 @@ Tried = Pass | Stepped
 class Runnable(ModelHeads, Protocol):
     """What an engine needs of a `Model`."""
 
-    anatomy: Anatomy
-    config: Any
-    dtype: str
     passes: Passes
+    last_change: str
+
+    @property
+    def config(self) -> Any: ...
+    @property
+    def dtype(self) -> str: ...
+    def refresh(self) -> None: ...
 
 
 class Engine:
@@ -52,8 +63,9 @@ class Engine:
         """`recording`: passes also work out what a trace keeps of every token."""
         if not isinstance(policy, Policy):
             raise ValueError(f"policy must be a cache policy such as Sink(4, 252), not {policy!r}")
-        self.model = model
-        self.anatomy = model.anatomy
+        model.refresh()
+        self.model, self._passes = model, model.passes
+        self.anatomy = self._passes.anatomy
         self.policy = policy.as_run(shiftable=not self.anatomy.learned_positions)
         self.notes = limits.review(self.anatomy, policy, self.policy)
         self.full_heads = self.policy.unwrapped.full_heads_in(model)
@@ -71,7 +83,7 @@ class Engine:
         self._prompt_length = 0  # once a prompt has begun
         self._planned_reach = 0
         self._fixed: FixedStep | None = None
-        stepwise = [] if policy.cuts_prompt else policy.allowances(len(self.anatomy.layers), None)
+        stepwise = [] if policy.cuts_prompt else allowances(policy, self.anatomy)
         self._fuses = self.anatomy.can_fuse and not stepwise
         # A cache that is rebuilt, or whose heads trade keys, never keeps its shape.
         self._keeps_shape = not policy.unwrapped.rereads and all(each.even for each in stepwise)
@@ -79,12 +91,18 @@ class Engine:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @property
+    def no_trees(self) -> str:
+        """Why a pass cannot try out tokens side by side, or "" if it can."""
+        return "recurrent layers can follow only one text" if self.anatomy.state_bytes else ""
+
     def read(self, tokens: Sequence[int], attended: int = 0, logits: int = 1) -> Iterator[Tried]:
         """Accept `tokens` chunk by chunk, as the caller iterates.
 
         The attention of the last `attended` is worked out, and the logits of the last `logits`.
         So are both for the last token of every chunk.
         """
+        self._follow_model()
         self._cut_prompt()  # in case that failed at the last attempt
         if not self.tokens:
             self._fit_frequencies(len(tokens))
@@ -108,12 +126,18 @@ class Engine:
             if len(self) % _RELEASE_EVERY < size:
                 release_free_memory()
 
+    def skip(self, count: int, then: int) -> None:
+        """Begin as if `count` tokens had been read and evicted, and `then` more were the prompt."""
+        self._fit_frequencies(count + then)
+        self.tokens.extend([0] * count)
+        self._prompt_length = count + 1  # a step needs a pass before it
+
     def generate(self, count: int, decoder: Decoder, adjust: Adjust | None = None) -> Iterator[int]:
         self._cut_prompt()
         self._require_whole_prompt()
         choices = decoder.choose(self, adjust or (lambda _, same: same))
         for _ in range(count):
-            with TURN:
+            with TURN, without_autocast():
                 tried, row = next(choices)
                 self.accept(tried, slice(row, row + 1))
             yield tried.tokens[row]
@@ -122,6 +146,9 @@ class Engine:
         self, tokens: list[int], parents: list[int] | None = None, needs: Needs | None = None
     ) -> Pass:
         """Run tokens that follow the stream: one after another, or as the tree `parents`."""
+        if parents is not None and len(tokens) > 1 and self.no_trees:
+            raise ValueError(f"several tokens cannot be tried at once: {self.no_trees}")
+        self._follow_model()
         self._check_positions(1)
         with on_device():
             if (window := self.policy.unwrapped.rereads) and len(self) - window > self.cache.start:
@@ -132,10 +159,11 @@ class Engine:
         """Attempt a lone token, which may lie on the device."""
         if not self._keeps_shape or len(self) < max(1, self._prompt_length):
             return self.attempt([_checked(int(token))])
+        self._follow_model()
         self._check_positions(1)
         with on_device():
             self.cache.free_a_place()
-            fixed, passes = self._fixed, self.model.passes
+            fixed, passes = self._fixed, self._passes
             if fixed is None or fixed.bundles is not self.cache.bundles:
                 fixed = self._fixed = FixedStep(
                     passes.lone, self.anatomy, self.policy, self.cache, self.logits, self._recording
@@ -166,7 +194,7 @@ class Engine:
             if self.hidden is not None:
                 self.hidden.add(int(index[0]), tried.states[rows], self.cache, len(self))
             self._cut_prompt()
-            self.cache.trim()
+            self.cache.trim(len(self))
 
     def check_room(self, more: int) -> None:
         """Refuse `more` tokens if the model has no positions for them, or the device no memory."""
@@ -174,7 +202,7 @@ class Engine:
         limits.check_memory(self.cache, self.policy, self.anatomy.heads, more)
 
     def has_positions_for(self, more: int) -> bool:
-        return limits.fits_table(self.anatomy, self.policy.reach(len(self) + more))
+        return not limits.overreach(self.anatomy, self.policy, len(self) + more)
 
     def keep_hidden_states(self) -> HiddenStates:
         """From now on. The tokens so far are read once more for theirs."""
@@ -213,10 +241,29 @@ class Engine:
         earlier._fixed = None  # noqa: SLF001
         return earlier
 
+    def copy(self) -> "Engine":
+        """One that goes on by itself from here."""
+        with on_device():
+            twin = self.rewound(len(self), self.cache.copy())
+        twin.prompt, twin.hidden = self.prompt, self.hidden and self.hidden.copy()
+        return twin
+
+    def _follow_model(self) -> None:
+        """Take up what the user has done to the model since the last pass."""
+        self.model.refresh()
+        if (passes := self.model.passes) is not self._passes:
+            if passes.anatomy != self._passes.anatomy:
+                raise ValueError(
+                    f"the model has changed ({self.model.last_change}) so that this cache no "
+                    "longer fits it; start a new stream, or undo the change"
+                )
+            self._passes, self._fixed = passes, None
+
     def _empty_cache(self, start: int = 0) -> Cache:
         with on_device():
             heads = self.full_heads.heads if self.full_heads else ()
-            return Cache(self.anatomy, self.policy, heads, start)
+            state = Carrier(self.model.config) if self.anatomy.state_bytes else None
+            return Cache(self.anatomy, self.policy, heads, start, state)
 
     def _next_size(self, left: int, attended: int, logits: int) -> int:
         if left == 1:
@@ -226,6 +273,7 @@ class Engine:
         size = chunks.longest(self.anatomy, self.cache, fused, recorded, vocabulary)
         if window := self.policy.unwrapped.rereads:
             size = max(1, min(size, window + 1 - len(self)))
+        size = min(size, self.cache.longest_pass(len(self)) or size)
         return min(size, left if recorded else left - attended)
 
     def _begin_prompt(self, scorer: ScoringPolicy, length: int) -> Prompt:
@@ -233,8 +281,8 @@ class Engine:
         layers, begun = len(self.anatomy.layers), self.prompt
         if begun is None or begun.length != length:
             totals = [each._replace(votes=None) for each in begun.totals] if begun else []
-            allowances = self.policy.allowances(layers, length)
-            begun = Prompt(scorer, length, allowances, totals or [Totals()] * layers)
+            allowed = allowances(self.policy, self.anatomy, length)
+            begun = Prompt(scorer, length, allowed, totals or [Totals()] * layers)
             if begun.first_voter < len(self):
                 self._require_whole_prompt()
             self.prompt, self._prompt_length = begun, length
@@ -245,7 +293,7 @@ class Engine:
         if prompt and len(self) == prompt.length:
             if prompt.needs_cut:
                 with on_device():
-                    selection = prompt.select(self.cache, self.anatomy.heads)
+                    selection = prompt.select(self.cache, self.anatomy)
                     self.cache.cut(selection.kept)
                     self.selection = selection
                     if self.hidden is not None:
@@ -281,9 +329,9 @@ class Engine:
         arrivals, fused = Arrivals(index, len(tokens), parents), needs.may_fuse and self._fuses
         plan = Plan(self.anatomy, self.policy, cache, arrivals, needs.recorded)
         inputs = plan.fused_inputs(self._recording) if fused else plan.layer_inputs()
-        ids = torch.tensor([tokens, plan.model_positions])
-        outputs = self.model.passes.network.run(ids, inputs, self.checkpoint, needs.logits)
-        return Pass(tokens, parents, plan, fused, *outputs)
+        ids, state = torch.tensor([tokens, plan.model_positions]), cache.state_to_try()
+        outputs = self._passes.network.run(ids, inputs, self.checkpoint, needs.logits, state)
+        return Pass(tokens, parents, plan, fused, state, *outputs)
 
     def _rebuild(self, start: int, with_states: bool) -> None:
         """Read the tokens from `start` into a new cache, as if the stream began there."""
@@ -295,9 +343,11 @@ class Engine:
         """Read `steps` once more, and keep the states of the tokens that `judge` holds."""
         while steps:
             size = min(len(steps), chunks.longest(self.anatomy, cache, self._fuses))
+            size = min(size, cache.longest_pass(steps.start) or size)
             chunk = self.tokens[steps.start : steps.start + size].tolist()
             tried = self._run(cache, steps.start, chunk, None, Needs(slice(0, 1), 1, may_fuse=True))
             tried.entering(cache, slice(0, size))[1]()
+            cache.trim(steps.start + size)
             if hidden is not None:
                 hidden.add(steps.start, tried.states, judge, len(self))
             steps = steps[size:]
@@ -306,12 +356,12 @@ class Engine:
         """Keys are rotated once, so frequencies that depend on the length are chosen now."""
         endless = self.policy.reach(limits.ENDLESS)
         self._planned_reach = prompt if endless == limits.ENDLESS else endless
-        self.anatomy = stretched(self.model.anatomy, self.model.config, self._planned_reach)
+        self.anatomy = stretched(self._passes.anatomy, self.model.config, self._planned_reach)
         self.cache = self._empty_cache()
 
     def _check_positions(self, more: int) -> None:
         reach = self.policy.reach(len(self) + more)
-        limits.check_table(self.anatomy, reach)
+        limits.check_reach(self.anatomy, self.policy, len(self) + more)
         limits.note_frequencies(self.model.config, self._planned_reach, reach, self.notes)
 
 

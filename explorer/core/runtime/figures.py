@@ -1,11 +1,13 @@
 """The numbers that a trace keeps of every token, worked out on the device."""
 
 from collections.abc import Sequence
+from math import lcm
 
 import torch
 from torch import Tensor
 
 from explorer.core.cache.layer import LayerCache
+from explorer.core.cache.storage import Storage
 from explorer.core.runtime.attention import LayerResult
 from explorer.core.runtime.lone import LoneResult
 from explorer.core.runtime.transfer import gathered
@@ -17,7 +19,7 @@ def token_figures(
     logits: Tensor,
     before: Tensor | None,
     results: Sequence[LayerResult | LoneResult],
-    layer: LayerCache,
+    layers: Sequence[LayerCache],
 ) -> dict[str, Tensor]:
     """`logits` follow each of `tokens`, and `before` predicted the first, if anything did.
 
@@ -31,12 +33,20 @@ def token_figures(
     first = before.logsumexp(0) - before.gather(0, tokens[:1])
     others = totals[:-1] - logits[:-1].gather(1, tokens[1:, None])
     best = logits.topk(LIKELIEST)
-    keys = torch.stack(gathered([result.keys for result in results], device))
-    values = torch.stack(gathered([result.values for result in results], device))
+    keys = gathered([result.keys for result in results], device)
+    values = gathered([result.values for result in results], device)
     return {
         "loss": torch.cat([first, others[:, 0]]),
         "likeliest_ids": best.indices,
         "likeliest_probabilities": (best.values - totals).exp(),
-        "key_norm": layer.key_storage.norms(keys),
-        "value_norm": layer.value_storage.norms(values),
+        "key_norm": _norms(keys, [layer.key_storage for layer in layers]),
+        "value_norm": _norms(values, [layer.value_storage for layer in layers]),
     }
+
+
+def _norms(stored: list[Tensor], storages: list[Storage]) -> Tensor:
+    counts = {each.shape[0] for each in stored}
+    if len(counts) == len(set(storages)) == 1:
+        return storages[0].norms(torch.stack(stored))
+    norms = (storage.norms(each) for storage, each in zip(storages, stored, strict=True))
+    return torch.stack([each.repeat_interleave(lcm(*counts) // len(each), 0) for each in norms])

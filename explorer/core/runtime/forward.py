@@ -12,6 +12,7 @@ from torch import Tensor
 from explorer.core.cache.cache import Cache
 from explorer.core.cache.columns import Arrivals, Columns
 from explorer.core.cache.table import Table
+from explorer.core.model.carrier import Carrier
 from explorer.core.runtime.attention import LayerResult
 from explorer.core.runtime.plan import Plan
 from explorer.record.detail import Guesses
@@ -34,6 +35,7 @@ class Pass:
     parents: list[int] | None  # None for a chain
     plan: Plan
     fused: bool
+    state: Carrier | None  # a hybrid's, after the last token
     logits: Tensor  # [tokens, vocabulary], or only the last tokens' if no more were asked for
     states: Tensor  # [tokens, width]: the last hidden states
     results: list[LayerResult]
@@ -60,7 +62,7 @@ class Pass:
             columns = {table: Columns(table, alone) for table in cache.tables}
             new = [(keys[:, rows], values[:, rows]) for keys, values in new]
         held: dict[Table, Sequence[int]] = {key: each.held_after for key, each in columns.items()}
-        return held, partial(cache.store, columns, new)
+        return held, partial(cache.store, columns, new, self.state)
 
     def for_prompt(self, first_voter: int) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
         """What `Prompt.with_chunk` takes."""

@@ -127,8 +127,9 @@ def _is_checked(replay: int, step: FixedStep) -> bool:
 
 def _bits(outcome: Outcome) -> list[Tensor]:
     tables = [part for contents in outcome.after for part in contents if part is not None]
-    tensors = [outcome.report.buffer, outcome.logits, outcome.states, *tables]
-    return [each.contiguous().view(torch.uint8) for each in tensors]
+    state = [] if outcome.state is None else outcome.state.tensors
+    tensors = [outcome.report.buffer, outcome.logits, outcome.states, *tables, *state]
+    return [each.flatten().contiguous().view(torch.uint8) for each in tensors]
 
 
 def _give_up(step: FixedStep, state: _State, error: Exception) -> None:

@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from explorer.checks import size_text
-from explorer.core.cache.cache import Cache
+from explorer.core.cache.cache import Cache, allowances
 from explorer.core.model.anatomy import Anatomy, switch_length
 from explorer.core.policies import Policy
 
@@ -19,8 +19,8 @@ def review(anatomy: Anatomy, asked: Policy, run: Policy) -> list[str]:
     """Refuse a policy that cannot work on this model, and describe any limit that it meets."""
     notes = []
     budget, trained, native = run.budget, anatomy.trained_length, anatomy.native_window
-    if budget and run.reach(ENDLESS) < ENDLESS:
-        check_table(anatomy, budget + 1)
+    if budget:  # its cache must fit; positions that go on growing are refused when they get there
+        check_reach(anatomy, run, ENDLESS if run.reach(ENDLESS) < ENDLESS else 0)
     if budget and trained and budget > trained:
         notes.append(
             f"The cache's {budget} tokens exceed the model's trained length of {trained}, "
@@ -34,7 +34,8 @@ def review(anatomy: Anatomy, asked: Policy, run: Policy) -> list[str]:
         )
     if native:
         sliding = sum(layer.native_window is not None for layer in anatomy.layers)
-        where = f"sliding window of {native} tokens ({sliding} of {len(anatomy.layers)} layers)"
+        kind = "chunk" if any(layer.chunked for layer in anatomy.layers) else "sliding window"
+        where = f"{kind} of {native} tokens ({sliding} of {len(anatomy.layers)} layers)"
         if run.reach(ENDLESS) <= native:
             notes.append(f"The cache is the limit that binds: it fits in the model's own {where}.")
         else:
@@ -42,19 +43,61 @@ def review(anatomy: Anatomy, asked: Policy, run: Policy) -> list[str]:
                 f"The model's own {where} is the limit that binds: there, keys further back "
                 "are dropped whatever the policy, sinks included."
             )
+    return notes + _describe(anatomy)
+
+
+def _describe(anatomy: Anatomy) -> list[str]:
+    """What a reader must know of the model, to understand the size of its cache."""
+    notes, layers = [], anatomy.layers
+    if anatomy.state_bytes:
+        notes.append(
+            f"This is a hybrid model, and the policy governs its {len(layers)} attention layers. "
+            f"Its recurrent layers keep a fixed state of {size_text(anatomy.state_bytes)}, which "
+            "still remembers evicted tokens."
+        )
+    if anatomy.reads_singly:
+        notes.append(
+            "In this version of transformers they take one token at a time, which is slow."
+        )
+    if borrowers := len(layers) - len(anatomy.owners):
+        notes.append(
+            f"{borrowers} of its {len(layers)} attention layers use the keys of an earlier one, "
+            "which decides what stays. Those keys are counted once."
+        )
+    if anatomy.latent_bytes:
+        width = sum(x.groups * (x.key_channels + x.value_channels) for x in layers)
+        notes.append(
+            "This model's latent keys and values are held expanded, at "
+            f"{size_text(width * anatomy.dtype.itemsize)} a token. The latents alone would take "
+            f"{size_text(anatomy.latent_bytes)}."
+        )
     return notes
 
 
-def fits_table(anatomy: Anatomy, positions: int) -> bool:
-    return not anatomy.learned_positions or positions <= (anatomy.trained_length or ENDLESS)
+def overreach(anatomy: Anatomy, policy: Policy, tokens: int) -> str:
+    """Why the model cannot be followed for so many tokens, or "" if it can."""
+    if (most := anatomy.most_positions) and (positions := policy.reach(tokens)) > most.size:
+        return f"this needs {positions} positions, but {most.reason}"
+    if (most := anatomy.most_keys) and (keys := _widest(anatomy, policy, tokens)) > most.size:
+        return f"a query may see {keys} keys, but {most.reason}"
+    return ""
 
 
-def check_table(anatomy: Anatomy, positions: int) -> None:
-    if not fits_table(anatomy, positions):
-        raise ValueError(
-            f"this needs {positions} positions, but the model's position table has "
-            f"{anatomy.trained_length}; use a Sink policy whose sinks + window is smaller than that"
-        )
+def check_reach(anatomy: Anatomy, policy: Policy, tokens: int) -> None:
+    if reason := overreach(anatomy, policy, tokens):
+        raise ValueError(f"{reason}; use a Sink policy whose sinks + window is smaller than that")
+
+
+def longest_stream(anatomy: Anatomy, policy: Policy) -> int:
+    ceilings = sorted(each.size for each in (anatomy.most_positions, anatomy.most_keys) if each)
+    return next((size for size in ceilings if overreach(anatomy, policy, size + 1)), ENDLESS)
+
+
+def _widest(anatomy: Anatomy, policy: Policy, tokens: int) -> int:
+    """The most keys that any head could show to a query."""
+    shares = [] if policy.cuts_prompt else allowances(policy, anatomy)
+    sizes = [each.capacity * (1 if each.even else anatomy.groups) for each in shares]
+    return min(tokens, 1 + max(sizes, default=policy.budget or tokens))
 
 
 def note_frequencies(config: Any, planned: int, reach: int, notes: list[str]) -> None:
@@ -85,7 +128,7 @@ def check_memory(cache: Cache, policy: Policy, heads: int, more: int) -> None:
         return  # not worth working out on every step
     needed: Counter[torch.device] = Counter()
     most = 0
-    for kv in cache.layers:
+    for kv in cache.owners:
         added = [segment.table.growth(more) for segment in kv.segments]
         stored = sum(n * segment.token_bytes for n, segment in zip(added, kv.segments, strict=True))
         # Each key also takes its place in one step's attention and its working copies.

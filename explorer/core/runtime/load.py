@@ -8,12 +8,14 @@ import torch
 
 from explorer import checks
 from explorer.core.model.anatomy import UnsupportedModelError
+from explorer.core.model.finding import find
 from explorer.core.model.loading import (
-    find,
     half_precision,
+    load_config,
     load_tokenizer,
+    load_weights,
     pick_device,
-    pretrained,
+    require_weights,
 )
 from explorer.core.runtime.model import Model
 
@@ -28,7 +30,7 @@ def load(
     compile: bool | str = "auto",
     **options: Any,
 ) -> Model:
-    """Load a model from the Hugging Face Hub or a folder.
+    """Load a model, or a PEFT adapter with its base model, from the Hugging Face Hub or a folder.
 
     device: "auto" takes CUDA, then MPS, then the CPU.
     dtype: "auto" is float32 on the CPU, and half precision on a GPU if that passes the self-check.
@@ -43,13 +45,19 @@ def load(
     dtype = options.pop("torch_dtype", dtype)
     if not isinstance(dtype, torch.dtype):
         checks.one_of("dtype", dtype, ("auto", *_DTYPES))
-    config, source = find(name, options)
-    tokenizer = load_tokenizer(name, source)
+    source = find(name, options)
+    config = load_config(source, options)
+    require_weights(source.base())
+    tokenizer = load_tokenizer(
+        source, {"trust_remote_code": bool(options.get("trust_remote_code"))}
+    )
 
     def build(precision: torch.dtype) -> Model:
-        given = {"device_map": target, **options, **source, "dtype": precision}
-        model = Model(pretrained(name, **given), tokenizer, compile)
-        model.rebuild = partial(_load_once, name, device, precision, compile, _Options(options))
+        given = {"device_map": target, **options, "dtype": precision}
+        model = Model(load_weights(source, given), tokenizer, compile)
+        model.travel_by_name(
+            partial(_load_once, name, device, precision, compile, _Options(options))
+        )
         return model
 
     if dtype != "auto":

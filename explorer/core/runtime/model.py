@@ -1,21 +1,24 @@
 """A transformers model, examined and checked, ready for streams."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from torch import Tensor
+from torch.nn import Parameter
 
 from explorer import checks
-from explorer.core.model.anatomy import UnsupportedModelError, examine
-from explorer.core.model.guards import TURN, memory_advice
+from explorer.core.model.adapters import without_wrapper
+from explorer.core.model.anatomy import Anatomy, UnsupportedModelError
+from explorer.core.model.changes import Change, Snapshot
+from explorer.core.model.guards import TURN, memory_advice, without_autocast
 from explorer.core.model.loading import SUPPORTED_TRANSFORMERS, check_kind, check_version
-from explorer.core.model.network import Network
 from explorer.core.model.selfcheck import self_check
 from explorer.core.policies import Dense
+from explorer.core.policies.base import Head
 from explorer.core.runtime.copying import copying_scores
 from explorer.core.runtime.engine import Engine
 from explorer.core.runtime.passes import Passes
@@ -25,83 +28,145 @@ from explorer.core.text.vocabulary import Vocabulary
 class Model:
     """What `load` and `wrap` return; use those to make one.
 
-    It can be pickled, for executors in other processes.
+    It follows what is done to `hf_model`, and can be pickled, for executors in other processes.
     """
 
+    passes: Passes
+    self_check: str
+
     def __init__(self, hf_model: Any, tokenizer: Any = None, compile: bool | str = "auto") -> None:
-        checks.one_of("compile", compile, ("auto", True, False))
-        if not isinstance(hf_model, transformers.PreTrainedModel):
-            raise ValueError(
-                f"hf_model must be a transformers model, not {type(hf_model).__name__}"
-            )
+        self._compile = checks.one_of("compile", compile, ("auto", True, False))
         self.hf_model, self.tokenizer = hf_model, tokenizer
-        self.name: str = hf_model.name_or_path or type(hf_model).__name__
-        check_version()
-        check_kind(self.name, hf_model.config)
-        if hf_model.get_output_embeddings() is None:
-            raise ValueError(f"{self.name} predicts no tokens; load it with AutoModelForCausalLM")
-        self.config = hf_model.config.get_text_config()
-        self.vocabulary = Vocabulary(tokenizer, hf_model.get_input_embeddings().num_embeddings)
-        self.rebuild: Callable[[], Model] = partial(Model, hf_model, tokenizer, compile)
-        try:
-            with TURN, memory_advice():
-                self.passes = Passes(Network(hf_model))
-                self.anatomy = anatomy = examine(self.passes.network)
-                self.device = "+".join(dict.fromkeys(str(x.device) for x in anatomy.layers))
-                self.dtype = str(anatomy.dtype).removeprefix("torch.")
-                self.trained_length = anatomy.trained_length
-                self.self_check = self_check(hf_model, anatomy, self.vocabulary, self._read_densely)
-        except UnsupportedModelError as error:
-            raise UnsupportedModelError(f"{self.name} cannot be run: {error}") from None
-        except (RuntimeError, TypeError, AttributeError, LookupError, ValueError) as error:
-            raise UnsupportedModelError(
-                f"{self.name} cannot be run: its attention does not fit ours on transformers "
-                f"{transformers.__version__} (supported: {SUPPORTED_TRANSFORMERS}). {error!r}"
-            ) from error
-        if compile:
-            self.passes.speed_up(hf_model, self.anatomy, at_once=compile != "auto")
+        self.last_change = ""
+        self._snapshot: Snapshot | None = None
+        self._by_name: Callable[[], Model] | None = None
+        self._checking = self._refused = False
+        self.refresh()
 
     def __repr__(self) -> str:
         return f"Model({self.name}, {self.device}, {self.dtype})"
 
-    def __reduce__(self) -> tuple[Callable[[], "Model"], tuple[()]]:
-        return self.rebuild, ()
+    def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[Any, ...]]:
+        self.refresh()
+        if self._by_name and self._loaded_weights == _weight_marks(self.hf_model):
+            return self._by_name, ()
+        return Model, (self.hf_model, self.tokenizer, self._compile)
+
+    def travel_by_name(self, load: Callable[[], "Model"]) -> None:
+        """Pickle `load` instead of the weights, for as long as the model is not changed."""
+        self._by_name, self._loaded_weights = load, _weight_marks(self.hf_model)
 
     @property
-    def cache_shape(self) -> tuple[int, int]:
-        return len(self.anatomy.layers), self.anatomy.groups
+    def anatomy(self) -> Anatomy:
+        return self.passes.anatomy
+
+    @property
+    def config(self) -> Any:
+        return self.passes.network.config
+
+    @property
+    def device(self) -> str:
+        return "+".join(dict.fromkeys(str(layer.device) for layer in self.anatomy.layers))
+
+    @property
+    def dtype(self) -> str:
+        return str(self.anatomy.dtype).removeprefix("torch.")
+
+    @property
+    def trained_length(self) -> int | None:
+        return self.anatomy.trained_length
+
+    @property
+    def head_grid(self) -> list[list[Head]]:
+        layers, width = self.anatomy.layers, self.anatomy.groups
+        owners = (x if x.borrows_from is None else layers[x.borrows_from] for x in layers)
+        return [[(x.number, at * x.groups // width) for at in range(width)] for x in owners]
 
     @cached_property
     def copying_scores(self) -> np.ndarray:
         with TURN:
             return copying_scores(self, self.vocabulary)
 
-    def _read_densely(self, first: list[int], second: list[int]) -> tuple[Tensor, Tensor]:
-        """Through each form of attention: fused, for a lone token, and with its weights."""
+    def refresh(self) -> None:
+        """Take up any change to `hf_model`."""
+        with TURN:
+            if self._checking:
+                return
+            hf_model, snapshot = without_wrapper(self.hf_model), self._snapshot
+            change: Change | None = Change("hf_model", may_move_attention=True)
+            if snapshot and snapshot.model is hf_model:
+                change = snapshot.change()
+            if self._refused:  # even if the change has been undone, our passes are still of it
+                change = Change(change.where if change else self.last_change, True)
+            if change is None:
+                return
+            self.last_change, self._by_name = change.where, None
+            vars(self).pop("copying_scores", None)
+            if change.may_move_attention:
+                self._refused = True
+                self._examine(hf_model)
+                self._refused = False
+            else:
+                self.passes = Passes(hf_model, self.anatomy)
+            self._snapshot = Snapshot(hf_model)
+            if self._compile:
+                self.passes.speed_up(hf_model, at_once=self._compile != "auto")
+
+    def _examine(self, hf_model: Any) -> None:
+        if not isinstance(hf_model, transformers.PreTrainedModel):
+            kind = type(hf_model).__name__
+            raise ValueError(f"hf_model must be a transformers model, not {kind}")
+        self.name: str = hf_model.name_or_path or type(hf_model).__name__
+        check_version()
+        check_kind(self.name, hf_model.config)
+        if hf_model.get_output_embeddings() is None:
+            raise ValueError(f"{self.name} predicts no tokens; load it with AutoModelForCausalLM")
+        embedding = hf_model.get_input_embeddings().weight
+        self.vocabulary = Vocabulary(self.tokenizer, len(embedding), self.name)
+        changed = f" since its change ({self.last_change})" if hasattr(self, "passes") else ""
+        refusal, self._checking = f"{self.name} cannot be run{changed}", True
+        try:
+            with memory_advice(), without_autocast():
+                self.passes = Passes(hf_model)
+                self.self_check = self_check(hf_model, self.anatomy, self.vocabulary, self._read)
+        except UnsupportedModelError as error:
+            advice = "" if embedding.dtype == torch.float32 else "; try dtype='float32'"
+            raise UnsupportedModelError(f"{refusal}: {error}{advice}") from None
+        except (RuntimeError, TypeError, AttributeError, LookupError, ValueError) as error:
+            raise UnsupportedModelError(
+                f"{refusal}: a trial with our attention function raised {error!r}, on transformers "
+                f"{transformers.__version__} (supported: {SUPPORTED_TRANSFORMERS})"
+            ) from error
+        finally:
+            self._checking = False
+
+    def _read(self, pieces: list[list[int]], start: int) -> Tensor:
+        """Three pieces take the three forms of attention: fused, lone, and with weights."""
         engine = Engine(self, Dense())
-        parts = (first[:-1], first[-1:])
-        logits = [tried.logits for part in parts for tried in engine.read(part, logits=len(part))]
+        engine.skip(start, sum(map(len, pieces)))
+        logits = [
+            tried.logits
+            for number, piece in enumerate(pieces)
+            for tried in engine.read(piece, len(piece) * (number > 0), len(piece))
+        ]
         self.logits_device = engine.logits.device
-        tried, layers = engine.attempt(second), []
-        for layer in range(len(tried.results)):
-            by_column = tried.attention(layer).flatten(0, 1)
-            by_index = by_column.new_zeros(*by_column.shape[:2], len(first) + len(second))
-            layers.append(
-                by_index.index_add(2, tried.origins(layer)[0].clamp(min=0), by_column).cpu()
-            )
-        return torch.cat([*logits, tried.logits]).cpu(), torch.stack(layers)
+        return torch.cat(logits).cpu()
+
+
+def _weight_marks(hf_model: Any) -> list[float]:
+    """These change with almost any edit to the weights."""
+    weights = (x.detach() for x in hf_model.parameters() if type(x) is Parameter and not x.is_meta)
+    return [float(each.flatten()[:: each.numel() // 509 + 1].float().sum()) for each in weights]
 
 
 @checks.known_keywords
 def wrap(hf_model: Any, tokenizer: Any = None, *, compile: bool | str = "auto") -> Model:
-    """Use a transformers model that is already loaded. It is not changed, and no weight is copied.
-
-    Wrap it again after moving it to another device or precision.
-    """
+    """Use a transformers or PEFT model that you have. It is not changed, nor a weight copied."""
     return Model(hf_model, tokenizer, compile)
 
 
 def require_model(model: Any) -> Model:
     if not isinstance(model, Model):
         raise ValueError(f"model must come from load() or wrap(), not be a {type(model).__name__}")
+    model.refresh()
     return model

@@ -1,12 +1,13 @@
 """The plan of a pass: who sees whom and at what position, worked out before any layer runs."""
 
+from collections.abc import Callable
 from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from explorer.core.cache.cache import Cache
+from explorer.core.cache.cache import Cache, allowances
 from explorer.core.cache.columns import Arrivals, Columns
 from explorer.core.cache.stepwise import StepwiseEviction
 from explorer.core.cache.table import Table
@@ -27,26 +28,24 @@ class Plan:
         """`recorded` are the tokens whose attention is wanted, with a start and a stop."""
         self._anatomy, self._rule, scorer = anatomy, policy.unwrapped, policy.scoring_policy
         self.cache, self.arrivals, self.recorded = kv, arrivals, recorded
-        self._evictions: list[StepwiseEviction] = []
+        self._evictions: dict[int, StepwiseEviction] = {}  # by row
         # A tree is only tried out under a policy that scores every step, and never accepted.
         if scorer and not policy.cuts_prompt and arrivals.is_chain:
-            layers = zip(policy.allowances(len(kv.layers), None), kv.layers, strict=True)
-            self._evictions = [
-                StepwiseEviction(scorer, allowance, number, layer, arrivals, recorded)
-                for number, (allowance, layer) in enumerate(layers)
-            ]
-        scored = (each for eviction in self._evictions for each in eviction.columns)
+            allowed = allowances(policy, anatomy)
+            self._evictions = {
+                row: StepwiseEviction(scorer, allowed[row], kv.layers[row], arrivals, recorded)
+                for row in anatomy.owners
+            }
+        scored = (each for eviction in self._evictions.values() for each in eviction.columns)
         self.columns: dict[Table, Columns] = {each.table: each for each in scored}
         if not self.columns:
             self.columns = {table: Columns(table, arrivals) for table in kv.tables}
 
     @property
     def model_positions(self) -> list[int]:
-        """Position 0 makes the model hand over unrotated keys; a learned table needs real ones."""
         index = self.arrivals.index
-        if self._anatomy.learned_positions:
-            return (self._rule.arrival(index) - self.cache.start).tolist()
-        return [0] * len(index)
+        arrival = self._rule.arrival(index) - self.cache.start
+        return self._anatomy.told_positions(arrival, self.position_ids(index, index)).tolist()
 
     def position_ids(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
         ids = self._rule.position_ids(index, origins)
@@ -69,7 +68,7 @@ class Plan:
         bias = cache(partial(self._bias, biased))
         recorded = None if self.recorded == slice(0, len(index)) else self.recorded
         inputs = []
-        for number, kv in enumerate(self.cache.layers):
+        for row, kv in enumerate(self.cache.layers):
             segments = tuple(
                 SegmentInputs(
                     *each.stored(),
@@ -86,7 +85,7 @@ class Plan:
                     kv.value_storage,
                     *rotations(kv.layer.rotary, kv.layer.device),
                     recorded,
-                    self._evictions[number] if self._evictions else None,
+                    self._evict(row, kv.layer.borrows_from),
                 )
             )
         return inputs
@@ -101,11 +100,16 @@ class Plan:
 
     def failed_layer(self) -> int | None:
         """The first in which a score was NaN."""
-        flags = [(at, c.failed) for at, each in enumerate(self._evictions) for c in each.columns]
+        flags = [(each.number, c.failed) for each in self._evictions.values() for c in each.columns]
         if not flags:
             return None
         failed = torch.stack([flag.to(flags[0][1].device) for _, flag in flags]).tolist()
         return flags[failed.index(True)][0] if any(failed) else None
+
+    def _evict(self, row: int, lender: int | None) -> Callable[..., list[Tensor]] | None:
+        if not self._evictions:
+            return None
+        return self._evictions[row] if lender is None else self._evictions[lender].as_decided
 
     def _is_sink(self, table: Table) -> Tensor:
         columns, sinks = self.columns[table], self._rule.sink_count or STAND_IN_SINKS

@@ -20,12 +20,12 @@ def record(
     records: Records, engine: Engine, tried: Tried, rows: slice
 ) -> tuple[np.ndarray, dict[int, Detail]]:
     """The numbers of `rows`, and the details of those recorded. Call it before they are stored."""
-    layers, tokens = records.info.layers, tried.tokens[rows]
+    info, tokens = records.info, tried.tokens[rows]
     if isinstance(tried, Stepped):
-        host = tried.report | {"sink_mass": tried.by_head("sink_mass", layers)[..., None]}
-        details = {int(tried.index[0]): tried.detail(layers, engine.policy.unwrapped.position_ids)}
+        host = tried.report | {"sink_mass": tried.by_head("sink_mass", info)[..., None]}
+        details = {int(tried.index[0]): tried.detail(info, engine.policy.unwrapped.position_ids)}
     else:
-        host, details = _fetch(records.info, engine, tried, rows)
+        host, details = _fetch(info, engine, tried, rows)
     numbers = np.zeros(len(tokens), records.number_type)
     numbers["token_id"] = tokens
     for name in ("loss", "likeliest_ids", "likeliest_probabilities"):
@@ -41,9 +41,10 @@ def _fetch(
 ) -> tuple[dict[Any, np.ndarray], dict[int, Detail]]:
     device, results, details = tried.logits.device, tried.results, Details(info, tried, rows)
     tokens, before = torch.tensor(tried.tokens[rows]), engine.logits if len(engine) else None
-    small = token_figures(tokens, tried.logits[rows], before, results, tried.plan.cache.layers[0])
+    small = token_figures(tokens, tried.logits[rows], before, results, tried.plan.cache.layers)
     for name in ("sink_mass", "top_logit", "top_share"):
-        small[name] = torch.stack(gathered([getattr(each, name) for each in results], device))
+        by_head = [getattr(each, name).flatten(0, 1) for each in results]
+        small[name] = torch.stack(gathered(by_head, device))
     transfer = Transfer.empty(layout_of(small) | details.layout, device)
     out = transfer.tensors()
     for name, tensor in small.items():

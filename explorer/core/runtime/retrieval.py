@@ -1,7 +1,7 @@
 """`retrieval_heads`: which heads DuoAttention should keep full."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +15,11 @@ from explorer.core.runtime.model import Model, require_model
 @dataclass(frozen=True, eq=False)
 class RetrievalHeads:
     scores: np.ndarray  # [layers, groups]; higher is fuller
+    _grid: list[list[Head]] = field(repr=False)
 
     def top(self, share: float) -> list[Head]:
         """That share of the key-value heads as (layer, group) pairs, best first."""
-        return top_heads(self.scores, checks.number("share", share, 0, 1))
+        return top_heads(self.scores, self._grid, checks.number("share", share, 0, 1))
 
 
 @checks.known_keywords
@@ -28,9 +29,10 @@ def retrieval_heads(model: Model, pattern: str | os.PathLike[str] | None = None)
     pattern: the DuoAttention authors' `full_attention_heads.tsv` for this model, or its folder.
         Its scores are then read instead of measured.
     """
-    shape = require_model(model).cache_shape
+    grid = require_model(model).head_grid
+    shape = len(grid), len(grid[0])
     if pattern is None:
-        return RetrievalHeads(model.copying_scores.copy())
+        return RetrievalHeads(model.copying_scores.copy(), grid)
     if not isinstance(pattern, str | os.PathLike):
         raise ValueError(f"pattern must be the path of a file or a folder, not {pattern!r}")
     path = Path(pattern, "full_attention_heads.tsv") if Path(pattern).is_dir() else Path(pattern)
@@ -40,4 +42,4 @@ def retrieval_heads(model: Model, pattern: str | os.PathLike[str] | None = None)
             f"{path} has {len(scores)} rows of {scores.shape[1]} scores, but {model.name} has "
             f"{shape[0]} layers of {shape[1]} key-value heads"
         )
-    return RetrievalHeads(scores)
+    return RetrievalHeads(scores, grid)

@@ -16,6 +16,7 @@ from torch import Tensor
 from explorer.core.cache.bundle import Bundle, Contents, Placement
 from explorer.core.cache.cache import Cache
 from explorer.core.model.anatomy import Anatomy
+from explorer.core.model.carrier import Carrier
 from explorer.core.model.rotary import Rotary
 from explorer.core.policies import Policy
 from explorer.core.policies.base import STAND_IN_SINKS
@@ -28,7 +29,11 @@ Checkpoint = Callable[[], None] | None
 
 class RunToken(Protocol):
     def __call__(
-        self, ids: Tensor, inputs: Sequence[LoneInputs], checkpoint: Checkpoint
+        self,
+        ids: Tensor,
+        inputs: Sequence[LoneInputs],
+        checkpoint: Checkpoint,
+        state: Carrier | None,
     ) -> tuple[Tensor, Tensor, list[LoneResult]]: ...
 
 
@@ -39,6 +44,7 @@ class Outcome(NamedTuple):
     logits: Tensor  # [1, vocabulary]
     states: Tensor  # [1, width]
     after: list[Contents]  # per bundle
+    state: Carrier | None  # a hybrid's
 
 
 class FixedStep:
@@ -56,7 +62,7 @@ class FixedStep:
         """`logits` are any that the model has given."""
         self._run, self._anatomy, self._recording = run, anatomy, recording
         self._rule, self._scorer = policy.unwrapped, policy.scoring_policy
-        self.bundles, self._layers = kv.bundles, kv.layers
+        self.bundles, self._layers, self._state = kv.bundles, kv.layers, kv.state
         self.device = anatomy.layers[0].device
         self._given = torch.zeros(2, dtype=torch.long, device=self.device)  # token and index
         self._before = torch.empty_like(logits)  # the logits that predicted the token
@@ -86,21 +92,22 @@ class FixedStep:
         is_sink = [each.bundle.by_head((each.origins < sinks) & each.filled) for each in placed]
         ask, rule = self.bundles[0].table.ask, self._rule
         arrival = ask(rule.arrival, now).long()
-        # Position 0 makes the model hand over unrotated keys; a learned table needs real ones.
-        ids = torch.stack([token, arrival * self._anatomy.learned_positions])
-        positions = [arrival, ask(rule.position_ids, now, now)] if rule.sink_count else [arrival]
+        own = ask(rule.position_ids, now, now).long()
+        ids = torch.stack([token, self._anatomy.told_positions(arrival, own)])
+        positions = [arrival, own] if rule.sink_count else [arrival]
         inputs = self._layer_inputs(placed, is_sink, torch.cat(positions))
-        logits, states, results = self._run(ids, inputs, checkpoint)
+        state = None if self._state is None else self._state.copy()
+        logits, states, results = self._run(ids, inputs, checkpoint, state)
 
         report: dict[Any, Tensor] = {"token": chosen, "broken": logits.isnan().any(1)}
         if self._recording:
-            report |= token_figures(token, logits, self._before, results, self._layers[0])
+            report |= token_figures(token, logits, self._before, results, self._layers)
         shown, after = now[0].as_subclass(_Index) if index is None else index, []
         for number, each in enumerate(placed):
             contents, arrays = self._settle(each, is_sink[number], shown, results)
             report |= {(number, name): array for name, array in arrays.items()}
             after.append(contents)
-        return Outcome(Transfer.of(report, logits.device), logits, states, after)
+        return Outcome(Transfer.of(report, logits.device), logits, states, after, state)
 
     def _layer_inputs(
         self, placed: list[Placement], is_sink: list[Tensor], positions: Tensor
@@ -114,18 +121,18 @@ class FixedStep:
                 bundle.members, bundle.counting, parts, strict=True
             ):
                 segment = member.segment
-                segments[member.number, member.part] = LoneSegment(
+                segments[member.row, member.part] = LoneSegment(
                     *segment.stored(), (counting, free), masks[0], masks[1], segment.picks
                 )
         turns = cache(partial(_turns, positions))
         return [
             LoneInputs(
-                tuple(segments[number, part] for part in range(len(kv.segments))),
+                tuple(segments[row, part] for part in range(len(kv.segments))),
                 kv.key_storage,
                 kv.value_storage,
                 *turns(kv.layer.rotary, kv.layer.device),
             )
-            for number, kv in enumerate(self._layers)
+            for row, kv in enumerate(self._layers)
         ]
 
     def _settle(
@@ -166,7 +173,7 @@ class _Index(Tensor):
 
 
 def _stacked_logits(bundle: Bundle, results: list[LoneResult]) -> Tensor:
-    return torch.cat([results[each.number].logits[each.part] for each in bundle.members])
+    return torch.cat([results[each.row].logits[each.part] for each in bundle.members])
 
 
 def _turns(positions: Tensor, rotary: Rotary, device: torch.device) -> tuple[Tensor, Tensor]:

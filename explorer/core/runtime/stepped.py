@@ -9,11 +9,11 @@ from torch import Tensor
 
 from explorer.core.cache.bundle import Bundle
 from explorer.core.cache.cache import Cache
-from explorer.core.runtime.details import padded_like
+from explorer.core.runtime.details import padded_like, spread
 from explorer.core.runtime.forward import Entering
 from explorer.core.runtime.step import Outcome
 from explorer.record.detail import Detail
-from explorer.record.info import EMPTY
+from explorer.record.info import EMPTY, RunInfo
 
 
 class Stepped:
@@ -24,6 +24,7 @@ class Stepped:
     def __init__(self, outcome: Outcome, bundles: list[Bundle], index: int) -> None:
         self.after, self.bundles, self.index = outcome.after, bundles, np.array([index])
         self.logits, self.states = outcome.logits.clone(), outcome.states
+        self._state = outcome.state
         self.report = outcome.report.fetch()
         self.tokens: list[int] = self.report["token"].tolist()
 
@@ -39,42 +40,55 @@ class Stepped:
             for number, bundle in enumerate(self.bundles)
             for table, row in bundle.first_rows.items()
         }
-        return held, partial(cache.take_step, self.after, held)
+        return held, partial(cache.take_step, self.after, held, self._state)
 
     def failed_layer(self) -> int | None:
         """The first in which a score was NaN."""
         layers = [
-            np.repeat([member.number for member in bundle.members], bundle.sizes)[flags > 0]
+            np.repeat(bundle.numbers, bundle.sizes)[: len(flags)][flags > 0]
             for number, bundle in enumerate(self.bundles)
             if (flags := self.report.get((number, "failed"))) is not None
         ]
         return min((int(each.min()) for each in layers if each.size), default=None)
 
-    def by_head(self, name: str, layers: int, keys: int = 0, blank: Any = 0) -> np.ndarray:
-        """[layers, groups, …]. Arrays by key are cut to `keys`, or padded in front with `blank`."""
-        first, heads = self.report[0, name], sum(len(bundle.heads) for bundle in self.bundles)
-        shape = (*first.shape[1:-1], keys or first.shape[-1])
-        whole = np.full((heads, *shape), blank, first.dtype)
-        for number, bundle in enumerate(self.bundles):
-            part = self.report[number, name][..., -keys:]
-            part = part[bundle.rows] if len(part) < len(bundle.heads) else part
-            whole[bundle.heads, ..., -part.shape[-1] :] = part
-        return whole.reshape(layers, -1, *shape)
+    def by_head(self, name: str, info: RunInfo, keys: int = 0, blank: Any = 0) -> np.ndarray:
+        """[layers, heads] or, cut to `keys` or padded in front with `blank`, […, keys]."""
+        parts = [self.report[number, name] for number in range(len(self.bundles))]
+        parts = [each.reshape(-1, each.shape[-1] if keys else 1) for each in parts]
+        whole = self._gathered(parts, info.layers, info.heads, keys or 1, blank)
+        return whole if keys else whole[..., 0]
 
-    def detail(self, layers: int, position_ids: Callable[..., np.ndarray]) -> Detail:
+    def by_group(self, name: str, info: RunInfo, keys: int, blank: Any = 0) -> np.ndarray:
+        """[layers, groups, keys]"""
+        parts = [
+            self.report[number, name][np.repeat(bundle.rows, info.groups // bundle.groups)]
+            for number, bundle in enumerate(self.bundles)
+        ]
+        return self._gathered(parts, info.layers, info.groups, keys, blank)
+
+    def detail(self, info: RunInfo, position_ids: Callable[..., np.ndarray]) -> Detail:
         """Call it before the token is stored."""
         keys = 1 + max(table.held for bundle in self.bundles for table in bundle.tables)
         if len(self.bundles) == len(self.report[0, "origins"]) == 1:  # the same in every head
             origins = self.report[0, "origins"][None, :, -keys:].copy()
         else:
-            origins = self.by_head("origins", layers, keys, EMPTY)
-        top_logit, top_share = (self.by_head(name, layers) for name in ("top_logit", "top_share"))
+            origins = self.by_group("origins", info, keys, EMPTY)
+        top_logit, top_share = (self.by_head(name, info) for name in ("top_logit", "top_share"))
         scored = (0, "scores") in self.report
         return Detail(
-            logits=self.by_head("logits", layers, keys, -np.inf).reshape(layers, -1, keys),
-            normalizer=(top_logit - np.log(top_share, dtype=np.float64)).reshape(layers, -1),
+            logits=self.by_head("logits", info, keys, -np.inf),
+            normalizer=top_logit - np.log(top_share, dtype=np.float64),
             origins=origins,
             positions=padded_like(origins, position_ids(self.index[0], origins)),
-            scores=self.by_head("scores", layers, keys) if scored else None,
-            stays=self.by_head("stays", layers, keys) > 0 if scored else None,
+            scores=self.by_group("scores", info, keys) if scored else None,
+            stays=self.by_group("stays", info, keys) > 0 if scored else None,
         )
+
+    def _gathered(
+        self, parts: list[np.ndarray], layers: int, width: int, keys: int, blank: Any
+    ) -> np.ndarray:
+        whole = np.full((layers * width, keys), blank, parts[0].dtype)
+        for bundle, part in zip(self.bundles, parts, strict=True):
+            places = spread(bundle.heads, width // bundle.groups)
+            whole[places, -min(keys, part.shape[1]) :] = part[:, -keys:]
+        return whole.reshape(layers, width, keys)

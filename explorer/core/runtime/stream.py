@@ -64,6 +64,11 @@ class Stream:
             notes=self.engine.notes,
             policy_facts=facts_of(policy, not anatomy.learned_positions, self.engine.full_heads),
             native_windows=[layer.native_window for layer in anatomy.layers],
+            chunked=any(layer.chunked for layer in anatomy.layers),
+            layer_numbers=[layer.number for layer in anatomy.layers],
+            layer_groups=[layer.groups for layer in anatomy.layers],
+            state_bytes=anatomy.state_bytes,
+            latent_bytes=anatomy.latent_bytes,
         )
         self._records = Records(info, model.vocabulary.label, budget)
         self.trace = Trace(self._records)
@@ -129,7 +134,7 @@ class Stream:
         End-of-text does not stop it: compare `step.token_id` with the tokenizer's.
         """
         count = checks.whole("max_new_tokens", max_new_tokens, 0)
-        require_decoder(decoder, self.policy)
+        require_decoder(decoder, self.policy, self.engine)
         self._require_tokens()
         return self._generate(count, decoder)
 

@@ -21,8 +21,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, size: int) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, size: int, model: str = "the model") -> None:
+        self.tokenizer, self._model = tokenizer, model
         self.size = size
         self._labels: dict[int, str] = {}
 
@@ -54,7 +54,10 @@ class Vocabulary:
     def encode(self, text: str, starts_stream: bool) -> tuple[list[int], list[str]]:
         """Token ids, and the part of `text` that each completes. The parts join to `text`."""
         if self.tokenizer is None:
-            raise ValueError("text needs a tokenizer: pass one to wrap(), or feed token ids")
+            raise ValueError(
+                f"text needs a tokenizer, but {self._model} came with none (no tokenizer.json). "
+                "Add its files, pass one to wrap(), or feed token ids"
+            )
         reader.check_length(text)
         if not text:
             return [], []

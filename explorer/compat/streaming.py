@@ -1,0 +1,197 @@
+"""A second face on a transformers model's own submodules, whose calls go through the core."""
+
+import copy
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+
+from explorer import checks
+from explorer.compat import generation
+from explorer.compat.batch import drop_token_types, rows_of, take_cache
+from explorer.core.model.anatomy import UnsupportedModelError
+from explorer.core.model.guards import in_turn
+from explorer.core.policies import Policy
+from explorer.core.runtime.engine import Engine, Tried
+from explorer.core.runtime.model import Model, wrap
+
+_NO_LABEL = -100
+
+
+def streaming(stock: Any, policy: Policy, compile: bool = False) -> Any:
+    return _face(stock, _Writing, wrap(stock, compile=compile), policy)
+
+
+def streaming_base(stock: Any, policy: Policy, compile: bool = False) -> Any:
+    """That of the model under the head of `stock`."""
+    face = _face(stock.base_model, _Reading, wrap(stock, compile=compile), policy)
+    ids = torch.tensor([[face.sink_model.vocabulary.size // 2]], device=stock.device)
+    with torch.no_grad():
+        ours, theirs = (each(ids).last_hidden_state.float() for each in (face, stock.base_model))
+    if ours.shape != theirs.shape or not (ours - theirs).norm() <= 0.05 * theirs.norm():
+        raise UnsupportedModelError(
+            f"{face.sink_model.name} changes its hidden states on their way to the head, so "
+            "AutoModel cannot give them; use AutoModelForCausalLM"
+        )
+    return face
+
+
+def _face(stock: Any, calls: type, model: Model, policy: Policy) -> Any:
+    Engine(model, policy)  # so that a refusal or a warning comes now
+    face = copy.copy(stock)
+    face.__class__ = _face_class(calls, stock.__class__)
+    vars(face).pop("forward", None)  # Accelerate's, which is bound to the stock face
+    face.sink_model, face.sink_policy = model, policy
+    return face
+
+
+@cache
+def _face_class(calls: type, stock: type) -> type:
+    # The name stays, because save_pretrained writes it into the config.
+    return type(stock.__name__, (calls, stock), {"__module__": stock.__module__})
+
+
+class _Face:
+    sink_model: Model
+    sink_policy: Policy
+    forward: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Both faces share their hooks, which run in the core's passes, and so not here."""
+        return self.forward(*args, **kwargs)
+
+    @torch.no_grad()
+    @in_turn
+    def _read(
+        self,
+        input_ids: Tensor | None,
+        attention_mask: Tensor | None,
+        options: dict[str, Any],
+        wanted: Callable[[Engine, Tried | None], Tensor],
+        last: int,
+    ) -> tuple[Tensor, Tensor, Any]:
+        """What is `wanted` of the `last` tokens (0 is all), the mask, and the cache."""
+        model = self.sink_model
+        model.refresh()
+        given, past = take_cache(options, model)
+        drop_token_types(options)
+        for name, value in options.items():
+            if value is not None and value is not False:
+                raise ValueError(f"{name} is not supported with a sink cache")
+        ids, mask, rows = rows_of(model, input_ids, attention_mask)
+        past.resume(model, self.sink_policy, len(rows))
+
+        kept, found = min(last or ids.shape[1], ids.shape[1]), None
+        for number, row in enumerate(rows):
+            places = mask[number].nonzero()[:, 0] - (ids.shape[1] - kept)
+            for done, tried in past.read(number, row, kept):
+                chunk = wanted(past.engines[number], tried).to(ids.device)
+                if found is None:
+                    shape = len(rows), kept, chunk.shape[1]
+                    found = torch.zeros(shape, dtype=chunk.dtype, device=ids.device)
+                here = places[done - len(chunk) : done]
+                found[number, here[here >= 0]] = chunk[here >= 0]
+        if found is None:
+            raise ValueError("attention_mask hides every token of input_ids")
+        return found, mask, given
+
+
+def _output(
+    kind: type, past: Any, use_cache: bool | None, as_dict: bool | None, **fields: Any
+) -> Any:
+    if use_cache is not False:
+        fields[generation.cache_field(kind)] = past
+    return kind(**fields).to_tuple() if as_dict is False else kind(**fields)
+
+
+class _Reading(_Face):
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        *,
+        use_cache: bool | None = None,
+        return_dict: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        """Read `input_ids` after the cache given as `past_key_values=` or `cache=`, if any."""
+
+        def states_of(_: Engine, tried: Tried | None) -> Tensor:
+            assert tried is not None  # only `generate` runs ahead
+            return tried.states
+
+        states, _, past = self._read(input_ids, attention_mask, options, states_of, 0)
+        return _output(
+            BaseModelOutputWithPast, past, use_cache, return_dict, last_hidden_state=states
+        )
+
+
+class _Writing(_Face):
+    generation_config: Any
+    loss_function: Any
+    prepare_inputs_for_generation: Any
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        *,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int = 0,
+        return_dict: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        """Read `input_ids` after the cache given as `past_key_values=` or `cache=`, if any."""
+
+        def logits_of(engine: Engine, tried: Tried | None) -> Tensor:
+            return engine.logits[None] if tried is None else tried.logits
+
+        last, loss = checks.whole("logits_to_keep", logits_to_keep, 0), None
+        logits, real, past = self._read(input_ids, attention_mask, options, logits_of, last)
+        if labels is not None:  # padding predicts nothing, and is not predicted
+            scored = (real & pad(real[:, :-1], (1, 0))).to(labels.device)
+            loss = self.loss_function(logits, labels.where(scored, _NO_LABEL), logits.shape[-1])
+        return _output(
+            CausalLMOutputWithPast, past, use_cache, return_dict, loss=loss, logits=logits
+        )
+
+    def generate(
+        self, inputs: Tensor | None = None, generation_config: Any = None, **options: Any
+    ) -> Any:
+        """As in transformers, and also with `policy=` and `decoder=`. See docs/moving.md."""
+        if getattr(self.prepare_inputs_for_generation, "__self__", None) is not self:
+            raise ValueError(
+                "prepare_inputs_for_generation has been replaced, as prompt and prefix tuning do, "
+                "which is not supported with a sink cache"
+            )
+        return generation.generate(
+            self.sink_model,
+            self.sink_policy,
+            self.generation_config,
+            options.pop("input_ids", inputs),
+            generation_config,
+            options,
+        )
+
+    def chat(
+        self,
+        tokenizer: Any,
+        query: str,
+        history: list[tuple[str, str]] | None = None,
+        system: str | None = None,
+        **options: Any,
+    ) -> tuple[str, list[tuple[str, str]]]:
+        """As first-generation Qwen's: the reply, and the history with this turn added."""
+        turns = [] if system is None else [("system", system)]
+        for asked, answered in history or ():
+            turns += [("user", asked), ("assistant", answered)]
+        messages = [{"role": role, "content": text} for role, text in (*turns, ("user", query))]
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        written = self.generate(torch.tensor([ids]), **options)[0, len(ids) :]
+        reply = tokenizer.decode(written, skip_special_tokens=True)
+        return reply, [*(history or ()), (query, reply)]

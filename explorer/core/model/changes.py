@@ -1,0 +1,68 @@
+"""Notices what a user does to their model: adapters, hooks, swapped modules, moves and settings."""
+
+from itertools import chain
+from operator import is_
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from explorer.core.model.rotary import is_rotary
+from explorer.core.model.twin import HOOKS
+
+_PLAIN = set(vars(nn.Module())) - {"_modules", "_parameters", "_buffers", *HOOKS}
+
+
+class Change(NamedTuple):
+    where: str
+    may_move_attention: bool  # so that the model must be examined and checked again
+
+
+class Snapshot:
+    """What every module held. Values of weights are left out, since a twin shares those."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self._form = model, _form(model)
+        self._places: list[tuple[str, nn.Module, str]] = []
+        self._live: list[Any] = []  # views of the modules' own containers, which follow them
+        for name, module in model.named_modules():
+            for field, value in (("", vars(module)), *vars(module).items()):
+                value = vars(value) if field == "config" and module is model else value
+                if field not in _PLAIN and isinstance(value, dict | list | set):
+                    self._places.append((name, module, field))
+                    self._live.append(value.values() if isinstance(value, dict) else value)
+        self._held = [list(each) for each in self._live]
+        self._sizes, self._flat = list(map(len, self._held)), list(chain(*self._held))
+
+    def change(self) -> Change | None:
+        """The gravest since the snapshot. Every pass asks, so finding none is quick."""
+        if _form(self.model) != self._form:
+            return Change("its device, precision or vocabulary", True)
+        same_sizes = list(map(len, self._live)) == self._sizes
+        if same_sizes and all(map(is_, chain.from_iterable(self._live), self._flat)):
+            return None
+        changes = [
+            Change(name or "the top module", _may_move_attention(module, field))
+            for (name, module, field), live, held in zip(
+                self._places, self._live, self._held, strict=True
+            )
+            if len(live) != len(held) or not all(map(is_, live, held))
+        ]
+        return max(changes, key=lambda each: each.may_move_attention, default=None)
+
+
+def has_users_hooks(model: Any) -> bool:
+    """transformers leaves hooks of its own behind, once it has been asked for hidden states."""
+    hooks = (x for each in model.modules() for field in HOOKS for x in vars(each)[field].values())
+    return any(not str(getattr(x, "__module__", "")).startswith("transformers.") for x in hooks)
+
+
+def _form(model: Any) -> tuple[Any, ...]:
+    weight = model.get_input_embeddings().weight
+    return weight.device, weight.dtype, weight.shape
+
+
+def _may_move_attention(module: nn.Module, field: str) -> bool:
+    """Most hooks cannot, and so need not see the tokens of a check."""
+    if is_rotary(module) or field in ("", "config", "_modules", "_buffers"):
+        return True
+    return field == "_forward_pre_hooks" and any(True for _ in module.children())

@@ -1,0 +1,56 @@
+"""Says which of a model's files is at fault."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+_POINTER = b"version https://git-lfs"
+_INDEX = "model.safetensors.index.json"
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / _INDEX).is_file():
+        shards = json.loads((folder / _INDEX).read_bytes())["weight_map"].values()
+        return [folder / name for name in sorted(set(shards))]
+    return [folder / "model.safetensors"]
+
+
+def fault_in(folder: Path, *patterns: str) -> str | None:
+    """What is wrong with the first bad file that matches."""
+    for file in (each for pattern in patterns for each in sorted(folder.glob(pattern))):
+        if not file.is_file():
+            continue
+        with file.open("rb") as opened:
+            if opened.read(len(_POINTER)) == _POINTER:
+                return f"{file} is a Git LFS pointer, not the file itself; run `git lfs pull`"
+        try:
+            if file.suffix == ".safetensors":
+                safe_open(file, "pt")
+            elif file.suffix == ".json":
+                json.loads(file.read_text("utf-8"))
+        except (SafetensorError, ValueError) as error:
+            return f"{file} is cut off or damaged ({error})"
+    return None
+
+
+def misfit(model: Any, report: dict[str, Any], may_leave_out: bool, needs_head: bool) -> str | None:
+    """How the config and the weights disagree, given `from_pretrained`'s loading info."""
+    for name, saved, wanted in sorted(report["mismatched_keys"]):
+        return f"{name} is {list(saved)} in the weights, but {list(wanted)} by the config"
+    inside = "" if needs_head else model.base_model_prefix
+    if missing := sorted(name for name in report["missing_keys"] if name.startswith(inside)):
+        return f"the weights lack {missing[0]} ({len(missing)} in all), which would be random"
+    # Checkpoints often hold more, such as a vision tower or a layer that drafts tokens.
+    drafts = getattr(model.config.get_text_config(), "num_nextn_predict_layers", 0)
+    kinds = {_kind(name) for name, _ in model.named_parameters()}
+    unused = sorted(name for name in report["unexpected_keys"] if _kind(name) in kinds)
+    if unused and not (may_leave_out or drafts):
+        return f"the config has no place for {unused[0]} ({len(unused)} in all)"
+    return None
+
+
+def _kind(name: str) -> str:
+    return re.sub(r"\.\d+\.|\.(weight|bias)$", ".", name)

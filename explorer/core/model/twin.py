@@ -1,0 +1,48 @@
+"""A second set of a model's modules, which can be changed while the user's stay as they are."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from types import MethodType
+from typing import Any
+
+from torch import nn
+from transformers import PretrainedConfig
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks")  # where PyTorch keeps a module's
+_MODULE_FIELDS = set(vars(nn.Module()))
+
+
+def twin_of(model: Any) -> Any:
+    """Only modules and configs are copied. Weights, in whatever form, and all else are shared."""
+    originals = list(model.modules())
+    twins = {id(module): object.__new__(type(module)) for module in originals}
+    configs: dict[int, Any] = {}
+
+    def translated(value: Any) -> Any:
+        if isinstance(value, PretrainedConfig):
+            return copy.deepcopy(value, configs)
+        if isinstance(value, MethodType) and id(value.__self__) in twins:
+            return MethodType(value.__func__, twins[id(value.__self__)])
+        if isinstance(value, partial):  # such as the `forward` that Accelerate puts in
+            return partial(translated(value.func), *map(translated, value.args), **value.keywords)
+        return twins.get(id(value), value)
+
+    for module in originals:
+        fields = vars(twins[id(module)])
+        for name, value in vars(module).items():
+            if name in HOOKS:
+                hooks = value.items()
+                fields[name] = type(value)((key, partial(_call, x, module)) for key, x in hooks)
+            elif name == "_modules":
+                fields[name] = {key: translated(child) for key, child in value.items()}
+            else:
+                fields[name] = copy.copy(value) if name in _MODULE_FIELDS else translated(value)
+        fields.pop("_compiled_call_impl", None)  # `module.compile()` binds it to the original
+        fields["training"] = False
+    return twins[id(model)]
+
+
+def _call(hook: Callable[..., Any], original: nn.Module, _: nn.Module, *arguments: Any) -> Any:
+    """A user's hook is shown the module that it was registered on."""
+    return hook(original, *arguments)
