@@ -69,3 +69,8 @@ def test_models_travel_to_other_processes(bare_folder):
         assert_allclose(
             tiny.run(pickle.loads(data), ex.Sink(2, 9), tiny.ids(60)).nll, expected().nll, atol=1e-5
         )
+
+
+def test_pythia_is_refused_in_half_precision_for_its_attention():
+    with pytest.raises(ValueError, match=r"rounding moves \d+% of its attention; try dtype"):
+        ex.load(tiny.PYTHIA, "cpu", "bfloat16")

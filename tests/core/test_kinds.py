@@ -67,7 +67,7 @@ def test_one_layer_sees_a_shifted_cache_as_stock_sees_those_tokens(kind, changes
     "policy",
     [
         ex.Adaptive(ex.H2O(4, 4)),
-        ex.Pyramid(ex.KeyDiff(8, when="step")),
+        ex.Pyramid(ex.TOVA(8), 2),
         ex.Quantized(ex.TOVA(8), 8),
     ],
     ids=lambda policy: policy.label,

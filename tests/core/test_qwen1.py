@@ -115,7 +115,8 @@ def test_an_attention_sinks_script_runs(folder, qwen2):
     answer = model.chat(tokenizer, "q", history=[("a", "b")], logits_processor=[reply])
     assert answer == ("abc", [("a", "b"), ("q", "abc")])
     assert prompts[0] == (
-        "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\na<|im_end|>\n"
+        "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
+        "<|im_start|>user\na<|im_end|>\n"
         "<|im_start|>assistant\nb<|im_end|>\n<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"
     )
 

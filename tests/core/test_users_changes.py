@@ -125,7 +125,7 @@ def test_a_stream_under_way_goes_on_as_stock_would_with_its_cache():
     stream.feed(IDS[11:12])
     assert_allclose(stream.logits, expected, atol=3e-4)
     hf_model.to(torch.bfloat16)
-    with pytest.raises(ValueError, match="changed .its device, precision.*start a new stream"):
+    with pytest.raises(ValueError, match=r"changed \(its device, precision.*start a new stream"):
         stream.feed(IDS[12:])
     assert ex.Stream(stream.model).trace.info.dtype == "bfloat16"
 

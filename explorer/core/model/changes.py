@@ -32,13 +32,14 @@ class Snapshot:
                     self._live.append(value.values() if isinstance(value, dict) else value)
         self._held = [list(each) for each in self._live]
         self._sizes, self._flat = list(map(len, self._held)), list(chain(*self._held))
+        self._filled = list(filter(len, self._live))
 
     def change(self) -> Change | None:
         """The gravest since the snapshot. Every pass asks, so finding none is quick."""
         if _form(self.model) != self._form:
             return Change("its device, precision or vocabulary", True)
         same_sizes = list(map(len, self._live)) == self._sizes
-        if same_sizes and all(map(is_, chain.from_iterable(self._live), self._flat)):
+        if same_sizes and all(map(is_, chain.from_iterable(self._filled), self._flat)):
             return None
         changes = [
             Change(name or "the top module", _may_move_attention(module, field))

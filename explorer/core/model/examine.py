@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from itertools import product
 from math import lcm
 from typing import Any
@@ -37,6 +38,7 @@ def examine(network: Network) -> Anatomy:
     query, value = here[first]["query"], here[first]["value"]
     learned = not torch.equal(value, there[first]["value"])  # rotation leaves values alone
     windows = _windows(network, here)
+    rotaries = cache(lambda channels: list(_rotaries(network.twin, channels)))
     layers: list[Layer] = []
     for number, seen in here.items():
         key, (window, chunked) = seen["key"], windows[number]
@@ -44,7 +46,9 @@ def examine(network: Network) -> Anatomy:
         if family:
             rotary = replace(rotary, frequencies=family.frequencies, interleaved=family.interleaved)
         elif not learned:
-            rotary = _match_rotary(network.twin, number, key, there[number]["key"], position)
+            rotary = _match_rotary(
+                rotaries(key.shape[-1]), number, key, there[number]["key"], position
+            )
         source = None if family or number in carrier.updated else _source(here, number)
         layer = Layer(
             number=number,
@@ -71,7 +75,7 @@ def examine(network: Network) -> Anatomy:
         caps_logits=any(seen.get("softcap") for seen in here.values()),
         slopes=family.slopes if family else (),
         state_bytes=carrier.state_bytes,
-        reads_singly=carrier.state_bytes > 0 and _forgets_in_chunks(network, carrier, value),
+        reads_singly=_forgets_in_chunks(network, carrier),
         latent_bytes=latents * len(layers) * value.itemsize,
         most_positions=_most_positions(config, trained if learned else None),
         most_keys=_most_keys(config, here),
@@ -155,14 +159,15 @@ def _query_scaling(network: Network, near: dict[int, Probed]) -> str | None:
 
 
 @torch.inference_mode()
-def _forgets_in_chunks(network: Network, state: Carrier, value: Tensor) -> bool:
-    together, singly = state.copy(), state.copy()
-    network.probe(0, together, [1, 2])
-    for token in (1, 2):
-        network.probe(0, singly, [token])
-    pairs = zip(together.tensors, singly.tensors, strict=True)
-    gaps = [float((a - b).float().norm() / b.float().norm().clamp(min=1e-30)) for a, b in pairs]
-    return max(gaps) > (1e-2 if is_exact(value) else 0.2)
+def _forgets_in_chunks(network: Network, state: Carrier) -> bool:
+    """Whether several tokens leave the same state behind, whatever state they met."""
+    kept, wiped = state.copy(), state.copy()
+    found = (getattr(layer, "recurrent_states", {}).values() for layer in wiped.layers)
+    if not [each.zero_() for states in found for each in states if each is not None]:
+        return False
+    for each in (kept, wiped):
+        network.probe(0, each, [1, 2])
+    return all(map(torch.equal, kept.tensors, wiped.tensors))
 
 
 def _most_positions(config: Any, table: int | None) -> Ceiling | None:
@@ -182,14 +187,16 @@ def _most_keys(config: Any, probed: dict[int, Probed]) -> Ceiling | None:
     return None
 
 
-def _match_rotary(model: Any, number: int, start: Tensor, moved: Tensor, position: int) -> Rotary:
+def _match_rotary(
+    known: list[Rotary], number: int, start: Tensor, moved: Tensor, position: int
+) -> Rotary:
     """The rotation that takes a layer's key at position 0 to the same key at `position`."""
 
     def error(rotary: Rotary) -> float:
         turned = rotary.rotation(torch.tensor([position], device=start.device)).apply(start.float())
         return float((turned - moved).norm())
 
-    best = min(_rotaries(model, start.shape[-1]), key=error)
+    best = min(known, key=error)
     if error(best) > (1e-3 if is_exact(start) else 3e-2) * float(moved.float().norm()):
         raise UnsupportedModelError(
             f"layer {number} encodes positions in a way that is not a known rotation"

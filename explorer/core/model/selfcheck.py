@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from explorer.core.model.anatomy import Anatomy, UnsupportedModelError, switch_length
 from explorer.core.model.carrier import Carrier, cache_keyword
@@ -20,8 +21,9 @@ _TOKENS = 12
 _FARTHEST = 2**15  # unless the config names a length beyond it
 _LENGTHS = ("original_max_position_embeddings", "floor_scale")
 
-# Pieces of a text, and the position of its first token → all logits.
-Read = Callable[[list[list[int]], int], Tensor]
+# Pieces of a text, and the position of its first token → all logits, and the attention
+# [layers, heads, the last few queries, tokens].
+Read = Callable[[list[list[int]], int], tuple[Tensor, Tensor]]
 
 
 def self_check(hf_model: Any, anatomy: Anatomy, vocabulary: Vocabulary, read: Read) -> str:
@@ -43,7 +45,7 @@ def self_check(hf_model: Any, anatomy: Anatomy, vocabulary: Vocabulary, read: Re
         )
 
     expected = stock.logits(ids, 0)
-    logits = read([ids[:cut], ids[cut : cut + 1], ids[cut + 1 :]], 0)
+    logits, _ = read([ids[:cut], ids[cut : cut + 1], ids[cut + 1 :]], 0)
     if not (error := _error(logits, expected)) <= limit:
         if exact and _error(logits[:cut], expected[:cut]) <= limit:
             raise failure("it loses state between passes, so that its later logits", error)
@@ -56,12 +58,17 @@ def self_check(hf_model: Any, anatomy: Anatomy, vocabulary: Vocabulary, read: Re
 
     worst, starts = 0.0, _starts(stock.config, anatomy, len(ids), min(ceilings, default=None))
     for start in starts:
-        expected = stock.logits(ids, start)
-        error = _error(read([ids], start), expected)
+        expected, (logits, attention) = stock.logits(ids, start), read([ids], start)
+        error = _error(logits, expected)
         # Stock's angles are float32. What that costs far out shows when it starts one earlier.
         if not error <= limit and not error <= 3 * stock.noise(ids, start, expected):
             raise failure(f"after shifting all positions by {start}, its logits", error)
         worst = max(worst, error)
+        # In half precision the attention can be far out while the logits are not.
+        if anatomy.dtype != torch.float32 and not (moved := stock.moved(attention)) <= limit:
+            raise UnsupportedModelError(
+                f"it failed the self-check: rounding moves {moved:.0%} of its attention"
+            )
     return f"{found}, and by {worst:.1e} from positions {', '.join(map(str, starts))} on"
 
 
@@ -99,11 +106,21 @@ class _Stock:
         if start and not family_of(self.config) and not self._anatomy.most_keys:
             carrier = Carrier(self.config, start)
             options |= {"use_cache": True, cache_keyword(self._twin): carrier}
-        logits = self._twin(input_ids=torch.tensor([ids], device=device), **options).logits[0]
+        if start and self._anatomy.dtype != torch.float32:
+            options["output_attentions"] = True
+        self._output = self._twin(input_ids=torch.tensor([ids], device=device), **options)
+        logits = self._output.logits[0]
         if not logits.isfinite().all():
             dtype = str(self._anatomy.dtype).removeprefix("torch.")
             raise UnsupportedModelError(f"in stock transformers it overflows in {dtype}")
         return logits.float().cpu()
+
+    def moved(self, attention: Tensor) -> float:
+        """The share of `attention` that lies elsewhere in the last pass, a learned sink's aside."""
+        layers = [each[0].float().cpu() for each in self._output.attentions if each is not None]
+        theirs = torch.stack(layers)[:, :, -attention.shape[2] :]
+        ours, theirs = (normalize(each, p=1, dim=-1) for each in (attention, theirs))
+        return float((ours - theirs).abs().sum(-1).mean() / 2)
 
     def noise(self, ids: list[int], start: int, logits: Tensor) -> float:
         """No more than rounded angles could explain, since a moved boundary changes logits too."""

@@ -140,17 +140,20 @@ class Model:
         finally:
             self._checking = False
 
-    def _read(self, pieces: list[list[int]], start: int) -> Tensor:
+    def _read(self, pieces: list[list[int]], start: int) -> tuple[Tensor, Tensor]:
         """Three pieces take the three forms of attention: fused, lone, and with weights."""
-        engine = Engine(self, Dense())
-        engine.skip(start, sum(map(len, pieces)))
-        logits = [
-            tried.logits
-            for number, piece in enumerate(pieces)
-            for tried in engine.read(piece, len(piece) * (number > 0), len(piece))
-        ]
-        self.logits_device = engine.logits.device
-        return torch.cat(logits).cpu()
+        engine, (*firsts, last), count = Engine(self, Dense()), pieces, sum(map(len, pieces))
+        engine.skip(start, count)
+        if self.anatomy.reads_singly:
+            firsts, last = [*firsts, last[:-1]], last[-1:]
+        logits = [each.logits for part in firsts for each in engine.read(part, logits=len(part))]
+        tried, layers = engine.attempt(last), []
+        for row in range(len(tried.results)):
+            by_column, origins = tried.attention(row).flatten(0, 1), tried.origins(row)[0]
+            by_token = by_column.new_zeros(*by_column.shape[:2], count)
+            layers.append(by_token.index_add(2, (origins - start).clamp(min=0), by_column).cpu())
+        self.logits_device = tried.logits.device
+        return torch.cat([*logits, tried.logits]).cpu(), torch.stack(layers)
 
 
 def _weight_marks(hf_model: Any) -> list[float]:
