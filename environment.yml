@@ -22,6 +22,7 @@ dependencies:
   - pytorch>=2.10
   - rapidfuzz>=3
   - rouge-score>=0.1.2
+  - safetensors>=0.6
   - tqdm>=4.66
   - transformers>=5.17,<6
   - voila>=0.5.11

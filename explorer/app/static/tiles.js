@@ -22,9 +22,9 @@ export function tilesPanel({ store }) {
     const since = step.scoredFrom > 1 ? "since the first eviction" : "so far";
     fill("perplexity", `Perplexity ${since}`, short(step.perplexity), others.join(" · ") || "lower is better");
     const growth = run.grows ? ", growing" : "";
-    const state = run.stateBytes ? ` · ${bytes(run.stateBytes)} of recurrent state` : "";
+    const state = run.stateBytes ? ` + ${bytes(run.stateBytes)} state` : "";
     const title = step.ragged ? "Cache; tokens are the fullest head's" : "Cache";
-    fill("cache", title, `${whole(step.cacheTokens)} tokens`, bytes(step.cacheBytes) + growth + state);
+    fill("cache", title, `${whole(step.cacheTokens)} tokens`, bytes(step.cacheBytes) + state + growth);
     fill("rate", "Model speed", `${short(step.rate)} tokens/s`, step.generated ? "writing" : "reading in chunks");
   }
   const cards = Object.entries(tiles).map(([name, parts]) => el(`.card.tile.tile-${name}`, ...parts));
