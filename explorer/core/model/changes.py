@@ -24,9 +24,12 @@ class Snapshot:
         self.model, self._form = model, _form(model)
         self._places: list[tuple[str, nn.Module, str]] = []
         self._live: list[Any] = []  # views of the modules' own containers, which follow them
+        configs: set[int] = set()
         for name, module in model.named_modules():
             for field, value in (("", vars(module)), *vars(module).items()):
-                value = vars(value) if field == "config" and module is model else value
+                if field == "config" and id(value) not in configs:
+                    configs.add(id(value))
+                    value = getattr(value, "__dict__", None)
                 if field not in _PLAIN and isinstance(value, dict | list | set):
                     self._places.append((name, module, field))
                     self._live.append(value.values() if isinstance(value, dict) else value)

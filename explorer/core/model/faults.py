@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 _POINTER = b"version https://git-lfs"
+_LAYER = re.compile(r"(.*?)\.\d+\.")  # a weight's name, up to its layer's number
 _INDEX = "model.safetensors.index.json"
 
 
@@ -40,17 +41,19 @@ def misfit(model: Any, report: dict[str, Any], may_leave_out: bool, needs_head: 
     """How the config and the weights disagree, given `from_pretrained`'s loading info."""
     for name, saved, wanted in sorted(report["mismatched_keys"]):
         return f"{name} is {list(saved)} in the weights, but {list(wanted)} by the config"
-    inside = "" if needs_head else model.base_model_prefix
-    if missing := sorted(name for name in report["missing_keys"] if name.startswith(inside)):
+    used = model.get_decoder(), *[model.get_output_embeddings()] * needs_head
+    ids = {id(weight) for part in used for weight in part.parameters()}
+    names = {name for name, weight in model.named_parameters() if id(weight) in ids}
+    if missing := sorted(names.intersection(report["missing_keys"])):
         return f"the weights lack {missing[0]} ({len(missing)} in all), which would be random"
     # Checkpoints often hold more, such as a vision tower or a layer that drafts tokens.
-    drafts = getattr(model.config.get_text_config(), "num_nextn_predict_layers", 0)
-    kinds = {_kind(name) for name, _ in model.named_parameters()}
-    unused = sorted(name for name in report["unexpected_keys"] if _kind(name) in kinds)
-    if unused and not (may_leave_out or drafts):
-        return f"the config has no place for {unused[0]} ({len(unused)} in all)"
+    if may_leave_out or getattr(model.config.get_text_config(), "num_nextn_predict_layers", 0):
+        return None
+    layers = {found[0] for name in names if (found := _LAYER.match(name))}
+    stacks = {_LAYER.sub(r"\1", layer) for layer in layers}
+    for name in sorted(report["unexpected_keys"]):
+        found = _LAYER.match(name)
+        further = found and found[1] in stacks and found[0] not in layers
+        if further or (name.endswith(".bias") and name.removesuffix("bias") + "weight" in names):
+            return f"the config has no place for {name}"
     return None
-
-
-def _kind(name: str) -> str:
-    return re.sub(r"\.\d+\.|\.(weight|bias)$", ".", name)

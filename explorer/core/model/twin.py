@@ -17,17 +17,7 @@ def twin_of(model: Any) -> Any:
     """Only modules and configs are copied. Weights, in whatever form, and all else are shared."""
     originals = list(model.modules())
     twins = {id(module): object.__new__(type(module)) for module in originals}
-    configs: dict[int, Any] = {}
-
-    def translated(value: Any) -> Any:
-        if isinstance(value, PretrainedConfig):
-            return copy.deepcopy(value, configs)
-        if isinstance(value, MethodType) and id(value.__self__) in twins:
-            return MethodType(value.__func__, twins[id(value.__self__)])
-        if isinstance(value, partial):  # such as the `forward` that Accelerate puts in
-            return partial(translated(value.func), *map(translated, value.args), **value.keywords)
-        return twins.get(id(value), value)
-
+    translated = partial(_translated, twins)
     for module in originals:
         fields = vars(twins[id(module)])
         for name, value in vars(module).items():
@@ -41,6 +31,17 @@ def twin_of(model: Any) -> Any:
         fields.pop("_compiled_call_impl", None)  # `module.compile()` binds it to the original
         fields["training"] = False
     return twins[id(model)]
+
+
+def _translated(made: dict[int, Any], value: Any) -> Any:
+    """`made` has the twins so far, by the ids of their originals."""
+    if isinstance(value, PretrainedConfig):
+        return copy.deepcopy(value, made)
+    if isinstance(value, MethodType) and id(value.__self__) in made:
+        return MethodType(value.__func__, made[id(value.__self__)])
+    if isinstance(value, partial):  # such as the `forward` that Accelerate puts in
+        return partial(*(_translated(made, x) for x in (value.func, *value.args)), **value.keywords)
+    return made[id(value)] if isinstance(value, nn.Module) and id(value) in made else value
 
 
 def _call(hook: Callable[..., Any], original: nn.Module, _: nn.Module, *arguments: Any) -> Any:
