@@ -39,6 +39,12 @@ class Rows(CacheLayerMixin):
             raise ValueError("the cache comes from another model")
         return self.policy
 
+    def require_shown(self, mask: Tensor | None, ids: Tensor) -> None:
+        """The columns of a mask that come before `ids` may hide padding, which was never read."""
+        for number, row in enumerate(() if mask is None else mask[:, : -ids.shape[1]]):
+            if row.count_nonzero() < len(self.engines[number]) - (number in self.ahead) <= len(row):
+                raise ValueError("attention_mask cannot hide tokens that the cache has read")
+
     def get_seq_length(self) -> int:
         """The tokens held, which never exceeds the policy's budget."""
         return max((engine.cache.held for engine in self.engines), default=0)

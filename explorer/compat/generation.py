@@ -106,12 +106,14 @@ def _generate(
         inputs = torch.tensor([[request["bos_token_id"]]])
     if mask is None and isinstance(inputs, Tensor) and pad is not None and pad not in request.eos:
         mask = inputs != pad
+    whole_mask = mask
     ids, mask, rows = rows_of(model, inputs, mask)
     if not all(rows):
         raise ValueError("attention_mask hides every token of a row of input_ids")
     if past.policy and policy and policy != past.policy:
         raise ValueError(f"policy is {policy}, but the cache was made with {past.policy}")
     policy = past.resume(model, policy or default_policy, len(rows))
+    past.require_shown(whole_mask, ids)
     decoder = require_decoder(request.decoder(decoder), policy, past.engines[0])
     count = request.new_tokens(ids.shape[1])
     criteria = request.criteria(own_criteria, tokenizer)

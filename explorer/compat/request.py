@@ -24,6 +24,7 @@ _DEFAULTS: dict[str, Any] = {
 _IRRELEVANT = {"use_cache", "cache_implementation", "disable_compile", "transformers_version"}
 # Those that act only in beam search, which is refused, or in Qwen's own `chat`.
 _IRRELEVANT |= {"early_stopping", "length_penalty", "chat_format", "max_window_size"}
+_IRRELEVANT |= {"trust_remote_code"}  # `GenerationConfig.from_pretrained` leaves it on the config
 # Settings for which 1, rather than 0 or None, means "off".
 _OFF_AT_ONE = {
     *("num_beams", "num_beam_groups", "num_return_sequences"),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 from explorer import checks
@@ -28,10 +29,11 @@ def streaming(stock: Any, policy: Policy, compile: bool = False) -> Any:
 
 def streaming_base(stock: Any, policy: Policy, compile: bool = False) -> Any:
     """That of the model under the head of `stock`."""
-    face = _face(stock.base_model, _Reading, wrap(stock, compile=compile), policy)
+    base = next(each for each in stock.children() if isinstance(each, PreTrainedModel))
+    face = _face(base, _Reading, wrap(stock, compile=compile), policy)
     ids = torch.tensor([[face.sink_model.vocabulary.size // 2]], device=stock.device)
     with torch.no_grad():
-        ours, theirs = (each(ids).last_hidden_state.float() for each in (face, stock.base_model))
+        ours, theirs = (each(ids).last_hidden_state.float() for each in (face, base))
     if ours.shape != theirs.shape or not (ours - theirs).norm() <= 0.05 * theirs.norm():
         raise UnsupportedModelError(
             f"{face.sink_model.name} changes its hidden states on their way to the head, so "
@@ -84,6 +86,7 @@ class _Face:
                 raise ValueError(f"{name} is not supported with a sink cache")
         ids, mask, rows = rows_of(model, input_ids, attention_mask)
         past.resume(model, self.sink_policy, len(rows))
+        past.require_shown(attention_mask, ids)
 
         kept, found = min(last or ids.shape[1], ids.shape[1]), None
         for number, row in enumerate(rows):
@@ -109,6 +112,11 @@ def _output(
 
 
 class _Reading(_Face):
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """`to`, `half` and the like must reach the head too, which this face does not show."""
+        self.sink_model.hf_model._apply(*args, **kwargs)  # noqa: SLF001
+        return self
+
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -154,7 +162,7 @@ class _Writing(_Face):
         last, loss = checks.whole("logits_to_keep", logits_to_keep, 0), None
         logits, real, past = self._read(input_ids, attention_mask, options, logits_of, last)
         if labels is not None:  # padding predicts nothing, and is not predicted
-            scored = (real & pad(real[:, :-1], (1, 0))).to(labels.device)
+            scored = (real & pad(real[:, :-1], (1, 0)))[:, -labels.shape[1] :].to(labels.device)
             loss = self.loss_function(logits, labels.where(scored, _NO_LABEL), logits.shape[-1])
         return _output(
             CausalLMOutputWithPast, past, use_cache, return_dict, loss=loss, logits=logits
@@ -192,6 +200,9 @@ class _Writing(_Face):
             turns += [("user", asked), ("assistant", answered)]
         messages = [{"role": role, "content": text} for role, text in (*turns, ("user", query))]
         ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        marks = (getattr(tokenizer, name, None) for name in ("im_end_id", "im_start_id"))
+        stops = [[mark] for mark in marks if mark is not None]
+        options["stop_words_ids"] = [*(options.get("stop_words_ids") or ()), *stops]
         written = self.generate(torch.tensor([ids]), **options)[0, len(ids) :]
         reply = tokenizer.decode(written, skip_special_tokens=True)
         return reply, [*(history or ()), (query, reply)]

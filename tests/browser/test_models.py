@@ -30,7 +30,9 @@ def test_a_hybrid_and_a_gemma_4_on_the_screen(page, tmp_path, kind, numbers, not
         page.goto(url)
         settled(page, "s.step.index === 199 && s.plotly")
         expect(page.locator(".sx-notices")).to_contain_text(note)
-        assert ("+ 2.6 kB state" in page.locator(".sx-tile-cache").inner_text()) == (kind == "qwen3_5")
+        assert ("+ 2.6 kB state" in page.locator(".sx-tile-cache").inner_text()) == (
+            kind == "qwen3_5"
+        )
         layers = page.get_by_label("Layer", exact=True)
         expect(layers.locator("option")).to_have_text(numbers)
         layers.select_option(label="3")

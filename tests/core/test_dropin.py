@@ -245,6 +245,8 @@ def test_a_cache_is_reset_and_what_it_cannot_do_is_refused(roomy):
     ):
         with pytest.raises(ValueError, match="cannot be cropped"):
             act()
+    with pytest.raises(ValueError, match="cannot hide tokens that the cache has read"):
+        roomy(PROMPT, torch.arange(24)[None] != 3, past_key_values=cache)
     cache.reset()
     assert torch.equal(roomy(PROMPT, past_key_values=cache).logits, out.logits)
 
@@ -299,6 +301,7 @@ def test_auto_model_gives_hidden_states(tmp_path):
     ours = torch.cat([first.last_hidden_state, last.last_hidden_state], 1)
     assert_allclose(ours, stock(PROMPT).last_hidden_state.detach(), atol=2e-4)
     assert model(PROMPT.repeat(1, 2)).past_key_values.get_seq_length() == 13
+    assert model.to(torch.bfloat16)(PROMPT).last_hidden_state.dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("options", [{}, {"torch_dtype": torch.float16}])
@@ -319,6 +322,8 @@ def test_the_loss_with_padding_is_stocks_on_the_real_tokens(roomy, ignored):
     for sides in ((5, 0), (0, 5)):
         ids, labels = (torch.nn.functional.pad(real, sides, value=x) for x in (0, ignored))
         assert roomy(ids, ids != 0, labels=labels).loss.item() == pytest.approx(expected, abs=1e-4)
+    last = {"labels": real[:, -3:], "logits_to_keep": 3}
+    assert_allclose(roomy(real, **last).loss, tiny.model().hf_model(real, **last).loss.item(), 1e-4)
 
 
 def test_a_policy_given_at_loading_is_used_by_forward_and_generate(bare_folder):

@@ -176,6 +176,9 @@ def test_studies_saved_runs_and_the_drop_in(kind, tmp_path):
     drop_in = ex.AutoModelForCausalLM.from_pretrained(tmp_path, policy=policies[0])
     written = drop_in.generate(torch.tensor([IDS]), max_new_tokens=5, eos_token_id=None)
     assert written[0, -5:].tolist() == tiny.written(streams[0], 5)
+    states = ex.AutoModel.from_pretrained(tmp_path, policy=ex.Dense())(torch.tensor([IDS]))[0]
+    expected = naive.stock(model.hf_model, IDS, output_hidden_states=True).hidden_states[-1]
+    assert_allclose(states, expected, atol=5e-4)
 
 
 def test_an_indexer_is_never_left_to_choose():

@@ -1,6 +1,7 @@
 """Loading against a stand-in for the Hub on this machine."""
 
 import json
+import os
 import shutil
 import socket
 import threading
@@ -222,3 +223,25 @@ def test_an_adapter_by_name_cannot_lead_a_visitor_to_a_folder(hub, folders):
             assert_allclose(stream.logits, expected, atol=3e-4)
     with pytest.raises(ValueError, match="give it at launch"):
         open_model("own/sly", "cpu", False, quiet)
+
+
+@pytest.mark.parametrize("size", [0, 999, 99_999])
+def test_a_cut_off_pickle_is_named(folders, tmp_path, size):
+    shutil.copytree(folders / "pickled", tmp_path, dirs_exist_ok=True)
+    os.truncate(tmp_path / "pytorch_model.bin", size)
+    with pytest.raises(ValueError, match=r"pytorch_model\.bin is cut off"):
+        ex.load(tmp_path)
+
+
+def test_only_layers_that_draft_tokens_or_that_the_caller_leaves_out_may_be_unused(tmp_path):
+    hf_model = tiny.build("deepseek", num_hidden_layers=3)
+    hf_model.save_pretrained(tmp_path)
+    config = hf_model.config
+    config.num_nextn_predict_layers, config.num_hidden_layers = 1, 2
+    config.save_pretrained(tmp_path)
+    assert len(ex.load(tmp_path).anatomy.layers) == 2
+    config.num_hidden_layers = 1
+    assert len(ex.load(tmp_path, config=config).anatomy.layers) == 1
+    config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"no place for model\.layers\.2"):
+        ex.load(tmp_path)

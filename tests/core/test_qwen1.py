@@ -95,6 +95,7 @@ def test_an_attention_sinks_script_runs(folder, qwen2):
         folder,
         **{"trust_remote_code": True, "use_flash_attn": False, "device_map": "auto"},
         **{"torch_dtype": torch.float16, "attention_sink_window_size": 20},
+        **{"use_cache": True, "use_dynamic_ntk": False, "use_logn_attn": False},
     )
     ids = tokenizer("abc abd", return_tensors="pt").input_ids
     config = transformers.GenerationConfig(
@@ -106,7 +107,10 @@ def test_an_attention_sinks_script_runs(folder, qwen2):
     assert (model.dtype, len(written)) == (torch.float16, 70)
     assert written[4:7] == naive.contrastive(qwen2, ids[0].tolist(), 3, 5, 0.6)
 
-    prompts, end = [], EOD + 2
+    assert model.config.unscaled_positions is None
+
+    own = transformers.GenerationConfig.from_pretrained(folder, trust_remote_code=True)
+    model.generation_config, prompts, end = own, [], EOD + 2
 
     def reply(ids, scores):
         prompts.append(tokenizer.decode(ids[0]))

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from numpy.testing import assert_allclose
+from torch.nn.utils import prune
 
 import explorer as ex
 from tests import naive, tiny
@@ -80,6 +81,11 @@ def test_adapters_that_change_the_inputs_are_refused(bare_folder):
     config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     with pytest.raises(ValueError, match=r"PREFIX_TUNING.*changes the model's inputs"):
         ex.wrap(peft.get_peft_model(tiny.build(), config))
+    model = ex.wrap(tiny.build())
+    on_cue = peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=IDS[4:6], **LORA)
+    peft.get_peft_model(model.hf_model, on_cue)
+    with pytest.raises(ValueError, match="changes the model's inputs"):
+        ex.Stream(model)
     drop_in = ex.AutoModelForCausalLM.from_pretrained(bare_folder, attention_sink_window_size=60)
     with pytest.raises(ValueError, match="prefix tuning"):
         peft.get_peft_model(drop_in, config).generate(input_ids=torch.tensor([IDS]))
@@ -91,6 +97,7 @@ class Steering:
 
     def __call__(self, module, _, output):
         self.seen.append((module, output.shape[1]))
+        module.saved = output
         return output + 1
 
 
@@ -98,12 +105,36 @@ def test_a_hook_acts_as_on_the_stock_model_until_it_is_removed():
     hf_model, hook = tiny.build(), Steering()
     model, layer = ex.wrap(hf_model), hf_model.model.layers[0].mlp
     plain, handle = assert_follows(model), layer.register_forward_hook(hook)
-    tiny.run(model, ex.Dense(), IDS[:5], IDS[5:6])
-    assert hook.seen == [(layer, 5), (layer, 1)]  # and no tokens of a check
+    tiny.run(model, ex.Dense(), IDS[:5], IDS[5:6], IDS[6:7])
+    assert hook.seen == [(layer, 5), (layer, 1), (layer, 1)]  # and no tokens of a check
     assert differ(assert_follows(model), plain)
     wrapped_with_it = ex.wrap(hf_model)
     handle.remove()
     assert_allclose(assert_follows(wrapped_with_it), plain)
+
+
+@pytest.mark.parametrize(("family", "name"), [("gptj", "out_proj"), ("bloom", "dense")])
+def test_hooks_on_a_family_with_attention_of_its_own_see_one_row(family, name):
+    def steer(_, inputs):
+        return torch.cat([inputs[0][:, :-1], inputs[0][:, -1:] + 1], 1)
+
+    model = ex.wrap(tiny.build(family))
+    [*_, output] = (x for path, x in model.hf_model.named_modules() if path.endswith(name))
+    output.register_forward_pre_hook(steer)
+    stream, expected = tiny.run(model, ex.Dense(), IDS), naive.stock(model.hf_model, IDS).logits[0]
+    assert_allclose(stream.nll, naive.losses(expected, IDS), atol=3e-4)
+    assert_allclose(stream.logits, expected[-1], atol=3e-4)
+
+
+def test_pruning_and_a_hook_on_a_wrapper(adapter):
+    model = ex.wrap(tiny.build())
+    before, linear = assert_follows(model), model.hf_model.model.layers[0].mlp.up_proj
+    prune.l1_unstructured(linear, "weight", 0.7)
+    assert differ(assert_follows(model), before)
+    wrapper = peft.PeftModel.from_pretrained(tiny.build(), adapter)
+    wrapper.register_forward_hook(Steering())
+    with pytest.raises(ValueError, match="a hook on the PeftModel itself"):
+        ex.wrap(wrapper)
 
 
 def test_a_hook_on_the_drop_in_runs_once(bare_folder):
@@ -145,10 +176,13 @@ def test_changes_that_we_cannot_follow_are_refused_by_name_until_undone():
 def test_settings_copies_and_edited_weights_count(bare_folder):
     model = ex.wrap(tiny.build("mistral"))
     before, model.hf_model.config.sliding_window = assert_follows(model), 4
-    assert differ(assert_follows(model), before)
+    assert differ(windowed := assert_follows(model), before)
+    model.hf_model.model.rotary_emb.inv_freq /= 4
+    assert differ(assert_follows(model), windowed)
 
     loaded = ex.load(bare_folder, "cpu")
-    loaded.hf_model.lm_head.weight.data *= 2
+    loaded.hf_model.lm_head.weight.data[IDS[3], 7] += 5
+    assert copy.deepcopy(loaded).hf_model is not copy.deepcopy(loaded).hf_model
     assert_follows(pickle.loads(pickle.dumps(loaded)), loaded.hf_model)
 
     first = ex.AutoModelForCausalLM.from_pretrained(bare_folder, attention_sink_window_size=60)

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from explorer.app.state.worker import Report
 from explorer.checks import size_text
 from explorer.core.model import loading
+from explorer.core.model.faults import INDEX
 from explorer.core.model.finding import ADAPTER, Source, find
 from explorer.core.runtime.load import load
 from explorer.core.runtime.model import Model
@@ -77,7 +78,7 @@ def _download(source: Source, report: Report) -> None:
 
     if fetch("model.safetensors"):
         return
-    index = fetch("model.safetensors.index.json")
+    index = fetch(INDEX)
     if index is None:
         raise _no_safetensors(source)
     for shard in sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values())):

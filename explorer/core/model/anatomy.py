@@ -82,6 +82,15 @@ class Anatomy:
         return plain and all(layer.device.type != "mps" for layer in self.layers)
 
 
+def setting(config: Any, *names: str) -> int | None:
+    """The first of these that a config has."""
+    return next(filter(None, (getattr(config, name, None) for name in names)), None)
+
+
+def trained_length(config: Any) -> int | None:
+    return setting(config, "max_position_embeddings", "max_seq_len")
+
+
 def switch_length(config: Any) -> int | None:
     """The length beyond which LongRoPE or dynamic scaling changes the frequencies."""
     rope = getattr(config, "rope_parameters", None) or {}

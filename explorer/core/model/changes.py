@@ -1,10 +1,11 @@
 """Notices what a user does to their model: adapters, hooks, swapped modules, moves and settings."""
 
+from collections.abc import Iterable
 from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from explorer.core.model.rotary import is_rotary
 from explorer.core.model.twin import HOOKS
@@ -33,6 +34,9 @@ class Snapshot:
                 if field not in _PLAIN and isinstance(value, dict | list | set):
                     self._places.append((name, module, field))
                     self._live.append(value.values() if isinstance(value, dict) else value)
+        buffers = (x for name, x in model.named_buffers() if name.endswith("inv_freq"))
+        self._frequencies = [each for each in buffers if not each.is_inference()]
+        self._edits = self._count_edits()
         self._held = [list(each) for each in self._live]
         self._sizes, self._flat = list(map(len, self._held)), list(chain(*self._held))
         self._filled = list(filter(len, self._live))
@@ -41,17 +45,22 @@ class Snapshot:
         """The gravest since the snapshot. Every pass asks, so finding none is quick."""
         if _form(self.model) != self._form:
             return Change("its device, precision or vocabulary", True)
+        if self._count_edits() != self._edits:
+            return Change("its rotary frequencies", True)
         same_sizes = list(map(len, self._live)) == self._sizes
         if same_sizes and all(map(is_, chain.from_iterable(self._filled), self._flat)):
             return None
         changes = [
-            Change(name or "the top module", _may_move_attention(module, field))
+            Change(name or "the top module", _may_move_attention(module, field, live, held))
             for (name, module, field), live, held in zip(
                 self._places, self._live, self._held, strict=True
             )
             if len(live) != len(held) or not all(map(is_, live, held))
         ]
         return max(changes, key=lambda each: each.may_move_attention, default=None)
+
+    def _count_edits(self) -> int:
+        return sum(each._version for each in self._frequencies)  # noqa: SLF001
 
 
 def has_users_hooks(model: Any) -> bool:
@@ -65,8 +74,13 @@ def _form(model: Any) -> tuple[Any, ...]:
     return weight.device, weight.dtype, weight.shape
 
 
-def _may_move_attention(module: nn.Module, field: str) -> bool:
-    """Most hooks cannot, and so need not see the tokens of a check."""
-    if is_rotary(module) or field in ("", "config", "_modules", "_buffers"):
+def _may_move_attention(module: nn.Module, field: str, now: Iterable[Any], then: list[Any]) -> bool:
+    """Most hooks cannot, nor can what they store, and so they need not see a check's tokens."""
+    if is_rotary(module) or field in ("config", "_modules", "_buffers"):
         return True
-    return field == "_forward_pre_hooks" and any(True for _ in module.children())
+    if field:
+        return field == "_forward_pre_hooks" and any(True for _ in module.children())
+    before, after = ({id(each): each for each in values} for values in (then, now))
+    changed = [(before | after)[key] for key in before.keys() ^ after.keys()]
+    only_data = changed and all(isinstance(x, Tensor | tuple | list | dict) for x in changed)
+    return any(map(callable, changed)) or (hasattr(module, "config") and not only_data)

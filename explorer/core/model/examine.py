@@ -15,7 +15,9 @@ from explorer.core.model.anatomy import (
     Ceiling,
     Layer,
     UnsupportedModelError,
+    setting,
     switch_length,
+    trained_length,
 )
 from explorer.core.model.carrier import Carrier
 from explorer.core.model.guards import is_exact
@@ -28,7 +30,7 @@ Window = tuple[int | None, bool]  # a size, and whether it is a chunk's
 
 def examine(network: Network) -> Anatomy:
     config, family = network.config, network.family
-    trained = _setting(config, "max_position_embeddings", "max_seq_len")
+    trained = trained_length(config)
     position = min(_POSITION, (switch_length(config) or trained or _POSITION + 1) - 1)
     carrier = Carrier(config)
     here, there = network.probe(0, carrier), network.probe(position, Carrier(config))
@@ -63,7 +65,7 @@ def examine(network: Network) -> Anatomy:
             borrows_from=source,
         )
         layers.append(layer)
-    latents = sum(_setting(config, name) or 0 for name in ("kv_lora_rank", "qk_rope_head_dim"))
+    latents = sum(setting(config, name) or 0 for name in ("kv_lora_rank", "qk_rope_head_dim"))
     return Anatomy(
         layers=tuple(layers),
         heads=len(query),
@@ -80,10 +82,6 @@ def examine(network: Network) -> Anatomy:
         most_positions=_most_positions(config, trained if learned else None),
         most_keys=_most_keys(config, here),
     )
-
-
-def _setting(config: Any, *names: str) -> int | None:
-    return next(filter(None, (getattr(config, name, None) for name in names)), None)
 
 
 def _require_plain_attention(probed: dict[int, Probed], carrier: Carrier) -> None:
@@ -119,7 +117,7 @@ def _windows(network: Network, probed: dict[int, Probed]) -> dict[int, Window]:
     """Read off the masks that stock transformers makes for a far token."""
     if network.family:
         return {number: (network.family.windows.get(number), False) for number in probed}
-    named = [_setting(network.config, name) for name in ("sliding_window", "attention_chunk_size")]
+    named = [setting(network.config, name) for name in ("sliding_window", "attention_chunk_size")]
     sizes = set(filter(None, [*named, *(seen.get("sliding_window") for seen in probed.values())]))
     if not sizes:
         return dict.fromkeys(probed, (None, False))
@@ -173,14 +171,14 @@ def _forgets_in_chunks(network: Network, state: Carrier) -> bool:
 def _most_positions(config: Any, table: int | None) -> Ceiling | None:
     if table:
         return Ceiling(table, f"the model's position table has {table}")
-    if size := _setting(config, "unscaled_positions"):
+    if size := setting(config, "unscaled_positions"):
         return Ceiling(size, f"beyond {size} the model scales them by a rule of its own")
     return None
 
 
 def _most_keys(config: Any, probed: dict[int, Probed]) -> Ceiling | None:
     """An indexer picks which keys each query sees, but takes them all while they are few."""
-    if size := _setting(config, "indexer_budget", "index_topk", "keep_window_size"):
+    if size := setting(config, "indexer_budget", "index_topk", "keep_window_size"):
         return Ceiling(size, f"beyond {size} the model's own indexer picks among them")
     if any(seen.get("indices") is not None for seen in probed.values()):
         raise UnsupportedModelError("an indexer picks the keys that each query sees")

@@ -3,18 +3,21 @@
 import json
 import re
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 
 _POINTER = b"version https://git-lfs"
-_LAYER = re.compile(r"(.*?)\.\d+\.")  # a weight's name, up to its layer's number
-_INDEX = "model.safetensors.index.json"
+_LAYER = re.compile(r"(.*?)\.(\d+)\.")  # a weight's name, up to its layer's number
+READ_ERRORS = OSError, ValueError, RuntimeError, EOFError, SafetensorError, UnpicklingError
+INDEX = "model.safetensors.index.json"
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / _INDEX).is_file():
-        shards = json.loads((folder / _INDEX).read_bytes())["weight_map"].values()
+    if (folder / INDEX).is_file():
+        shards = json.loads((folder / INDEX).read_bytes())["weight_map"].values()
         return [folder / name for name in sorted(set(shards))]
     return [folder / "model.safetensors"]
 
@@ -30,10 +33,12 @@ def fault_in(folder: Path, *patterns: str) -> str | None:
         try:
             if file.suffix == ".safetensors":
                 safe_open(file, "pt")
+            elif file.suffix == ".bin":
+                torch.load(file, "meta", weights_only=True)
             elif file.suffix == ".json":
                 json.loads(file.read_text("utf-8"))
-        except (SafetensorError, ValueError) as error:
-            return f"{file} is cut off or damaged ({error})"
+        except READ_ERRORS as error:
+            return f"{file} is cut off or damaged ({str(error) or repr(error)})"
     return None
 
 
@@ -47,13 +52,17 @@ def misfit(model: Any, report: dict[str, Any], may_leave_out: bool, needs_head: 
     if missing := sorted(names.intersection(report["missing_keys"])):
         return f"the weights lack {missing[0]} ({len(missing)} in all), which would be random"
     # Checkpoints often hold more, such as a vision tower or a layer that drafts tokens.
-    if may_leave_out or getattr(model.config.get_text_config(), "num_nextn_predict_layers", 0):
+    if may_leave_out:
         return None
+    config = model.config.get_text_config()
+    drafts = range(getattr(config, "num_nextn_predict_layers", 0) or 0)
     layers = {found[0] for name in names if (found := _LAYER.match(name))}
     stacks = {_LAYER.sub(r"\1", layer) for layer in layers}
     for name in sorted(report["unexpected_keys"]):
         found = _LAYER.match(name)
         further = found and found[1] in stacks and found[0] not in layers
+        if found and int(found[2]) - config.num_hidden_layers in drafts:
+            continue
         if further or (name.endswith(".bias") and name.removesuffix("bias") + "weight" in names):
             return f"the config has no place for {name}"
     return None

@@ -3,19 +3,17 @@
 import threading
 from inspect import signature
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import torch
 import transformers
 from packaging.specifiers import SpecifierSet
-from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from explorer.core.model import qwen1
 from explorer.core.model.adapters import with_adapter
 from explorer.core.model.anatomy import UnsupportedModelError
-from explorer.core.model.faults import fault_in, misfit, weight_files
+from explorer.core.model.faults import INDEX, READ_ERRORS, fault_in, misfit, weight_files
 from explorer.core.model.finding import CONFIG, SOURCE_OPTIONS, Source
 from explorer.core.model.guards import TURN, memory_advice
 
@@ -81,13 +79,13 @@ def load_weights(source: Source, options: dict[str, Any], needs_head: bool = Tru
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
         with _LOADING, memory_advice():
-            model, report = _from_pretrained(base, config, options)
-    except (OSError, TypeError, ImportError, ValueError, SafetensorError, UnpicklingError) as error:
+            model, report = _from_pretrained(base, config, dict(options))
+    except (*READ_ERRORS, TypeError, ImportError) as error:
         fault = fault_in(base.folder, *_WEIGHT_FILES)
         if not fault and base.is_offline and isinstance(error, OSError):
             raise not_downloaded(base.name) from error
         raise ValueError(f"cannot load {base.name}: {fault or error}") from error
-    shortened = any(hasattr(config, name) for name in options if "layer" in name)
+    shortened = "config" in options or any(hasattr(config, x) for x in options if "layer" in x)
     if not asked_for_random and (fault := misfit(model, report, shortened, needs_head)):
         raise ValueError(f"{base.folder / CONFIG} does not fit the weights beside it: {fault}")
     return with_adapter(model, source) if source.is_adapter else model
@@ -101,19 +99,29 @@ def require_weights(source: Source) -> None:
 
 def _from_pretrained(source: Source, config: Any, options: dict[str, Any]) -> Any:
     if source.settings(CONFIG).get("model_type") == qwen1.MODEL_TYPE:
-        source.file("model.safetensors.index.json")
-        files = [source.file(each.name) for each in weight_files(source.folder)]
-        options = {"config": config, "state_dict": qwen1.weights_of(files), **options}
-        model, report = transformers.Qwen2ForCausalLM.from_pretrained(None, **options)
-        generation = source.settings("generation_config.json")
-        model.generation_config = qwen1.generation_config_of(generation)
-        model.name_or_path = source.name
-        return model, report
+        return _first_qwen(source, options)
     reads_only_text = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     auto = AutoModelForCausalLM if reads_only_text else transformers.AutoModelForImageTextToText
     return auto.from_pretrained(
         source.name, **{"trust_remote_code": False} | options | source.options
     )
+
+
+def _first_qwen(source: Source, options: dict[str, Any]) -> Any:
+    given = source.settings(CONFIG)
+    given |= {name: options.pop(name) for name in list(options) if name in qwen1.SETTINGS}
+    config = qwen1.config_of(given)
+    for name in {*options} & {*config.to_dict()} - {"dtype"}:
+        setattr(config, name, options.pop(name))
+    generation = options.pop("generation_config", None)
+    source.file(INDEX)
+    weights = qwen1.weights_of(source.file(each.name) for each in weight_files(source.folder))
+    options = {"config": config, "state_dict": weights, **options}
+    model, report = transformers.Qwen2ForCausalLM.from_pretrained(None, **options)
+    own = source.settings("generation_config.json")
+    model.generation_config = generation or qwen1.generation_config_of(own)
+    model.name_or_path = source.name
+    return model, report
 
 
 def _modernised(options: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 The user's model is never touched. A twin shares its weights, and the twin's layers call us.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from explorer.core.model.anatomy import Anatomy, UnsupportedModelError
+from explorer.core.model.anatomy import Anatomy, UnsupportedModelError, trained_length
 from explorer.core.model.carrier import Carrier, cache_keyword
+from explorer.core.model.changes import has_users_hooks
 from explorer.core.model.families import Family, family_of
 from explorer.core.model.products import ThreadedLinear, speed_up
 from explorer.core.model.rotary import is_rotary
@@ -90,6 +92,7 @@ def _tap(module: nn.Module, hook: AttentionHook, family: Family, heads: int) -> 
 
     def replace(_: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
         fused = torch.cat([projected.pop(projection) for projection in projections], -1)
+        fused = fused.flatten(0, 1)
         if family.clip:
             fused = fused.clamp(-family.clip, family.clip)
         shares = [count // family.blocks for count in (heads, family.groups, family.groups)]
@@ -102,7 +105,7 @@ def _tap(module: nn.Module, hook: AttentionHook, family: Family, heads: int) -> 
 
     for projection in projections:
         projection.register_forward_hook(catch)
-    module.get_submodule(family.output).register_forward_pre_hook(replace)
+    module.get_submodule(family.output).register_forward_pre_hook(replace, prepend=True)
 
 
 def _at_zero(_: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any]:
@@ -136,6 +139,7 @@ class Network:
         self._hooks: list[AttentionHook] = []  # by row
         self._head, self._cache_keyword = _HeadHook(), cache_keyword(self.twin)
         self._counter: Carrier | None = None
+        self._longest_row = (trained_length(config) or math.inf) if has_users_hooks(model) else 0
 
         if self.family is None:
             for name in (_NAME, _MASKED):
@@ -225,10 +229,11 @@ class Network:
         options: dict[str, Any] = {"use_cache": False}
         if self.family:
             # As a batch of lone tokens, the layer's own attention, whose output is thrown away,
-            # costs nothing and meets no limit of length.
-            options["input_ids"] = ids[:, None]
+            # costs nothing and meets no limit of length. But users' hooks expect one row.
+            shape = (1, -1) if len(ids) <= self._longest_row else (-1, 1)
+            options["input_ids"] = ids.view(shape)
             if self.family.has_position_table:
-                options["position_ids"] = positions[:, None]
+                options["position_ids"] = positions.view(shape)
         else:
             options |= {"input_ids": ids[None], "position_ids": positions[None]}
             if carrier is not None:

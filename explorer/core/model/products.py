@@ -5,6 +5,7 @@ of the memory's speed on some processors. The weights are neither copied nor cha
 """
 
 from math import gcd
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -50,7 +51,7 @@ class SummedLinear(nn.Linear):
 def speed_up(module: nn.Module, kind: type[nn.Linear]) -> None:
     for linear in module.modules():
         if type(linear) in (nn.Linear, ThreadedLinear):
-            weight = linear.get_parameter("weight")
+            weight: Any = linear.weight
             plain = type(weight) is nn.Parameter and weight.dtype == torch.float32
             if plain and weight.is_cpu and weight.numel() >= _SMALLEST:
                 linear.__class__ = kind

@@ -32,6 +32,7 @@ _RENAMED = {
     r"\.mlp\.w2\.": ".mlp.gate_proj.",
     r"\.mlp\.c_proj\.": ".mlp.down_proj.",
 }
+SETTINGS = ("seq_length", "use_dynamic_ntk", "use_logn_attn", "rotary_emb_base")  # as keywords
 _ONLY = {"rotary_pct": 1.0, "no_bias": True, "quantization_config": None, "visual": None}
 
 

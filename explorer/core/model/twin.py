@@ -17,7 +17,6 @@ def twin_of(model: Any) -> Any:
     """Only modules and configs are copied. Weights, in whatever form, and all else are shared."""
     originals = list(model.modules())
     twins = {id(module): object.__new__(type(module)) for module in originals}
-    translated = partial(_translated, twins)
     for module in originals:
         fields = vars(twins[id(module)])
         for name, value in vars(module).items():
@@ -25,9 +24,11 @@ def twin_of(model: Any) -> Any:
                 hooks = value.items()
                 fields[name] = type(value)((key, partial(_call, x, module)) for key, x in hooks)
             elif name == "_modules":
-                fields[name] = {key: translated(child) for key, child in value.items()}
+                fields[name] = {key: _translated(twins, child) for key, child in value.items()}
             else:
-                fields[name] = copy.copy(value) if name in _MODULE_FIELDS else translated(value)
+                fields[name] = (
+                    copy.copy(value) if name in _MODULE_FIELDS else _translated(twins, value)
+                )
         fields.pop("_compiled_call_impl", None)  # `module.compile()` binds it to the original
         fields["training"] = False
     return twins[id(model)]
@@ -40,10 +41,13 @@ def _translated(made: dict[int, Any], value: Any) -> Any:
     if isinstance(value, MethodType) and id(value.__self__) in made:
         return MethodType(value.__func__, made[id(value.__self__)])
     if isinstance(value, partial):  # such as the `forward` that Accelerate puts in
-        return partial(*(_translated(made, x) for x in (value.func, *value.args)), **value.keywords)
+        return partial(*[_translated(made, x) for x in (value.func, *value.args)], **value.keywords)
     return made[id(value)] if isinstance(value, nn.Module) and id(value) in made else value
 
 
-def _call(hook: Callable[..., Any], original: nn.Module, _: nn.Module, *arguments: Any) -> Any:
-    """A user's hook is shown the module that it was registered on."""
-    return hook(original, *arguments)
+def _call(hook: Callable[..., Any], original: nn.Module, twin: nn.Module, *arguments: Any) -> Any:
+    """A user's hook is shown the module that it was registered on, and may set its attributes."""
+    before = dict(vars(original))
+    result = hook(original, *arguments)
+    vars(twin).update((name, x) for name, x in vars(original).items() if x is not before.get(name))
+    return result

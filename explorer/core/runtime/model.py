@@ -1,5 +1,6 @@
 """A transformers model, examined and checked, ready for streams."""
 
+import copy
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -48,13 +49,16 @@ class Model:
 
     def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[Any, ...]]:
         self.refresh()
-        if self._by_name and self._loaded_weights == _weight_marks(self.hf_model):
+        if self._by_name and self._loaded_weights == _checksums(self.hf_model):
             return self._by_name, ()
         return Model, (self.hf_model, self.tokenizer, self._compile)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        return Model(copy.deepcopy(self.hf_model, memo), self.tokenizer, self._compile)
+
     def travel_by_name(self, load: Callable[[], "Model"]) -> None:
         """Pickle `load` instead of the weights, for as long as the model is not changed."""
-        self._by_name, self._loaded_weights = load, _weight_marks(self.hf_model)
+        self._by_name, self._loaded_weights = load, _checksums(self.hf_model)
 
     @property
     def anatomy(self) -> Anatomy:
@@ -156,10 +160,11 @@ class Model:
         return torch.cat([*logits, tried.logits]).cpu(), torch.stack(layers)
 
 
-def _weight_marks(hf_model: Any) -> list[float]:
-    """These change with almost any edit to the weights."""
+def _checksums(hf_model: Any) -> list[tuple[float, int]]:
+    """A sum notices a weight that was scaled, and a sum of the bits, which wraps, a small edit."""
     weights = (x.detach() for x in hf_model.parameters() if type(x) is Parameter and not x.is_meta)
-    return [float(each.flatten()[:: each.numel() // 509 + 1].float().sum()) for each in weights]
+    plain = (x.flatten() for x in weights if x.is_floating_point() and x.itemsize > 1)
+    return [(float(x.sum()), int(x.view(torch.int16).sum(dtype=torch.int16))) for x in plain]
 
 
 @checks.known_keywords
