@@ -41,7 +41,8 @@ def _translated(made: dict[int, Any], value: Any) -> Any:
     if isinstance(value, MethodType) and id(value.__self__) in made:
         return MethodType(value.__func__, made[id(value.__self__)])
     if isinstance(value, partial):  # such as the `forward` that Accelerate puts in
-        return partial(*[_translated(made, x) for x in (value.func, *value.args)], **value.keywords)
+        function, *given = (_translated(made, each) for each in (value.func, *value.args))
+        return partial(function, *given, **value.keywords)
     return made[id(value)] if isinstance(value, nn.Module) and id(value) in made else value
 
 
