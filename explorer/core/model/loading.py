@@ -102,9 +102,10 @@ def _from_pretrained(source: Source, config: Any, options: dict[str, Any]) -> An
         return _first_qwen(source, options)
     reads_only_text = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     auto = AutoModelForCausalLM if reads_only_text else transformers.AutoModelForImageTextToText
-    return auto.from_pretrained(
-        source.name, **{"trust_remote_code": False} | options | source.options
-    )
+    usual: dict[str, Any] = {"trust_remote_code": False}
+    if source.is_offline:  # with peft installed, it would still ask the Hub for an adapter
+        usual["adapter_kwargs"] = {"local_files_only": True}
+    return auto.from_pretrained(source.name, **usual | options | source.options)
 
 
 def _first_qwen(source: Source, options: dict[str, Any]) -> Any:
