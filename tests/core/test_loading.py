@@ -4,16 +4,21 @@ import json
 import os
 import shutil
 import socket
+import sys
 import threading
 from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import nbformat
 import peft
 import pytest
 import torch
 from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import utils as hub_utils
+from nbclient import NotebookClient
 from numpy.testing import assert_allclose
 from transformers import AutoModelForCausalLM
+from transformers.utils import logging
 
 import explorer as ex
 from explorer.app.serve.models import open_model
@@ -127,6 +132,46 @@ def test_downloads_report_progress_and_work_offline_afterwards(hub):
         ValueError, match=r"has not been downloaded, and huggingface\.co cannot be reached"
     ):
         ex.load("own/pickled")
+
+
+def test_loading_leaves_no_widget_in_a_notebook(hub, tmp_path):
+    cells = [
+        "import explorer as ex\nmodel = ex.load('own/safe', 'cpu')",
+        "import huggingface_hub as hub\nhub.hf_hub_download('own/pickled', 'config.json');",
+        "import transformers\ntransformers.AutoModel.from_pretrained('own/safe');",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, cells)])
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    NotebookClient(notebook, timeout=120).execute(
+        env=plain | {"HF_ENDPOINT": constants.ENDPOINT, "HF_HOME": str(tmp_path)}
+    )
+    widgets = ["widget-view" in json.dumps(cell.outputs) for cell in notebook.cells]
+    assert widgets == [False, True, True]  # the user's own calls keep their bars
+
+
+@pytest.mark.parametrize("shown", [True, False])
+def test_the_users_progress_settings_count_and_stay(hub, monkeypatch, capsys, shown):
+    def hook(factory, args, options):
+        seen.append(options["desc"])
+        return factory(*args, **options)
+
+    monkeypatch.setattr("explorer.core.model.bars._DELAY", 0)
+    for module in (constants, sys.modules["huggingface_hub.utils.tqdm"]):
+        monkeypatch.setattr(module, "HF_HUB_DISABLE_PROGRESS_BARS", None)
+    groups, seen = ["huggingface_hub.http_get", "huggingface_hub.xet_get", "mine"], []
+    (logging.enable_progress_bar if shown else logging.disable_progress_bar)()
+    for group in groups[1:]:
+        hub_utils.disable_progress_bars(group)
+    logging.set_tqdm_hook(hook)
+    try:
+        ex.load("own/safe", "cpu")
+        hidden = [hub_utils.are_progress_bars_disabled(group) for group in groups]
+    finally:
+        left = logging.set_tqdm_hook(None)
+        logging.disable_progress_bar()
+    assert (left, seen, hidden) == (hook, ["Loading weights"], [not shown, True, True])
+    printed = capsys.readouterr().err
+    assert ("model.safetensors: 100%" in printed, "Loading weights" in printed) == (shown, shown)
 
 
 def test_the_page_loads_no_pickle_and_no_folder_that_a_visitor_names(hub, folders, monkeypatch):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from huggingface_hub import errors as hub
 from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
+from explorer.core.model.bars import DownloadBar
 from explorer.core.model.faults import fault_in
 
 # Arguments that say where files come from, so the config and the tokenizer need them too.
@@ -32,7 +33,7 @@ class Source(NamedTuple):
         """Fetched if need be. It may not exist."""
         if not Path(self.name).is_dir():
             with suppress(hub.EntryNotFoundError):
-                return Path(hf_hub_download(self.name, name, **self.options))
+                return _fetch(self.name, name, self.options)
         return self.folder / name
 
     def settings(self, name: str) -> dict[str, Any]:
@@ -67,6 +68,10 @@ def find(name: str, options: dict[str, Any]) -> Source:
     return Source(name, chosen, file.parent, file.name == ADAPTER)
 
 
+def _fetch(name: str, file: str, options: dict[str, Any]) -> Path:
+    return Path(hf_hub_download(name, file, tqdm_class=DownloadBar, **options))
+
+
 def _hub_answers(name: str) -> bool:
     try:
         get_hf_file_metadata(hf_hub_url(name, CONFIG))
@@ -80,10 +85,10 @@ def _hub_answers(name: str) -> bool:
 def _reach(name: str, source: dict[str, Any]) -> Path:
     try:
         try:
-            return Path(hf_hub_download(name, CONFIG, **source))
+            return _fetch(name, CONFIG, source)
         except hub.EntryNotFoundError:
             with suppress(hub.EntryNotFoundError):
-                return Path(hf_hub_download(name, ADAPTER, **source))
+                return _fetch(name, ADAPTER, source)
             raise
     except hub.HFValidationError as error:
         raise ValueError(f"{name!r} is neither a folder nor a name like 'owner/model'") from error

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from explorer.core.model import qwen1
 from explorer.core.model.adapters import with_adapter
 from explorer.core.model.anatomy import UnsupportedModelError
+from explorer.core.model.bars import DownloadBar, hub_bars_hidden, transformers_bars_as_text
 from explorer.core.model.faults import INDEX, READ_ERRORS, fault_in, misfit, weight_files
 from explorer.core.model.finding import CONFIG, SOURCE_OPTIONS, Source
 from explorer.core.model.guards import TURN, memory_advice
@@ -48,6 +49,7 @@ def half_precision(device: torch.device, config: Any) -> torch.dtype:
     return torch.bfloat16 if has_bfloat and config.dtype != torch.float16 else torch.float16
 
 
+@hub_bars_hidden()
 def load_config(source: Source, options: dict[str, Any]) -> Any:
     check_version()
     source, trusted = source.base(), options.get("trust_remote_code") or False  # None would prompt
@@ -69,6 +71,7 @@ def load_config(source: Source, options: dict[str, Any]) -> Any:
     return config
 
 
+@hub_bars_hidden()
 def load_weights(source: Source, options: dict[str, Any], needs_head: bool = True) -> Any:
     """The transformers model. `options` go to `from_pretrained`."""
     base, config = source.base(), load_config(source, options)
@@ -78,7 +81,7 @@ def load_weights(source: Source, options: dict[str, Any], needs_head: bool = Tru
     asked_for_random = options.get("ignore_mismatched_sizes")
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
-        with _LOADING, memory_advice():
+        with _LOADING, memory_advice(), transformers_bars_as_text():
             model, report = _from_pretrained(base, config, dict(options))
     except (*READ_ERRORS, TypeError, ImportError) as error:
         fault = fault_in(base.folder, *_WEIGHT_FILES)
@@ -102,7 +105,7 @@ def _from_pretrained(source: Source, config: Any, options: dict[str, Any]) -> An
         return _first_qwen(source, options)
     reads_only_text = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     auto = AutoModelForCausalLM if reads_only_text else transformers.AutoModelForImageTextToText
-    usual: dict[str, Any] = {"trust_remote_code": False}
+    usual: dict[str, Any] = {"trust_remote_code": False, "tqdm_class": DownloadBar}
     if source.is_offline:  # with peft installed, it would still ask the Hub for an adapter
         usual["adapter_kwargs"] = {"local_files_only": True}
     return auto.from_pretrained(source.name, **usual | options | source.options)
@@ -151,6 +154,7 @@ def not_downloaded(name: str) -> ValueError:
     )
 
 
+@hub_bars_hidden()
 def load_tokenizer(source: Source, options: dict[str, Any]) -> Any:
     """None for bare weights, which can still be fed token ids. `options` go to the tokenizer."""
     source.file("tokenizer_config.json")
