@@ -22,6 +22,7 @@ _HOMES = {
     "core.decoders": ["Greedy", "Sample", "Contrastive", "Lookahead"],
     "record.step": ["Step"],
     "record.trace": ["Trace", "open_trace"],
+    "plots.views": ["plot"],
     "reader": ["read_text"],
     "bundle": ["sample_text"],
     "studies.compare": ["compare"],

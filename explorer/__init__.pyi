@@ -34,6 +34,7 @@ from explorer.core.runtime.model import wrap as wrap
 from explorer.core.runtime.retrieval import retrieval_heads as retrieval_heads
 from explorer.core.runtime.stream import Stream as Stream
 from explorer.core.settings import knob as knob
+from explorer.plots.views import plot as plot
 from explorer.reader import read_text as read_text
 from explorer.record.step import Step as Step
 from explorer.record.trace import Trace as Trace

@@ -1,1 +1,1 @@
-"""Pure functions from the tables of studies to plotly figures."""
+"""Pure functions from traces, and the tables of studies, to plotly figures."""

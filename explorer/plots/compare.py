@@ -39,7 +39,7 @@ def comparison_figure(
                 y=shown,
                 row=row,
                 col=1,
-                name=f"{label}, {len(run)} sampled tokens" if sampled else label,
+                name=style.literal(f"{label}, {len(run)} sampled tokens" if sampled else label),
                 legendgroup=label,
                 showlegend=row == 1,
                 mode="markers" if sampled else "lines",
@@ -48,10 +48,10 @@ def comparison_figure(
                 hovertemplate="%{y:.3g}",
             )
     for row, (unit, kind) in enumerate([("nats", "-"), ("", "log"), ("MB", "-"), ("ms", "log")], 1):
-        figure.update_yaxes(title=unit, type=kind, row=row, col=1)
+        figure.update_yaxes(title_text=unit, type=kind, row=row, col=1)
     # Left alone, a log axis labels every digit between two powers of ten.
     figure.update_yaxes(nticks=3, minorloglabels="complete", selector={"type": "log"})
-    figure.update_xaxes(title="stream index", row=4, col=1)
+    figure.update_xaxes(title_text="stream index", row=4, col=1)
     for number, eviction in enumerate(evictions):
         style.mark(figure, eviction, "" if number else "first eviction")
     if trained_length and trained_length <= last:

@@ -40,8 +40,8 @@ def eviction_figure(tokens: pd.DataFrame, heads: pd.DataFrame, first: int) -> Fi
     )
     figure.update_yaxes(tickformat=".0%", row=1, col=1)
     figure.update_xaxes(tickformat=".0%", row=1, col=2)
-    figure.update_yaxes(title="nats", row=2, col=1)
-    figure.update_xaxes(title="stream index of the predicted token", matches="x", row=2, col=1)
+    figure.update_yaxes(title_text="nats", row=2, col=1)
+    figure.update_xaxes(title_text="stream index of the predicted token", matches="x", row=2, col=1)
     if first:
         style.mark(figure, first + 1, "first eviction", col=1)
     return figure.update_layout(showlegend=False, margin_t=40)

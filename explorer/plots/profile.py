@@ -26,7 +26,7 @@ def profile_figure(layers: pd.DataFrame, line_breaks: pd.DataFrame) -> Figure:
             row=row,
             col=col,
         )
-        figure.update_xaxes(title="layer", row=row, col=col)
+        figure.update_xaxes(title_text="layer", row=row, col=col)
 
     line("sink_mass", "sink mass", style.PINK, 1, 1)
     line("sink_rate", "sink rate", style.GREEN, 1, 1)
@@ -34,7 +34,7 @@ def profile_figure(layers: pd.DataFrame, line_breaks: pd.DataFrame) -> Figure:
         for tokens, (name, colour) in _TOKENS.items():
             line(f"{norm}_{tokens}", name, colour, 2, col)
     figure.add_bar(
-        x=line_breaks["first_tokens"],
+        x=line_breaks["first_tokens"].str.replace(" by ", " by<br>"),
         y=line_breaks["perplexity"],
         texttemplate="%{y:.1f}",
         textposition="outside",
@@ -45,5 +45,6 @@ def profile_figure(layers: pd.DataFrame, line_breaks: pd.DataFrame) -> Figure:
         row=1,
         col=2,
     )
+    figure.update_xaxes(tickangle=0, row=1, col=2)
     figure.update_yaxes(rangemode="tozero")
     return figure.update_yaxes(tickformat=".0%", row=1, col=1)

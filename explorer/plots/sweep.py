@@ -12,7 +12,7 @@ _RATIOS = [0.5, 1, 1.25, 1.5, 2, 3, 5, 10, 20, 50, 100, 1000]
 _FACTS = ["sinks", "window", "perplexity", "excess", "excess_low", "excess_high"]
 
 
-def sweep_figure(cells: pd.DataFrame, tolerance: float) -> Figure:
+def sweep_figure(cells: pd.DataFrame, tolerance: float, winner: tuple[int, int] | None) -> Figure:
     """Every cell and point carries its sinks and window as the first two of its `customdata`."""
     titles = ["Perplexity above dense", "Quality against bytes, with 95% intervals"]
     figure = style.panels(titles, 1, 440, cols=2, horizontal_spacing=0.1)
@@ -64,8 +64,29 @@ def sweep_figure(cells: pd.DataFrame, tolerance: float) -> Figure:
         row=1,
         col=2,
     )
-    figure.update_xaxes(title="window", type="category", showgrid=False, row=1, col=1)
-    figure.update_yaxes(title="sinks", type="category", showgrid=False, row=1, col=1)
-    figure.update_xaxes(title="cache (MB)", row=1, col=2)
-    figure.update_yaxes(title="perplexity ÷ dense", type="log", tickvals=_RATIOS, row=1, col=2)
+    if winner:
+        _mark_winner(figure, cells, *winner)
+    figure.update_xaxes(title_text="window", type="category", showgrid=False, row=1, col=1)
+    figure.update_yaxes(title_text="sinks", type="category", showgrid=False, row=1, col=1)
+    figure.update_xaxes(title_text="cache (MB)", row=1, col=2)
+    # On a tall scale, the ticks just above 1 would overprint.
+    ratios = [each for each in _RATIOS if cells["excess_high"].max() < 4 or not 1 < each < 2]
+    figure.update_yaxes(title_text="perplexity ÷ dense", type="log", tickvals=ratios, row=1, col=2)
     return figure.update_layout(legend={"x": 1, "xanchor": "right"})
+
+
+def _mark_winner(figure: Figure, cells: pd.DataFrame, sinks: int, window: int) -> None:
+    x = sorted(set(cells["window"])).index(window)
+    y = sorted(set(cells["sinks"])).index(sinks)
+    style.outline(figure, x, y, row=1, col=1)
+    cell = cells[(cells["sinks"] == sinks) & (cells["window"] == window)]
+    figure.add_scatter(
+        x=cell["cache_bytes"] / 1e6,
+        y=cell["excess"] + 1,
+        hoverinfo="skip",  # or the ring would take the clicks of the points near it
+        name="smallest that is good enough",
+        mode="markers",
+        marker={"symbol": "circle-open", "size": 18, "color": style.ACCENT, "line_width": 3},
+        row=1,
+        col=2,
+    )

@@ -31,7 +31,9 @@ class Sweep(base.Result):
         return self._table.copy()
 
     def figure(self) -> Figure:
-        return sweep_figure(self._table, self._tolerance)
+        best = self.smallest
+        winner = (best.sinks, best.window) if best else None
+        return sweep_figure(self._table, self._tolerance, winner)
 
 
 @checks.known_keywords

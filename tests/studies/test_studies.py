@@ -1,4 +1,7 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -8,6 +11,7 @@ from distributed import Client
 from numpy.testing import assert_allclose
 
 import explorer as ex
+from explorer.plots.stacking import stacked
 from explorer.studies.sweep import _verdict, block_bootstrap
 from tests import naive, tiny
 
@@ -105,6 +109,27 @@ def test_sweep_cells_equal_naive_and_trade_offs_are_unbeaten():
         assert cell.best_trade_off == (not beaten.any())
 
 
+def test_sweep_marks_its_winner_and_whatever_is_clickable_names_its_cache():
+    result = ex.sweep(tiny.model(), tiny.ids(230), [0, 2], [4, 8, 12], tolerance=99)
+    table = result.to_frame().set_index(["sinks", "window"])
+    assert result.smallest == ex.Sink(0, 4)
+    assert not replace(result, smallest=None).figure().layout.shapes
+    figure = replace(result, smallest=ex.Sink(2, 12)).figure()
+    (frame,), grid, ring = figure.layout.shapes, figure.data[0], figure.data[-1]
+    assert grid.customdata[int(frame.y0 + 0.5)][int(frame.x0 + 0.5)][:2] == [2, 12]
+    assert (*ring.x, *ring.y) == (256 * 14 / 1e6, table["excess"][2, 12] + 1)
+    points = [each for each in figure.data[1:] if each.hoverinfo != "skip"]
+    named = {tuple(at[:2]): y for p in points for at, y in zip(p.customdata, p.y, strict=True)}
+    assert named == (table["excess"] + 1).to_dict()
+
+
+def test_recall_draws_equal_scores_side_by_side():
+    result = ex.recall(tiny.speaker(), [ex.Dense(), ex.Window(999)], [16, 32], trials=1)
+    figure, losses = result.figure(), result.to_frame()["filler_loss"].tolist()
+    assert (figure.layout.barmode, {each.type for each in figure.data}) == ("group", {"bar"})
+    assert [y for each in figure.select_traces(col=2) for y in each.y] == losses
+
+
 def test_the_interval_covers_the_truth_although_neighbours_are_alike():
     noise = np.random.default_rng(0).normal(size=(200, 250)).repeat(8, axis=1)
     low, high = block_bootstrap(noise)
@@ -186,6 +211,22 @@ STUDIES = {
 }
 
 
+def check_stacked(wide):
+    before, narrow = json.loads(wide.to_json()), stacked(wide)
+    assert json.loads(wide.to_json()) == before
+    assert json.loads(narrow.to_json())["data"] == before["data"]
+    assert {axis.domain for axis in narrow.select_xaxes()} == {(0, 1)}
+    spans = [axis.domain for axis in narrow.select_yaxes()]
+    assert all(above[0] > below[1] for above, below in pairwise(spans))
+    titles = {
+        note.y: note.text.replace("<br>", " ") for note in narrow.layout.annotations[: len(spans)]
+    }
+    for x, y, (low, high) in zip(wide.select_xaxes(), wide.select_yaxes(), spans, strict=True):
+        own = {"x": sum(x.domain) / 2, "y": y.domain[1]}
+        assert titles[high] == next(wide.select_annotations(own)).text
+        assert (high - low) * narrow.layout.height > 150
+
+
 @pytest.mark.parametrize("study", STUDIES.values(), ids=STUDIES)
 def test_every_study_reports_progress_draws_exports_and_cancels(study, tmp_path):
     shares = []
@@ -193,6 +234,7 @@ def test_every_study_reports_progress_draws_exports_and_cancels(study, tmp_path)
     assert shares == sorted(shares)
     assert shares[0] < shares[-1] > 0.7
     assert len(result.figure().data) > 1
+    check_stacked(result.figure())
     result.to_csv(tmp_path / "result.csv")
     assert pd.read_csv(tmp_path / "result.csv").shape == result.to_frame().shape
 
