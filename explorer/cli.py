@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from explorer import bundle, checks, reader
-from explorer.app.state.setup import MODELS
+from explorer.app.state.setup import DTYPES, MODELS
 from explorer.core.policies import POLICIES, Policy, Quantized, Sink
 
 _KNOBS = {name: knob for kind in POLICIES.values() for name, knob in kind.knobs().items()}
@@ -16,6 +16,8 @@ _KNOBS = {name: knob for kind in POLICIES.values() for name, knob in kind.knobs(
 def main(arguments: list[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
+        if options.run is not _dashboard and options.memory_mb != 512:
+            raise ValueError("--memory-mb applies only to the dashboard")
         options.run(options)
     except (ValueError, MemoryError, OSError) as error:
         print(f"sink-explorer: {error}", file=sys.stderr)
@@ -34,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     _model_options(parser, _dashboard)
     parser.add_argument("--sinks", type=int, default=4)
     parser.add_argument("--window", type=int, default=60)
+    parser.add_argument("--memory-mb", type=float, default=512, help="for a run's attention")
     parser.add_argument("--text", type=Path, metavar="FILE", help="read this instead of a sample")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8866, help="0 takes any free port")
@@ -82,9 +85,10 @@ def _parser() -> argparse.ArgumentParser:
 def _model_options(
     parser: argparse.ArgumentParser, run: Callable[..., None], inherit: bool = False
 ) -> argparse.ArgumentParser:
-    model, device = (argparse.SUPPRESS,) * 2 if inherit else (MODELS[0], "auto")
+    model, auto = (argparse.SUPPRESS,) * 2 if inherit else (MODELS[0], "auto")
     parser.add_argument("--model", default=model, help="a name on huggingface.co, or a folder")
-    parser.add_argument("--device", default=device, help="auto, cuda, mps or cpu")
+    parser.add_argument("--device", default=auto, help="auto, cuda, mps or cpu")
+    parser.add_argument("--dtype", default=auto, choices=DTYPES)
     parser.set_defaults(run=run)
     return parser
 
@@ -94,13 +98,15 @@ def _dashboard(options: argparse.Namespace) -> None:
     from explorer.app.serve.server import serve
 
     Sink(options.sinks, options.window)
+    checks.number("--memory-mb", options.memory_mb, 1)
     checks.number("--port", options.port, 0, 65535)
     text = options.text and str(options.text.resolve())
     if text:
         reader.read_file(text)
     folder = Path(options.model)
     model = str(folder.resolve()) if folder.is_dir() else options.model
-    Launch(model, options.sinks, options.window, options.device, text).export()
+    machine = options.device, options.dtype, options.memory_mb
+    Launch(model, options.sinks, options.window, *machine, text).export()
     serve(bundle.DASHBOARD, options.host, options.port, options.token, not options.no_browser)
 
 
@@ -121,7 +127,7 @@ def _sweep(options: argparse.Namespace) -> None:
     from explorer.core.runtime.load import load
     from explorer.studies.sweep import sweep
 
-    model = load(options.model, options.device)
+    model = load(options.model, options.device, options.dtype)
     with _progress_bar() as progress:
         limits = {"tolerance": options.tolerance, "max_tokens": options.max_tokens}
         result = sweep(model, text, options.counts, options.windows, **limits, progress=progress)
@@ -154,7 +160,7 @@ def _longbench(options: argparse.Namespace) -> None:
     from explorer.core.runtime.load import load
     from explorer.studies.longbench.run import run
 
-    model = load(options.model, options.device)
+    model = load(options.model, options.device, options.dtype)
     scores = run(model, policy, tasks, prompts, options.out, options.max_length)
     print(f"{model.name}, {policy.label}\n{scores.to_string(index=False, float_format='%.2f')}")
     if not options.prompts:
@@ -170,6 +176,8 @@ def _bench(options: argparse.Namespace) -> None:
         and {*options.groups} <= {"book", "endless", "gpu"}
     ):
         raise ValueError("--model does not apply to book, endless and gpu, which have their own")
+    if options.dtype != "auto":
+        raise ValueError("--dtype does not apply to bench, whose figures are for the usual one")
     report(options.groups, options.model, options.device, options.book)
 
 

@@ -23,6 +23,8 @@ class Launch:
     sinks: int = 4
     window: int = 60
     device: str = "auto"
+    dtype: str = "auto"
+    memory_mb: float = 512
     text: str | None = None  # a path
 
     def export(self) -> None:
@@ -35,14 +37,18 @@ def dashboard() -> Explorer:
         atexit.register(os._exit, 0)
     launch = Launch(**json.loads(os.environ.get(_VARIABLE, "{}")))
     explorer = Explorer(
-        launch.model, policy=Sink(launch.sinks, launch.window), device=launch.device
+        launch.model,
+        policy=Sink(launch.sinks, launch.window),
+        device=launch.device,
+        dtype=launch.dtype,
+        memory_mb=launch.memory_mb,
     )
+    explorer.screen.launch = repr(launch)
     if launch.text:
         try:
             decoded = reader.read_file(launch.text)
         except ValueError as error:  # it was readable at launch, but may have changed since
-            explorer.session.complain(str(error))
+            explorer.session.error = str(error)
         else:
-            document = Document(Path(launch.text).name, decoded.text, decoded.note)
-            explorer.session.change(document=document, imposed=True)
+            explorer.session.read(Document(Path(launch.text).name, decoded.text, decoded.note))
     return explorer

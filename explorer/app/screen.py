@@ -1,35 +1,56 @@
-"""The anywidget that draws every panel, and the messages between it and the session."""
+"""The anywidget that draws the page, and the messages between its views and the session."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import anywidget
+import ipywidgets
+import traitlets
 
 from explorer.app import assets
+from explorer.app.controls import bar
+from explorer.app.controls.upload import open_file
 from explorer.app.frames import wire
 from explorer.app.frames.viewer import Viewer
 from explorer.app.serve.downloads import download
+from explorer.app.state import memento
 from explorer.app.state.session import Session
+
+_UNSEEN_SECONDS = 7  # a view that is looked at speaks every two; see static/link.js
 
 
 class Screen(anywidget.AnyWidget):
-    """Messages are received on the kernel's thread, but sent only from `flush`."""
+    """Someone is looking for as long as a view keeps speaking. Frames are sent by `flush`."""
 
     _esm = assets.script("live.js")
     _css = assets.stylesheet()
+    channel_id = traitlets.Unicode().tag(sync=True)
+    # In the dashboard, whose reload starts a new kernel, a tab keeps its settings under this name.
+    launch = traitlets.Unicode().tag(sync=True)
 
     def __init__(
-        self, session: Session, on_open: Callable[[], None], on_deserted: Callable[[], None]
+        self, session: Session, on_open: Callable[[], None], on_left: Callable[[], None]
     ) -> None:
-        super().__init__()
-        self._session, self._on_open, self._on_deserted = session, on_open, on_deserted
+        # anywidget drops its own messages for good if its script takes over 2 s to load.
+        self.channel = ipywidgets.Widget()
+        super().__init__(channel_id=self.channel.model_id)
+        self._session, self._on_open, self._on_left = session, on_open, on_left
         self._viewers: dict[str, Viewer] = {}
         self._errands: deque[tuple[str, str]] = deque()
-        self.on_msg(self._receive)
+        self._uploads: dict[str, bytearray] = {}
+        self._fresh, self._closing = True, False
+        self.channel.on_msg(self._receive)
+
+    def close(self) -> None:
+        self._viewers = {}
+        self.channel.close()
+        super().close()
 
     def flush(self) -> float | None:
-        """Send what is due. Returns the seconds until more will be."""
+        """Send what is due. Returns the seconds until more may be."""
+        self._drop_unseen()
         viewers = list(self._viewers.items())
         for view, viewer in viewers:
             if frame := viewer.frame(self._session):
@@ -43,39 +64,75 @@ class Screen(anywidget.AnyWidget):
                     name, data = download(self._session, kind)
                     self._post(view, file={"name": name, "data": data})
             except ValueError as error:
-                self._session.complain(str(error))
-        return min((viewer.retry for _, viewer in viewers if viewer.retry), default=None)
+                with self._session.changing():
+                    self._session.error = str(error)
+        return min((viewer.retry or _UNSEEN_SECONDS for _, viewer in viewers), default=None)
+
+    def _drop_unseen(self) -> None:
+        with self._session.lock:
+            since = time.monotonic() - _UNSEEN_SECONDS
+            self._viewers = {name: x for name, x in self._viewers.items() if x.seen_at > since}
+            if not self._viewers:
+                self._session.playhead.play(False)
+                if self._closing:
+                    self._closing = False
+                    self._on_left()
 
     def _post(self, view: str, **content: Any) -> None:
         buffer = bytearray()
-        self.send({"view": view, **wire.pack(content, buffer)}, [buffer])
+        self.channel.send({"view": view, **wire.pack(content, buffer)}, [buffer])
 
-    def _receive(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
-        session, view = self._session, message["view"]
-        match message["do"], message["with"]:
-            case "open", []:
-                self._viewers[view] = Viewer()
-                self._on_open()
-            case "close", []:
+    def _receive(self, _: Any, message: dict[str, Any], buffers: list[memoryview]) -> None:
+        session, view, command = self._session, message["view"], message["do"]
+        if command == "beat":  # from this thread, since it is the one that hears commands
+            self._post(view, alive=True)
+        with session.changing():
+            if command == "close":
                 self._viewers.pop(view, None)
-                if not self._viewers:
-                    self._on_deserted()
-            case "painted", [number] if view in self._viewers:
-                self._viewers[view].painted = number
+                self._uploads.pop(view, None)
+                self._closing = True
+                return
+            if command == "open" or view not in self._viewers:
+                self._viewers[view], self._closing = Viewer(bool(self.launch)), False
+                self._on_open()
+            viewer = self._viewers[view]
+            viewer.seen_at, viewer.heard = time.monotonic(), message["asked"]
+            try:
+                self._obey(view, command, message["with"], buffers)
+            except (ValueError, TypeError) as error:
+                session.error = str(error)
+            self._fresh = False
+
+    def _obey(self, view: str, command: str, values: list[Any], buffers: list[memoryview]) -> None:
+        session = self._session
+        match command, values:
+            case "open", [dict(kept)] if self._fresh:
+                memento.restore(session, kept)
+            case "painted", [number]:
+                viewer = self._viewers[view]
+                viewer.painted = min(number, viewer.sent)
             case "fetch", [kind]:
                 self._errands.append((view, kind))
+            case "use", [control, value]:
+                bar.use(session, control, value)
+            case "piece", [offset]:  # of a file; one large message would drop the connection
+                self._uploads.setdefault(view, bytearray())[offset:] = buffers[0]
+            case "file", [name]:
+                open_file(session, name, bytes(self._uploads.pop(view, b"")))
             case "seek", [index]:
                 session.seek(int(index))
             case "step", [by]:
                 session.step(int(by))
-            case "toggle", []:
-                session.play(not session.playing)
+            case "reset", []:
+                session.play(False)
+                session.playhead.stand_at(0)
+            case "play", [playing]:
+                session.play(bool(playing))
             case "speed", [speed] if speed > 0:
-                session.set(speed=float(speed))
+                session.playhead.speed = float(speed)
             case "head", [layer, head]:
                 session.pick_head(int(layer), int(head))
             case "cell", [sinks, window]:
                 session.choose_cell(int(sinks), int(window))
-            case "dismiss", []:
-                session.set(error="")
-        session.set()
+            case "error", [words]:
+                session.error = str(words)

@@ -1,4 +1,4 @@
-"""`Explorer`: the controls and the screen, joined to a session and its worker."""
+"""`Explorer`: the screen, joined to a session and its worker."""
 
 import os
 import sys
@@ -10,11 +10,11 @@ import ipywidgets as w
 from IPython import get_ipython
 
 from explorer import checks, reader
-from explorer.app.controls.bar import Controls
+from explorer.app import traits
 from explorer.app.screen import Screen
 from explorer.app.state.loop import Loop
 from explorer.app.state.session import Session
-from explorer.app.state.setup import Document, Setup
+from explorer.app.state.setup import DTYPES, Document, Setup
 from explorer.app.state.worker import Report, Worker
 from explorer.core.policies import Policy
 from explorer.record.trace import Trace
@@ -30,7 +30,13 @@ class Explorer(w.VBox):
     text: the text to read; a bundled sample by default.
     policy: where the sliders start.
     trace: a run to replay instead, such as `open_trace(path)`. No model is loaded for it.
+    device, dtype: as for `load`, for models that are given or chosen by name.
+
+    `policy`, `compare_with`, `layer`, `head` and `step` can be read, set and observed.
     """
+
+    policy, compare_with = traits.POLICY, traits.COMPARE_WITH
+    layer, head, step = traits.LAYER, traits.HEAD, traits.STEP
 
     @checks.known_keywords
     def __init__(
@@ -41,8 +47,10 @@ class Explorer(w.VBox):
         *,
         trace: Trace | None = None,
         device: str = "auto",
+        dtype: str = "auto",
         memory_mb: float = 512,
     ) -> None:
+        checks.one_of("dtype", dtype, DTYPES)
         checks.number("memory_mb", memory_mb, 1)
         for name, value, kind in (
             ("text", text, str),
@@ -59,6 +67,8 @@ class Explorer(w.VBox):
 
             loaded = require_model(model)
             setup = replace(setup, model=loaded.name)
+            if dtype not in ("auto", loaded.dtype):
+                raise ValueError(f"dtype is {dtype}, but the model was loaded in {loaded.dtype}")
         if text is not None:
             reader.check_length(text)
             setup = replace(setup, document=Document("Your text", reader.clean(text, "text")))
@@ -66,69 +76,94 @@ class Explorer(w.VBox):
         self.session = session = Session(replace(setup, policy=policy or setup.policy))
         if trace is not None:
             session.replay(trace)
-        self._worker = Worker(session, loaded, partial(_open_model, device), memory_mb)
+        self._worker = Worker(session, loaded, partial(_open_model, device, dtype), memory_mb)
         self._shell: Any = None
-        self._controls = Controls(session)
-        self._screen = Screen(session, self._start, self._rest)
-        # The only place from which widgets are changed once they exist.
+        self._left = self._closed = False
+        self.screen = Screen(session, self._start, self._rest)
+        self.published: dict[str, Any] = {"policy": self.policy}  # what observers last heard
+        # The only thread that sends frames.
         self._painter = Loop("sink-explorer-painter", self._paint)
-        super().__init__([*self._controls.lines, self._screen])
-        self.add_class("sx-root")
+        super().__init__([self.screen])
+        self.add_class("sx-host")
+        session.listeners = [self._worker.loop.wake, self._painter.wake]
 
     @property
     def trace(self) -> Trace | None:
         """The run on show. In Read mode it is computed a little beyond the playhead."""
+        if self._left and not self._closed:
+            self.wait()
         shown = self.session.shown
-        return None if shown is None else shown.trace
+        return None if shown is None else shown.main.trace
+
+    def wait(self) -> None:
+        """Return when the screen shows what has been set. Raise ValueError if that failed."""
+        session = self.session
+        if self._closed:
+            raise ValueError("this Explorer has been closed")
+        with session.changing():
+            self._start()
+        while not self._worker.loop.wait(0.05):
+            if session.playhead.playing and not (session.stale or session.playhead.opening):
+                break  # or it would never rest
+        self._publish()
+        with session.lock:
+            failure = session.failure or (session.error if session.halted else "")
+            session.failure = ""
+        if failure:
+            raise ValueError(failure)
 
     def close(self) -> None:
         """Stop all work, and free the model and the runs."""
         # ipywidgets also closes a widget whose arguments were refused, and any that is left when
         # Python exits. By then other threads are frozen, and waiting for one would never end.
         if hasattr(self, "_painter") and not sys.is_finalizing():
-            self._stop_watching_cells()
-            self.session.set(closed=True, playing=False, shown=None, shown_setup=None)
-            self._worker.forget()
-            for child in self.children:
-                _close_all(child)
+            with self.session.changing():
+                self._closed, self.session.replaying = True, False
+                self._rest()
+                self._worker.close()
+                self.screen.close()
         super().close()
 
     def _start(self) -> None:
-        self.session.listeners = [self._worker.loop.wake, self._painter.wake]
-        self.session.refresh_policies()
-        self._shell = get_ipython()
-        if self._shell:  # a cell may define a policy, or define one again
-            self._shell.events.register("post_run_cell", self._after_cell)
+        if not self.session.wanted:
+            self.session.wanted, self._left = True, False
+            self.session.refresh_policies()
+            self._shell = get_ipython()
+            if self._shell:  # a cell may define a policy, or define one again
+                self._shell.events.register("post_run_cell", self._after_cell)
 
     def _after_cell(self, _: Any) -> None:
-        self.session.refresh_policies()
-
-    def _stop_watching_cells(self) -> None:
-        shell, self._shell = self._shell, None
-        if shell:
-            shell.events.unregister("post_run_cell", self._after_cell)
+        with self.session.changing():
+            self.session.refresh_policies()
 
     def _rest(self) -> None:
         """The last view is gone, as when a notebook's cell is run again."""
-        self._stop_watching_cells()
-        self.session.set(playing=False, study=None)
+        shell, self._shell, self._left = self._shell, None, True
+        if shell:
+            shell.events.unregister("post_run_cell", self._after_cell)
+        self.session.rest()
         self._worker.forget()
 
     def _paint(self) -> float | None:
-        if self.session.closed:
+        if self._closed:
             return None
-        next_step = self.session.tick()
-        self._controls.sync()
-        return min(filter(None, (next_step, self._screen.flush())), default=None)
+        session = self.session
+        with session.lock:
+            before = session.playhead.goal, session.playhead.playing
+            next_step = session.tick()
+            if before != (session.playhead.goal, session.playhead.playing):
+                self._worker.loop.wake()
+        next_frame = self.screen.flush()
+        self._publish()
+        return min(filter(None, (next_step, next_frame)), default=None)
+
+    def _publish(self) -> None:
+        if not self._left:
+            for trait in traits.ALL:
+                trait.publish(self)
 
 
-def _open_model(device: str, name: str, trusted: bool, report: Report) -> "Model":
+def _open_model(device: str, dtype: str, name: str, trusted: bool, report: Report) -> "Model":
     from explorer.app.serve.models import open_model  # and torch with it, after the first paint
 
-    return open_model(name, device, trusted, report)
-
-
-def _close_all(widget: Any) -> None:
-    for child in getattr(widget, "children", ()):
-        _close_all(child)
-    widget.close()
+    return open_model(name, device, dtype, trusted, report)

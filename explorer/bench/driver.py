@@ -55,19 +55,23 @@ def until(page: Any, condition: str, seconds: float = 90) -> None:
 
 
 def settled(page: Any, condition: str = "true") -> None:
-    until(page, f"s.run && !s.status.stale && !s.status.activity && ({condition})")
+    """Wait until what the page has painted is current, and `condition` holds."""
+    current = "s.run && !s.status.stale && !s.status.activity && s.painted"
+    until(page, f"{current} && ({condition})")
 
 
-def slider(page: Any, name: str) -> Any:
-    label = page.get_by_text(name, exact=True)
-    return page.locator(".widget-slider:visible").filter(has=label).last
+def number_of(page: Any, slider: str) -> Any:
+    return page.get_by_label(f"{slider}, as a number", exact=True)
 
 
-def set_slider(page: Any, name: str, value: int) -> None:
-    readout = slider(page, name).locator(".widget-readout")
-    readout.fill(str(value))
-    readout.press("Enter")
+def set_slider(page: Any, name: str, value: object) -> None:
+    number_of(page, name).fill(str(value))
+    number_of(page, name).press("Enter")
 
 
 def press(page: Any, name: str) -> None:
-    page.locator(".sx-root button:visible").filter(has_text=re.compile(rf"^\s*{name}\s*$")).click()
+    page.locator(".sx-root").get_by_role("button", name=name, exact=True).click()
+
+
+def choose(page: Any, name: str, option: str) -> None:
+    page.get_by_role("combobox", name=name, exact=True).select_option(label=option)

@@ -60,7 +60,7 @@ def _first_paint(browser: Any, url: str, blank: str) -> Row:
             page.wait_for_timeout(4000)  # for its kernel to be gone before the next is timed
         return taken
 
-    ours = "document.querySelector('.sx-waiting p')?.textContent"
+    ours = "document.querySelector('.sx-waiting p')?.textContent.startsWith('Loading')"
     theirs = "document.querySelector('#rendered_cells')?.checkVisibility()"
     pairs = [(paint(url, ours), paint(blank, theirs)) for _ in range(7)]
     first, empty = (median(column) for column in zip(*pairs, strict=True))

@@ -34,8 +34,9 @@ globalThis.bench = {
   }),
   press: (name) => withText("button", name).click(),
   nudge(name, by) {
-    const key = by > 0 ? "ArrowRight" : "ArrowLeft";
-    withText(".widget-slider", name).querySelector(".noUi-handle").dispatchEvent(new KeyboardEvent("keydown", { key }));
+    const range = document.querySelector(`input[aria-label=${name}]`);
+    range.stepUp(by);
+    range.dispatchEvent(new Event("input"));
   },
   pick(name, index) {
     const select = document.querySelector(`select[aria-label=${name}]`);

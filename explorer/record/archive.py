@@ -31,6 +31,7 @@ class Contents:
     labels: dict[int, str]
     details: dict[int, Detail]
     selection: Selection | None
+    baselines: dict[str, np.ndarray]
 
     def header(self) -> dict[str, Any]:
         guesses = {index: asdict(d.guesses) for index, d in self.details.items() if d.guesses}
@@ -49,7 +50,7 @@ class Contents:
             arrays |= {f"steps/{index}/{name}": part for name, part in detail.arrays().items()}
         if self.selection:
             arrays |= {f"selection/{name}": part for name, part in vars(self.selection).items()}
-        return arrays
+        return arrays | {f"baselines/{name}": losses for name, losses in self.baselines.items()}
 
     def equals(self, other: "Contents") -> bool:
         ours, theirs = self.arrays(), other.arrays()
@@ -154,7 +155,10 @@ def _assemble(header: dict[str, Any], folders: dict[str, dict[str, Any]]) -> Con
             raise ValueError(f"step {index} does not belong to this run")
         details[index] = detail
     selection = Selection(**folders["selection"]) if "selection" in folders else None
-    return Contents(info, numbers, texts, labels, details, selection)
+    baselines = folders.get("baselines", {})
+    for name, losses in baselines.items():
+        _expect(name, losses, (min(losses.size, len(texts)),))
+    return Contents(info, numbers, texts, labels, details, selection, baselines)
 
 
 def _expect(name: str, array: np.ndarray, shape: tuple[int, ...]) -> None:

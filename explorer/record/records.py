@@ -32,6 +32,8 @@ class Records:
         self.details: OrderedDict[int, Detail] = OrderedDict()  # the newest that fit in `budget`
         self.selection: Selection | None = None
         self.first_eviction: int | None = None  # the first step that misses a token
+        self.baselines: dict[str, np.ndarray] = {}  # a saved run's losses under other policies
+        self.on_drop: Callable[[int, Detail], None] | None = None  # as a step leaves `details`
         self.number_type = info.number_type()
         self._budget = budget
         self._rows = np.empty(0, self.number_type)
@@ -76,6 +78,8 @@ class Records:
             self.first_eviction = self._length + int(numbers["evicted"].argmax()) + 1
         self._length = end
         while self._detail_bytes > self._budget and len(self.details) > 1:
+            if self.on_drop:
+                self.on_drop(*next(iter(self.details.items())))
             self._detail_bytes -= self.details.popitem(last=False)[1].nbytes
 
     def note_cut(self, selection: Selection, sizes: np.ndarray) -> None:
@@ -87,13 +91,17 @@ class Records:
             self.first_eviction = self.first_eviction or prompt
         self.selection = selection
 
-    def contents(self) -> Contents:
-        numbers = self.numbers
-        steps = range(max(0, len(numbers) - len(self.details)), len(numbers))
-        details = {index: kept for index in steps if (kept := self.details.get(index))}
+    def contents(
+        self, length: int | None = None, details: dict[int, Detail] | None = None
+    ) -> Contents:
+        """Of the whole run, or of its first `length` steps with the `details` given."""
+        numbers = self.numbers[:length]
+        if details is None:
+            steps = range(max(0, len(numbers) - len(self.details)), len(numbers))
+            details = {index: kept for index in steps if (kept := self.details.get(index))}
         ids = {*np.unique(numbers["token_id"]), *np.unique(numbers["likeliest_ids"])}
         for guesses in (detail.guesses for detail in details.values() if detail.guesses):
             ids.update(*guesses.grid, *guesses.candidates, *guesses.pool)
         labels = {token: self.label(token) for token in sorted(map(int, ids))}
         texts = self.texts[: len(numbers)]
-        return Contents(self.info, numbers, texts, labels, details, self.selection)
+        return Contents(self.info, numbers, texts, labels, details, self.selection, self.baselines)

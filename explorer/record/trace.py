@@ -142,5 +142,5 @@ def open_trace(path: str | os.PathLike[str] | IO[bytes]) -> Trace:
     budget = sum(detail.nbytes for detail in contents.details.values())
     records = Records(contents.info, contents.labels.__getitem__, budget)
     records.append(contents.numbers, contents.texts, contents.details)
-    records.selection = contents.selection
+    records.selection, records.baselines = contents.selection, contents.baselines
     return Trace(records)

@@ -29,6 +29,7 @@ class EvictionCost(base.Result):
     kl: np.ndarray  # [steps]: KL(dense ‖ policy) between the predictions, in nats
     _tokens: pd.DataFrame
     most_missed: list[list[tuple[int, float]]]
+    labels: list[str]  # each token on its own, as `Step.label`
     _first: int
     _layer_numbers: list[int]
 
@@ -113,9 +114,8 @@ def eviction_cost(
             f"falls on tokens that {policy.label} has evicted, and their predictions differ by "
             f"{kl[first:].mean():.3f} nats (KL divergence)."
         )
-    return EvictionCost(
-        summary, lost, kl, tokens, missed, first or 0, dense.trace.info.layer_numbers
-    )
+    labels, numbers = list(map(model.vocabulary.label, ids)), dense.trace.info.layer_numbers
+    return EvictionCost(summary, lost, kl, tokens, missed, labels, first or 0, numbers)
 
 
 @in_turn

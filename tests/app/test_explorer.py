@@ -7,22 +7,14 @@ import numpy as np
 import pytest
 
 import explorer as ex
-from explorer.app.controls import upload
 from explorer.app.serve import models
 from explorer.core.policies import POLICIES
 from explorer.core.runtime import attention
+from explorer.core.runtime.replay import Replayer
 from tests import tiny
 from tests.app.view import View
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
-
-
-@pytest.fixture
-def view():
-    view = View(ex.Explorer(tiny.speaker()))
-    yield view.rest()
-    view.explorer.close()
-    view.rest()
 
 
 @pytest.fixture
@@ -55,10 +47,11 @@ def test_it_opens_past_the_first_eviction_beside_both_baselines(view):
 )
 def test_a_slider_never_waits_for_the_model(gate, view, policy):
     gate.clear()
-    view.session.change(policy=policy, imposed=True)
+    view.explorer.policy = policy
     view.until(lambda: view.parts["plan"])
     plan = view.parts["plan"]
     assert view.parts["status"]["stale"]
+    assert plan["summary"] == policy.summary
     gate.set()
     step = view.assert_equals_fresh_run(tiny.speaker()).trace[199]
     assert (plan["origins"] == step.origins).all()
@@ -66,10 +59,10 @@ def test_a_slider_never_waits_for_the_model(gate, view, policy):
 
 
 def test_a_setting_just_visited_needs_no_model(gate, view):
-    view.knob("sinks").value = 0
+    view.use("Sinks", 0)
     view.rest()
     gate.clear()
-    view.knob("sinks").value = 4
+    view.use("Sinks", 4)
     view.until(lambda: view.parts["run"]["sinks"] == 4 and not view.parts["status"]["stale"])
     assert view.parts["step"]["index"] == 199
     gate.set()
@@ -77,24 +70,42 @@ def test_a_setting_just_visited_needs_no_model(gate, view):
 
 @pytest.mark.parametrize("name", POLICIES)
 def test_every_policy_can_be_picked_at_the_same_size(view, name):
-    view.controls.policy.picker.value = name
+    view.use("Policy", name)
     view.assert_equals_fresh_run(tiny.speaker())
     assert view.session.size == 64
 
 
 def test_a_view_that_paints_nothing_stalls_nothing_and_gets_few_frames():
     view = View(ex.Explorer(tiny.speaker()), acknowledges=False).rest()
-    assert view.session.playhead == 199
+    assert view.session.index == 199
     assert view.frames <= 3
 
 
-def test_an_old_step_says_that_it_is_no_longer_kept():
-    view = View(ex.Explorer(tiny.speaker(), memory_mb=1)).rest()
-    view.do("seek", 1000)
-    assert 1000 in view.rest().rows
-    view.do("seek", 5)
-    assert not view.rest().rows
-    assert view.parts["step"]["index"] == 5
+@pytest.mark.parametrize("policy", [ex.Dense(), ex.H2O(16, 16), ex.SnapKV(32, 8)])
+def test_any_step_can_be_visited_in_any_head_with_room_for_only_a_few(show, policy):
+    view = show(policy, text=ex.sample_text()[:1500], memory_mb=1)
+    view.explorer._worker._memory_mb = 0.02  # less than an Explorer takes
+    view.upload("more.txt", ex.sample_text()[:1400].encode())
+    for command in (["seek", 300], ["seek", 170], ["head", 0, 1], ["step", -1], ["reset"]):
+        view.rest().do(*command).assert_equals_fresh_run(tiny.speaker())
+        assert len(view.explorer.trace.records.details) < 20
+    view.do("speed", 600).do("play", True).until(lambda: view.parts["step"]["index"] > 100)
+    view.do("play", False).assert_equals_fresh_run(tiny.speaker())
+
+
+def test_the_chosen_heads_rows_are_kept_without_recomputing(show, monkeypatch):
+    monkeypatch.delattr(Replayer, "details")
+    view = show(ex.Sink(4, 1020), memory_mb=1)
+    view.do("seek", 1100).assert_equals_fresh_run(tiny.speaker())
+    assert not view.explorer.trace[1000].has_attention
+
+
+def test_a_generated_step_is_recomputed_with_its_pass(show):
+    view = show(memory_mb=1).use("Mode", "Generate").use("Decoder", "Lookahead").do("play", False)
+    view.rest().do("seek", 150).rest().do("seek", 30)
+    assert not view.rest().explorer.trace[30].has_attention
+    view.assert_equals_fresh_run(tiny.speaker())
+    assert view.parts["step"]["lookahead"]["grid"]
 
 
 def test_reading_ahead_never_pushes_out_the_step_on_show():
@@ -107,33 +118,30 @@ def test_changing_the_model_frees_the_old_one(view, monkeypatch):
     monkeypatch.setattr(
         models, "open_model", lambda *_: ex.wrap(speaker.hf_model, speaker.tokenizer)
     )
-    view.controls.source.model.value = tiny.PYTHIA
-    old = weakref.ref(view.rest().session.shown.model)
-    view.controls.source.model.value = tiny.SMOL
-    assert view.rest().session.shown.model is not old() is None
+    view.use("Model", tiny.PYTHIA)
+    old = weakref.ref(view.rest().session.shown.main.model)
+    view.use("Model", tiny.SMOL)
+    assert view.rest().session.shown.main.model is not old() is None
 
 
 def test_failures_appear_in_the_page_and_the_run_stays(view, monkeypatch):
     def fails(action, words):
         action()
-        assert words in view.rest().parts["status"]["error"]
+        assert words in view.error
         view.assert_equals_fresh_run(tiny.speaker())
         assert view.parts["step"]["index"] == 199
 
-    source = view.controls.source
-    fails(lambda: setattr(source.name, "value", "../models/mine"), "give it at launch")
-    fails(lambda: source._obey(source._read_pasted), "is empty")
-    fails(
-        lambda: source.header[-1]._receive(None, {"name": "a.pdf"}, [b"%PDF-1.7 x"]),
-        "a.pdf is a PDF",
-    )
-    view.controls.policy.picker.value = "SnapKV"
+    view.use("Model", "Another model…").use("Text", "Paste a text…")
+    fails(lambda: view.use("Load", "../models/mine"), "give it at launch")
+    fails(lambda: view.use("Read this text", " "), "is empty")
+    fails(lambda: view.upload("a.pdf", b"%PDF-1.7 x"), "a.pdf is a PDF")
+    view.use("Policy", "SnapKV")
     view.rest()
-    fails(lambda: setattr(view.knob("window"), "value", 100), "must be larger than window")
+    fails(lambda: view.use("Window", 100), "must be larger than window")
     with monkeypatch.context() as patch:
         patch.setattr(attention, "attend", lambda *_: np.empty(2**50))
-        view.knob("kernel").value = 3
-        assert "Out of memory" in view.rest().parts["status"]["error"]
+        view.use("Kernel", 3)
+        assert "Out of memory" in view.error
     view.do("step", 300)
     view.assert_equals_fresh_run(tiny.speaker())
     assert view.session.setup.policy.kernel == 7
@@ -141,26 +149,26 @@ def test_failures_appear_in_the_page_and_the_run_stays(view, monkeypatch):
 
 def test_a_whole_book_stays_in_the_kernel_and_dense_is_refused_for_it(view):
     before = view.bytes
-    upload.open_file(view.session, "book.txt", (ex.sample_text() * 100).encode("utf-16"))
+    view.upload("book.txt", (ex.sample_text() * 100).encode("utf-16"))
     assert view.rest().parts["status"]["length"] > 100_000
     assert view.bytes - before < 150_000
     for name in ("Dense", "SnapKV"):
-        view.controls.policy.picker.value = name
-        assert "tokens, up to 29.4 MB" in view.rest().parts["status"]["error"]
-        assert view.controls.policy.picker.value == "Sink"
+        view.use("Policy", name)
+        assert "tokens, up to 29.4 MB" in view.error
+        assert view.control("Policy")["value"] == "Sink"
 
 
 def test_chat_runs_many_turns_over_one_cache():
     model = tiny.real(f"{tiny.SMOL}-Instruct")
     view = View(ex.Explorer(model, policy=ex.Sink(4, 44)))
-    view.controls.source.mode.value = "Chat"
+    view.use("Mode", "Chat")
     questions = [
         "What is the capital of France? Be brief.",
         "What is the capital of Italy? Be brief.",
     ]
     traces = []
     for question in questions:
-        view.controls.source.message.value = question
+        view.use("Message", question)
         traces.append(view.rest().explorer.trace)
     assert traces[0] is traces[1]
     replies = [part.partition("<|im_end|>")[0] for part in traces[1].text.split("assistant\n")[1:]]
@@ -176,40 +184,39 @@ def test_chat_runs_many_turns_over_one_cache():
 
 
 def test_lookahead_is_refused_in_the_page_where_it_cannot_be_exact(view):
-    view.controls.policy.picker.value = "H2O"
-    view.controls.source.mode.value = "Generate"
+    view.use("Policy", "H2O")
+    view.use("Mode", "Generate")
     view.until(lambda: view.parts["step"]["generated"])
-    view.controls.source.decoder.value = "Lookahead"
-    assert "cannot be exact under H2O" in view.rest().parts["status"]["error"]
-    assert view.controls.source.decoder.value == "Greedy"
+    view.use("Decoder", "Lookahead")
+    assert "cannot be exact under H2O" in view.error
+    assert view.control("Decoder")["value"] == "Greedy"
 
 
 def test_a_study_can_be_cancelled_and_does_not_hold_up_the_sliders(view):
-    view.controls.tab.value = "Sweep"
-    view.controls.study.fields["windows"].value = " ".join(map(str, range(8, 400)))
-    view.controls.study.start.click()
-    view.until(lambda: view.parts["status"]["studyShare"])
-    view.knob("window").value = 20
+    view.use("Tab", "Studies").use("Study", "Sweep")
+    view.use("Window sizes", " ".join(map(str, range(8, 400)))).use("Run study")
+    view.until(lambda: view.parts["studies"]["share"])
+    view.use("Window", 20)
     view.until(lambda: view.parts["run"]["budget"] == 24)
-    assert view.parts["status"]["studyShare"] < 1
-    view.controls.study.cancel.click()
-    assert view.rest().parts["study"] is None
-    assert view.parts["status"]["studyShare"] is None
+    assert view.parts["studies"]["share"] < 1
+    assert view.use("Cancel").rest().parts["study"] is None
+    assert view.parts["studies"]["running"] is None
 
 
 def test_a_downloaded_run_replays_and_can_be_left(view):
     view.do("fetch", "run")
     data = view.rest().files["run.sinktrace"]
     assert ex.open_trace(io.BytesIO(data)).nll.tolist() == view.explorer.trace.nll[:199].tolist()
-    row = view.rows[199]
-    view.knob("window").value = 9
-    upload.open_file(view.session, "run.sinktrace", data)
+    row, baselines = view.rows[199], view.parts["step"]["baselines"]
+    view.use("Window", 9)
+    view.upload("run.sinktrace", data)
     assert "saved run" in view.rest().parts["run"]["machine"]
     assert (view.rows[199]["logAttention"] == row["logAttention"]).all()
-    assert view.knob("window").disabled
-    view.controls.leave.click()
+    assert view.control("Window")["disabled"]
+    assert view.parts["step"]["baselines"] == baselines
+    view.use("Leave the saved run")
     view.assert_equals_fresh_run(tiny.speaker())
-    assert not view.knob("window").disabled
+    assert not view.control("Window")["disabled"]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -225,7 +232,7 @@ def test_a_random_walk_over_all_controls(seed, monkeypatch):
         tiny.speaker().tokenizer,
     )
 
-    def load_slowly(name, device, trusted, report):
+    def load_slowly(name, device, dtype, trusted, report):
         for share in range(5):
             report("Downloading", share / 5)
             threading.Event().wait(0.01)
@@ -236,58 +243,48 @@ def test_a_random_walk_over_all_controls(seed, monkeypatch):
     monkeypatch.setattr(models, "open_model", load_slowly)
     views = [View(ex.Explorer(tiny.speaker()))]
 
-    def pick(control, options=None):
-        control.value = chance.choice(options or control.options)
+    def value_for(control):
+        if control["span"]:
+            least, most, step = control["span"]
+            return chance.choice(np.arange(least, min(most, 90), step).tolist())
+        if control["options"]:
+            return chance.choice([x for x, *_ in control["options"] if x != "Recompute"])
+        typed = control["kind"] in ("draft", "word") or control["takes"]
+        return chance.choice(["Hello", "And then?", "12"]) if typed else chance.random() < 0.5
 
-    def turn(control):
-        pick(
-            control,
-            [value for _, value in getattr(control, "options", ())]
-            or np.arange(control.min, min(control.max, 90), control.step).tolist(),
-        )
+    def use(view, *rows):
+        if offered := [x for row in rows for x in view.controls(row).values()]:
+            control = chance.choice(offered)
+            view.do("use", control["id"], value_for(control))
 
-    def run_the_cell_again():
-        views[-1].do("close")
-        views.append(View(ex.Explorer(tiny.speaker())))
+    def run_the_cell_again(view):
+        view.do("close")
+        views.append(View(ex.Explorer(tiny.speaker(), memory_mb=chance.choice([1, 512]))))
 
+    moves = [
+        (12, lambda view: use(view, "policy", "rival")),
+        (5, lambda view: use(view, "source", "paste", "say")),
+        (3, lambda view: use(view, "tabs", "gallery", "studies", "study")),
+        (6, lambda view: view.do(*chance.choice([["reset"], ["step", 1], ["play", True]]))),
+        (2, lambda view: view.do("seek", chance.randrange(250))),
+        (2, lambda view: view.do("head", chance.randrange(3), chance.randrange(4))),
+        (0.3, run_the_cell_again),
+    ]
     for _ in range(250):
-        view = views[-1]
-        controls, knobs = view.controls, view.controls.policy.knobs.box.children
-        moves = [
-            (8, lambda knobs=knobs: knobs and turn(chance.choice(knobs))),
-            (
-                2,
-                lambda c=controls: pick(
-                    c.policy.picker, [name for name in POLICIES if name != "Recompute"]
-                ),
-            ),
-            (6, chance.choice(controls.transport.children).click),
-            (2, lambda c=controls: pick(c.source.model, c.source._models)),
-            (2, lambda c=controls: pick(c.source.mode)),
-            (1, lambda c=controls: turn(chance.choice([c.policy.bits, c.policy.sharing]))),
-            (1, lambda c=controls: pick(c.source.text, list(c.source._documents))),
-            (1, lambda c=controls: pick(c.source.decoder)),
-            (1, lambda c=controls: pick(c.source.message, ["Hello", "And then?"])),
-            (1, lambda c=controls: pick(c.tab)),
-            (1, chance.choice([controls.study.start, controls.study.cancel]).click),
-            (2, lambda v=view: v.do("seek", chance.randrange(250))),
-            (2, lambda v=view: v.do("head", chance.randrange(3), chance.randrange(4))),
-            (0.3, run_the_cell_again),
-        ]
-        chance.choices([move for _, move in moves], [weight for weight, _ in moves])[0]()
+        chance.choices([move for _, move in moves], [weight for weight, _ in moves])[0](views[-1])
         threading.Event().wait(chance.choice([0, 0, 0.005, 0.05]))
-        assert "Unexpected" not in view.session.error
+        assert "Unexpected" not in views[-1].session.error
 
     view = views[-1]
-    view.controls.study.cancel.click()
-    view.session.play(False)
+    view.do("use", "Cancel", None).use("Tab", "Live").do("play", False)
     if view.rest().session.shown is None:  # its only model failed to load
-        view.controls.source.model.value = tiny.speaker().name
+        view.use("Model", tiny.speaker().name).do("play", False)
     if view.rest().session.setup.mode == "Chat":
-        view.controls.source.mode.value = "Read"
+        view.use("Mode", "Read")
     view.assert_equals_fresh_run(
         tiny.speaker() if view.session.setup.model == tiny.speaker().name else other
     )
+    view.do("close")
     assert not [view.rest() for view in views if "Unexpected" in view.session.error]
     for view in views:
         view.rest()
@@ -302,6 +299,7 @@ def test_a_random_walk_over_all_controls(seed, monkeypatch):
         ({"text": "  "}, "text is empty"),
         ({"policy": "sink"}, "policy must be a Policy"),
         ({"model": 3}, "model must come from load"),
+        ({"dtype": "half"}, "dtype must be one of"),
         ({"sinks": 3}, "no argument 'sinks'"),
     ],
 )

@@ -8,35 +8,19 @@ import pytest
 from numpy.testing import assert_allclose
 
 import explorer as ex
-from explorer.app.controls import upload
 from tests import own, tiny
-from tests.app.view import View
 from tests.test_saved_runs import FIXTURE
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 
 
-@pytest.fixture
-def show():
-    views = []
-
-    def show(policy=None, **options):
-        views.append(View(ex.Explorer(tiny.speaker(), policy=policy, **options)))
-        return views[-1].rest()
-
-    yield show
-    for view in views:
-        view.explorer.close()
-        view.rest()
-
-
 @pytest.mark.parametrize("policy", [own.Loud(24, 4), own.Fading(24)], ids=["Loud", "Fading"])
 def test_an_own_policy_runs_live_with_controls_from_its_fields(show, policy):
     view, name = show(policy), type(policy).__name__
-    assert name in dict(view.controls.policy.picker.groups)["Your own"]
-    view.knob("capacity").value = 20
+    assert [name, name, "Your own"] in view.control("Policy")["options"]
+    view.use("Capacity", 20)
     if name == "Loud":
-        view.knob("decay").value = 0.5
+        view.use("Decay", 0.5)
     stream = view.assert_equals_fresh_run(tiny.speaker())
     assert stream.policy == (own.Loud(20, 4, decay=0.5) if name == "Loud" else own.Fading(20))
     assert view.parts["run"]["summary"].startswith("Keeps the tokens")
@@ -44,29 +28,29 @@ def test_an_own_policy_runs_live_with_controls_from_its_fields(show, policy):
     assert_allclose(row["scores"], stream.trace[198].scores[head], atol=1e-4)
     assert row["origins"][row["stays"] > 0].tolist() == stream.last.origins[head][:-1].tolist()
 
-    view.controls.policy.picker.value = "Sink"
-    view.rest().controls.policy.picker.value = name
+    view.use("Policy", "Sink")
+    view.rest().use("Policy", name)
     assert view.rest().session.setup.policy == stream.policy
 
 
 def test_bits_and_sharing_stand_beside_any_policy(show):
     view = show(own.Loud(24, 2))
-    controls, plain = view.controls.policy, view.parts["step"]["cacheBytes"]
-    controls.bits.value = 4
-    view.rest().controls.policy.sharing.value = "between heads"
-    view.rest().controls.policy.knobs.box.children[-1].value = 0.5
+    plain = view.parts["step"]["cacheBytes"]
+    view.use("More").use("Bits", "4").use("Share", "between heads").use("Safeguard", 0.5).use(
+        "Less"
+    )
     stream = view.assert_equals_fresh_run(tiny.speaker())
     assert stream.policy == ex.Quantized(ex.Adaptive(own.Loud(24, 2), 0.5), 4)
     assert view.parts["step"]["cacheBytes"] == plain * 6 // 32
-    controls.picker.value = "Sink"
+    view.use("Policy", "Sink")
     assert view.assert_equals_fresh_run(tiny.speaker()).policy == ex.Quantized(ex.Sink(4, 20), 4)
-    assert controls.sharing.layout.display == "none"
+    assert "policy.share" not in view.use("More").controls()
 
 
 def test_one_slider_sets_the_share_of_full_heads(show):
     view = show(ex.DuoAttention([(0, 1)], 2, 9))
-    assert (view.knob("full_heads").value, view.parts["run"]["fullHeads"]) == (0.25, [[0, 1]])
-    view.knob("full_heads").value = 0.5
+    assert (view.control("Full heads")["value"], view.parts["run"]["fullHeads"]) == (0.25, [[0, 1]])
+    view.use("Full heads", 0.5)
     view.assert_equals_fresh_run(tiny.speaker())
     found = ex.retrieval_heads(tiny.speaker())
     assert list(map(tuple, view.parts["run"]["fullHeads"])) == found.top(0.5)
@@ -84,10 +68,10 @@ def test_plain_fields_get_plain_controls(show):
 
     view = show(Plain(16, bound=0.5))
     for name, value in (("count", -2), ("on", False), ("word", "<b>"), ("bound", 7.5)):
-        view.knob(name).value = value
+        view.use(name.capitalize(), value)
     assert view.rest().session.setup.policy == Plain(16, count=-2, on=False, word="<b>", bound=7.5)
-    view.session.change(policy=Plain(16), imposed=True)
-    names = [control.description for control in view.rest().controls.policy.knobs.box.children]
+    view.explorer.policy = Plain(16)
+    names = [x["label"] for id, x in view.rest().controls().items() if ".Plain." in id]
     assert names == ["Capacity", "Protected", "When", "Decay", "Count", "On", "Word"]
 
 
@@ -106,16 +90,16 @@ def test_a_class_that_is_defined_again_replaces_the_one_on_show(show):
     view = show(define(1, 1.0)(16, 2))
     before = view.rows[199]["origins"]
     broken = define(0, 1.0)
-    view.session.refresh_policies()
-    error = view.rest().parts["status"]["error"]
+    view.explorer._after_cell(None)
+    error = view.error
     assert error.startswith(f"{broken(16, 2).label}, layer 0: score raised AttributeError")
     assert "view.nothing" in error
 
-    view.knob("capacity").value = 12  # which must not quietly bring the first definition back
-    assert view.rest().parts["status"]["error"].startswith(broken(12, 2).label)
+    view.use("Capacity", 12)  # which must not quietly bring the first definition back
+    assert view.error.startswith(broken(12, 2).label)
 
     mended = define(-1, 2.0)
-    view.session.refresh_policies()
+    view.explorer._after_cell(None)
     assert view.assert_equals_fresh_run(tiny.speaker()).policy == mended(16, 2)
     assert not view.parts["status"]["error"]
     assert not np.array_equal(view.rows[199]["origins"], before)
@@ -124,10 +108,10 @@ def test_a_class_that_is_defined_again_replaces_the_one_on_show(show):
 def test_a_definition_that_refuses_the_settings_says_that_the_old_one_runs(show):
     view = show(define(1, 1.0)(16, weight=5.0))
     bounded = define(-1, ex.knob(1.0, "Weight", most=2))
-    view.session.refresh_policies()
-    view.rest().knob("capacity").value = 12
-    assert "The old definition runs" in view.rest().parts["status"]["error"]
-    view.knob("weight").value = 2
+    view.explorer._after_cell(None)
+    view.rest().use("Capacity", 12)
+    assert "The old definition runs" in view.error
+    view.use("Weight", 2)
     assert view.assert_equals_fresh_run(tiny.speaker()).policy == bounded(12, weight=2)
     assert not view.parts["status"]["error"]
 
@@ -135,15 +119,13 @@ def test_a_definition_that_refuses_the_settings_says_that_the_old_one_runs(show)
 def test_an_older_class_that_is_given_on_purpose_is_not_replaced(show):
     older, _newer = define(1, 1.0), define(-1, 1.0)
     view = show(older(16))
-    view.session.refresh_policies()
+    view.explorer._after_cell(None)
     assert view.assert_equals_fresh_run(tiny.speaker()).policy == older(16)
 
 
 def test_a_study_takes_the_policy_on_show(show):
     view = show(own.Loud(24, 4))
-    view.controls.tab.value = "Recall"
-    view.rest().controls.study.fields["distances"].value = "40"
-    view.controls.study.start.click()
+    view.use("Tab", "Studies").use("Study", "Recall").use("Distances", "40").use("Run study")
     labels = [row[0] for row in view.rest().parts["study"]["rows"]]
     assert labels[-2:] == ["DuoAttention(25%, 4, 20)", "Loud(24, protected=4)"]
 
@@ -151,13 +133,13 @@ def test_a_study_takes_the_policy_on_show(show):
 def test_a_saved_run_never_takes_a_users_class_for_a_built_in_one(show):
     view, file = show(), io.BytesIO()
     mine = own.scorer(lambda view: view.keys[..., 0], "Knorm", capacity=6)
-    view.session.change(policy=mine)
+    view.explorer.policy = mine
     view.rest().do("fetch", "run")
     file.write(view.rest().files["run.sinktrace"])
-    view.session.change(policy=ex.Sink(), imposed=True)
-    upload.open_file(view.session, "run.sinktrace", file.getvalue())
-    assert view.rest().parts["run"]["machine"].startswith("Knorm(6) ·")
-    assert view.controls.policy.box.layout.display == "none"
+    view.explorer.policy = ex.Sink()
+    view.upload("run.sinktrace", file.getvalue())
+    [control] = view.rest().controls("policy").values()
+    assert (control["kind"], control["value"]) == ("label", "Knorm(6)")
 
 
 @pytest.mark.parametrize(

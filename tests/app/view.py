@@ -1,6 +1,7 @@
 """A stand-in for the browser: it receives an Explorer's frames, and keeps what they say."""
 
 import threading
+import time
 
 import numpy as np
 from numpy.testing import assert_allclose
@@ -21,35 +22,11 @@ def unpack(value, buffers):
     return {key: unpack(item, buffers) for key, item in value.items()}
 
 
-class View:
-    def __init__(self, explorer, acknowledges=True):
-        self.explorer, self.session, self.controls = explorer, explorer.session, explorer._controls
-        self.parts, self.rows, self.tokens, self.files = {}, {}, {}, {}
-        self.frames = self.bytes = 0
-        self._acknowledges = acknowledges
-        self._changed = threading.Condition()
-        explorer._screen.send = self._receive
-        self.do("open")
+class Lane:
+    def __init__(self):
+        self.parts, self.rows, self.tokens = {}, {}, {}
 
-    def do(self, command, *values):
-        self.explorer._screen._receive(
-            None, {"view": "test", "do": command, "with": list(values)}, []
-        )
-
-    def _receive(self, message, buffers):
-        with self._changed:
-            self.bytes += len(repr(message)) + sum(map(len, buffers))
-            message = unpack(message, buffers)
-            if file := message.get("file"):
-                self.files[file["name"]] = file["data"].tobytes()
-            if frame := message.get("frame"):
-                self._apply(frame)
-            self._changed.notify_all()
-        if frame and self._acknowledges:
-            self.do("painted", frame["number"])
-
-    def _apply(self, frame):
-        self.frames += 1
+    def apply(self, frame):
         self.parts |= frame
         if "restart" in frame:
             self.rows, self.tokens = {}, {}
@@ -60,58 +37,130 @@ class View:
             self.rows = {at: row for at, row in self.rows.items() if at not in rows["drop"]}
             self.rows |= {row["index"]: row for row in rows["add"]}
 
-    def until(self, condition):
-        with self._changed:
-            assert self._changed.wait_for(condition, 60)
-
-    def rest(self):
-        """Wait until both threads have run out of work."""
-        loops = self.explorer._worker.loop, self.explorer._painter
-        while not all(loop.wait(0) for loop in loops):
-            assert all(loop.wait(60) for loop in loops)
-        return self
-
-    def knob(self, name):
-        kind = type(self.session.setup.policy.unwrapped)
-        self.until(lambda: kind in self.controls.policy.knobs.controls)
-        return self.controls.policy.knobs.controls[kind][name]
-
-    def assert_equals_fresh_run(self, model):
-        """The frames must agree with a new Stream under the settings that the controls show."""
-        self.rest()
-        setup, index = self.session.setup, self.parts["step"]["index"]
-        assert not self.parts["status"]["stale"]
-        knobs = {
-            control.description.lower().replace(" ", "_"): control.value
-            for control in self.controls.policy.knobs.box.children
-        }
-        controls = self.controls.policy
-        sharing = SHARING.get(controls.sharing.value)
-        around = dict([knobs.popitem()]) if sharing else {}
-        policy = self.session.choices.kinds[controls.picker.value](**knobs)
-        policy = sharing(policy, **around) if sharing else policy
-        policy = ex.Quantized(policy, controls.bits.value) if controls.bits.value else policy
-        assert (policy, self.controls.source.mode.value) == (setup.policy, setup.mode)
-
-        stream = ex.Stream(model, policy)
-        if setup.mode == "Read":
-            ids = model.tokenizer(setup.document.text)["input_ids"]
-            stream.feed(ids[: setup.prompt_tokens])
-            stream.feed(ids[setup.prompt_tokens : index + 1])
-        else:
-            stream.feed(setup.prompt)
-            list(stream.generate(max(0, index + 1 - len(stream)), setup.decoder))
-        head = tuple(self.parts["restart"])
+    def assert_shows(self, trace):
+        index, head = self.parts["step"]["index"], tuple(self.parts["restart"])
         assert sorted(self.rows) == list(range(max(0, index - 127), index + 1))
         for at, row in self.rows.items():
-            step = stream.trace[at]
+            step = trace[at]
             real = (*head, step.origins[head] >= 0)
             assert row["origins"].tolist() == step.origins[real].tolist()
             assert row["positions"].tolist() == step.positions[real].tolist()
             assert_allclose(np.exp(row["logAttention"]), step.attention[real], atol=1e-3)
-        assert all(text == stream.trace[at].text for at, text in self.tokens.items())
-        assert_allclose(
-            self.parts["step"]["sinkMass"], stream.trace[index].sink_mass.ravel(), atol=1e-3
-        )
+        assert all(text == trace[at].text for at, text in self.tokens.items())
+        assert_allclose(self.parts["step"]["sinkMass"], trace[index].sink_mass.ravel(), atol=1e-3)
         assert self.parts["series"]["x"][-1] == index
-        return stream
+
+
+class View(Lane):
+    def __init__(self, explorer, acknowledges=True, kept=None):
+        super().__init__()
+        self.explorer, self.session, self.beside = explorer, explorer.session, Lane()
+        self.files, self.open = {}, True
+        self.frames = self.bytes = self.asked = 0
+        self._acknowledges = acknowledges
+        self._changed = threading.Condition()
+        explorer.screen.channel.send = self._receive
+        self.do("open", kept)
+
+    def do(self, command, *values, buffers=()):
+        self.asked += command not in ("painted", "beat")
+        self.open = self.open and command != "close"
+        message = {"view": "test", "do": command, "with": list(values), "asked": self.asked}
+        self.explorer.screen._receive(None, message, buffers)
+        return self
+
+    def controls(self, row=None):
+        """As the page last heard of them, by id."""
+        self.until(lambda: self.parts.get("heard") == self.asked)
+        rows = self.parts["controls"]
+        return {each["id"]: each for name in rows if row in (None, name) for each in rows[name]}
+
+    def control(self, name):
+        [found] = [x for x in self.controls().values() if (x["name"] or x["label"]) == name]
+        return found
+
+    def use(self, name, value=None):
+        return self.do("use", self.control(name)["id"], value)
+
+    def upload(self, name, data):
+        return self.do("piece", 0, buffers=[data]).do("file", name)
+
+    @property
+    def error(self):
+        return self.rest().parts["status"]["error"]
+
+    def _receive(self, message, buffers):
+        with self._changed:
+            self.bytes += len(repr(message)) + sum(map(len, buffers))
+            message = unpack(message, buffers)
+            if file := message.get("file"):
+                self.files[file["name"]] = file["data"].tobytes()
+            if frame := message.get("frame"):
+                self.frames += 1
+                self.apply(frame)
+                self.beside.apply(frame.get("beside", {}))
+            self._changed.notify_all()
+        if frame and self._acknowledges and self.open:
+            self.do("painted", frame["number"])
+
+    def until(self, condition):
+        for _ in range(60):
+            with self._changed:
+                if self._changed.wait_for(condition, 1):
+                    return self
+            self.do("beat")
+        raise AssertionError("it never came about")
+
+    def rest(self):
+        """Wait until the worker has run out of work, and the painter has sent all of it."""
+        explorer, turns, deadline = self.explorer, [], time.monotonic() + 90
+        painter, paint = explorer._painter, explorer._paint
+        painter._turn = lambda: (delay := paint(), turns.append((self.frames, delay)))[0]
+        while time.monotonic() < deadline:
+            idle, frames = explorer._worker.loop.wait(1), self.frames
+            turns.clear()
+            while len(turns) < 2:  # the first may have begun before the worker finished
+                self.do("beat") if self.open and not explorer._closed else painter.wake()
+                time.sleep(0.003)
+            quiet = turns[-1][0] == frames and (turns[-1][1] or 9) > 1
+            if idle and quiet and not self.session.playhead.playing:
+                return self
+        raise AssertionError("it never came to rest")
+
+    def policy(self, field="policy"):
+        """What the controls say."""
+        shown = {id.removeprefix(f"{field}."): x["value"] for id, x in self.controls(field).items()}
+
+        def values(kind):
+            named = {name: f"{kind.__name__}.{name}" for name in kind.knobs()}
+            return {name: shown[id] for name, id in named.items() if id in shown}
+
+        kind = self.session.choices.kinds[shown.get("policy") or shown["against"]]
+        given = {
+            name: float(value) if kind.knobs()[name].plain else value
+            for name, value in values(kind).items()
+        }
+        policy, sharing = kind(**given), SHARING.get(shown.get("share"))
+        policy = sharing(policy, **values(sharing)) if sharing else policy
+        return ex.Quantized(policy, bits) if (bits := int(shown.get("bits", 0))) else policy
+
+    def assert_equals_fresh_run(self, model):
+        """The frames must agree with new Streams under the settings that the controls show."""
+        self.rest()
+        setup, index, streams = self.session.setup, self.parts["step"]["index"], []
+        assert not self.parts["status"]["stale"]
+        assert self.control("Mode")["value"] == setup.mode
+        assert bool(self.beside.parts["run"]) == (setup.rival is not None)
+        for lane, field in [(self, "policy"), (self.beside, "rival")][: len(setup.policies)]:
+            assert self.policy(field) == getattr(setup, field)
+            stream = ex.Stream(model, self.policy(field))
+            if setup.mode == "Read":
+                ids = model.tokenizer(setup.document.text)["input_ids"]
+                stream.feed(ids[: setup.prompt_tokens])
+                stream.feed(ids[setup.prompt_tokens : index + 1])
+            else:
+                stream.feed(setup.prompt)
+                list(stream.generate(max(0, index + 1 - len(stream)), setup.decoder))
+            lane.assert_shows(stream.trace)
+            streams.append(stream)
+        return streams[0]

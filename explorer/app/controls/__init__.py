@@ -1,1 +1,1 @@
-"""The ipywidgets above the screen."""
+"""The controls, as plain descriptions made from the session. static/controls.js draws them."""

@@ -1,72 +1,105 @@
-"""The controls of the cache policy: which one, its fields, and what is wrapped around it."""
+"""The controls of the cache policy and its rival: which, its fields, and what is around it."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import anywidget
-import ipywidgets as w
-import traitlets
-
-from explorer.app import assets
-from explorer.app.controls.form import Form, line, reveal, styled
-from explorer.app.controls.knobs import Knobs
-from explorer.app.state.choices import SHARING, sharings
+from explorer.app.controls.control import Control, button, choice, named
+from explorer.app.controls.knobs import knobs, slider
+from explorer.app.state import choices
+from explorer.app.state.choices import SHARING
+from explorer.app.state.desk import LIVE
 from explorer.app.state.session import Session
-from explorer.app.state.setup import Setup
-from explorer.core.policies import name_of
+from explorer.core.policies import Policy, name_of
+from explorer.core.settings import Knob
+
+_PROMPT = Knob("Tokens that are read as the prompt", least=8, slider=2048)
+_BITS = {0: "all", 8: "8", 4: "4"}
 
 
-class GroupedDropdown(anywidget.AnyWidget):
-    """ipywidgets' own has no headings."""
-
-    _esm = assets.script("dropdown.js")
-    description = traitlets.Unicode().tag(sync=True)
-    groups: traitlets.List[list[Any]] = traitlets.List().tag(sync=True)  # [heading, options] pairs
-    value = traitlets.Unicode().tag(sync=True)
-    disabled = traitlets.Bool().tag(sync=True)
-
-
-class PolicyControls(Form):
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self.picker = self.watch(GroupedDropdown(description="Policy"), session.choose_policy)
-        self.knobs = Knobs(session)
-        self.prompt_tokens = self.watch(
-            w.IntSlider(min=8, max=2048, description="Prompt", tooltip="Tokens read as the prompt"),
-            lambda tokens: session.change(prompt_tokens=tokens),
+def policy_controls(session: Session) -> Iterator[Control]:
+    setup, desk, shown = session.setup, session.desk, session.shown
+    if session.replaying and shown:
+        known = shown.main.built_in_policy
+        saved = _controls(session, "policy", known) if known else ()
+        yield from (replace(control, disabled=True) for control in saved)
+        if known is None:
+            yield Control("label", "saved policy", "Policy", value=shown.main.facts.label)
+        return
+    yield from _controls(session, "policy", setup.policy)
+    if setup.mode == "Read" and any(policy.cuts_prompt for policy in setup.policies):
+        act = partial(_set_prompt, session)
+        yield replace(slider("prompt", "Prompt", _PROMPT, setup.prompt_tokens, act), look="short")
+    fold = partial(setattr, desk, "more", not desk.more)
+    about = "Store the cache in fewer bits, or share it out"
+    yield replace(
+        button("Less" if desk.more else "More", fold, help=about, look="quiet"), id="More"
+    )
+    if desk.tab == LIVE and setup.mode != "Chat" and setup.rival is None:
+        picker = _picker(session, "rival", setup.policy)
+        options = [("", "Compare with…", ""), *picker.options]
+        yield replace(
+            picker, label="", name="Compare with", value="", options=options, look="quiet"
         )
-        self.sharing = self.watch(
-            w.Dropdown(description="Share", tooltip="How the capacity is shared out"),
-            session.choose_sharing,
-        )
-        self.bits = self.watch(
-            w.Dropdown(
-                description="Bits",
-                tooltip="Store keys and values rounded to this many bits",
-                options=[("all", 0), ("8", 8), ("4", 4)],
-            ),
-            session.choose_bits,
-        )
-        parts = self.picker, self.knobs.box, styled(self.prompt_tokens, "sx-short")
-        self.box = line(*parts, self.sharing, self.bits, name="sx-inline")
+        if setup.policy.unwrapped.position_scheme and setup.mode == "Read":
+            tip = "Try it: drag Sinks to 0" if setup.policy.sink_count else "Now drag Sinks back"
+            yield Control("label", "tip", "", value=tip, look="tip")
 
-    def show(self, setup: Setup, disabled: bool, groups: int) -> None:
-        policy, shared = setup.policy, sharings(setup.policy)
-        self.knobs.show([policy.unwrapped, *shared], disabled, groups)
-        ways = {name: kind for name, kind in SHARING.items() if kind.suits(policy)}
-        with self.writing():
-            self.picker.value = name_of(type(policy.unwrapped))
-            self.prompt_tokens.value, self.bits.value = (
-                setup.prompt_tokens,
-                policy.storage_bits or 0,
-            )
-            self.sharing.options = [("as usual", ""), *((name, name) for name in ways)]
-            used = (name for name, kind in ways.items() if shared and type(shared[-1]) is kind)
-            self.sharing.value = next(used, "")
-        reveal(self.sharing, bool(ways))
-        for control in (self.picker, self.sharing, self.bits):
-            control.disabled = disabled
 
-    def sync(self, setup: Setup, replaying: bool) -> None:
-        self.picker.groups = [list(group) for group in self.session.choices.groups().items()]
-        prompted = setup.policy.cuts_prompt and setup.mode == "Read"
-        reveal(self.prompt_tokens, prompted and not replaying)
+def rival_controls(session: Session) -> Iterator[Control]:
+    if (rival := session.setup.rival) and session.desk.tab == LIVE:
+        picker, *others = _controls(session, "rival", rival)
+        yield replace(picker, id="rival.against", label="Against")
+        yield from (replace(each, name=f"{each.label}, second policy") for each in others)
+        yield button("Stop comparing", partial(session.change, rival=None), look="quiet")
+
+
+def _set_prompt(session: Session, tokens: int) -> None:
+    session.change(prompt_tokens=_PROMPT.check("Prompt", tokens))
+
+
+def _picker(session: Session, field: str, policy: Policy) -> Control:
+    def pick(name: str) -> None:
+        size = policy.size or session.size
+        session.change(**{field: session.choices.instead_of(policy, name, size)})
+
+    headings, name = session.choices.headings(), name_of(type(policy.unwrapped))
+    return choice("select", field, "Policy", named(headings), name, pick, headings)
+
+
+def _controls(session: Session, field: str, policy: Policy) -> Iterator[Control]:
+    """`field` is the policy's name in the setup."""
+    info = session.shown and session.shown.info
+
+    def use(new: Policy) -> None:
+        session.change(**{field: new})
+
+    def turn(kind: type, values: dict[str, Any]) -> None:
+        use(choices.adjusted(policy, kind, values))
+
+    def wording(name: str, value: Any) -> str:
+        if name == "positions" and info and info.learned_positions and value == "shifted":
+            return "shifted (runs as stale)"
+        return str(value)
+
+    yield _picker(session, field, policy)
+    shared = choices.sharings(policy)
+    for part in (policy.unwrapped, *shared):
+        groups = info.layers * info.groups if info else 0
+        for control in knobs(part, partial(turn, type(part)), groups, wording):
+            yield replace(control, id=f"{field}.{control.id}")
+
+    ways = {name: kind for name, kind in SHARING.items() if kind.suits(policy)}
+    way = next((name for name, kind in ways.items() if shared and type(shared[-1]) is kind), "")
+    if ways and (way or session.desk.more):
+        texts, about = {"": "as usual", **named(ways)}, "How the capacity is shared out"
+        share = partial(choices.with_sharing, policy)
+        yield choice(
+            "select", f"{field}.share", "Share", texts, way, lambda x: use(share(x)), help=about
+        )
+    if (bits := policy.storage_bits or 0) or session.desk.more:
+        store, about = partial(choices.with_bits, policy), "Round keys and values to so many bits"
+        yield choice(
+            "select", f"{field}.bits", "Bits", _BITS, bits, lambda x: use(store(x)), help=about
+        )

@@ -1,112 +1,115 @@
 """The controls for what is run: the model, the mode, and the text, prompt or message."""
 
-import ipywidgets as w
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 from explorer import reader
-from explorer.app.controls.form import Form, line, reveal, styled
-from explorer.app.controls.knobs import Knobs
-from explorer.app.controls.upload import Upload
+from explorer.app.controls.control import Act, Control, button, choice, named
+from explorer.app.controls.knobs import knobs
+from explorer.app.controls.upload import LIMITS
+from explorer.app.state.desk import STUDIES_TAB
 from explorer.app.state.session import Session
-from explorer.app.state.setup import MODELS, MODES, Document, Setup
-from explorer.bundle import SAMPLES
+from explorer.app.state.setup import MODES, Document
 from explorer.core.decoders import DECODERS
 
+PASTED = "pasted"  # the draft's id
 _OTHER_MODEL, _PASTE = "Another model…", "Paste a text…"
 
 
-class SourceControls(Form):
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._models = list(dict.fromkeys([session.setup.model, *MODELS]))
-        self._documents = {title: Document.sample(name) for name, title in SAMPLES.items()}
-        self._spent: list[w.Text] = []  # entries to empty
+def source_controls(session: Session) -> Iterator[Control]:
+    setup, desk = session.setup, session.desk
 
-        self.model = self.watch(w.Dropdown(description="Model"), self._choose_model)
-        self.mode = self.watch(w.ToggleButtons(options=MODES), lambda x: session.change(mode=x))
-        self.text = self.watch(w.Dropdown(description="Text"), self._choose_text)
-        self.header = [self.model, styled(self.mode, "sx-modes"), self.text, Upload(session)]
+    def pick_model(name: str) -> None:
+        desk.naming_model = name == _OTHER_MODEL
+        if not desk.naming_model:
+            session.change(model=name)
 
-        self.name = self._entry("Model name", "A name on huggingface.co, such as distilgpt2")
-        self.pasted = styled(w.Textarea(placeholder="Paste a text here", rows=3), "sx-grow")
-        self.prompt = self._entry("Prompt", "The start of a text")
-        self.message = self._entry("Message", "Say something, and press Enter")
-        self.watch(self.name, self._load)
-        self.watch(
-            self.prompt, lambda text: session.change(prompt=reader.clean(text, "The prompt"))
+    def pick_text(name: str) -> None:
+        desk.pasting = name == _PASTE
+        if not desk.pasting:
+            session.read(desk.documents[name])
+
+    if session.replaying and session.shown:
+        yield Control("label", "saved model", "Saved run of", value=session.shown.info.model)
+        yield button("Leave the saved run", session.change)
+    else:
+        models = {x: x.rstrip("/").rpartition("/")[2] for x in [*desk.models, _OTHER_MODEL]}
+        model = _OTHER_MODEL if desk.naming_model else setup.model
+        yield choice("select", "model", "Model", models, model, pick_model)
+        if desk.tab != STUDIES_TAB:
+            modes = named(MODES)
+            yield choice(
+                "switch", "mode", "Mode", modes, setup.mode, lambda x: session.change(mode=x)
+            )
+        if desk.tab == STUDIES_TAB or setup.mode == "Read":
+            text = _PASTE if desk.pasting else setup.document.name
+            yield choice(
+                "select", "text", "Text", named([*desk.documents, _PASTE]), text, pick_text
+            )
+    yield Control("file", "file", "Open file", value=LIMITS, help="A plain text, or a saved run")
+
+
+def entry_rows(session: Session) -> dict[str, list[Control]]:
+    """The rows in which something is typed."""
+    setup, desk, rows = session.setup, session.desk, {}
+    if session.replaying:
+        return {}
+    if desk.naming_model:
+        hint = "A name on huggingface.co, such as distilgpt2"
+        rows["name"] = _entry("name", "Model name", hint, "Load", partial(_load, session))
+    if desk.pasting and (desk.tab == STUDIES_TAB or setup.mode == "Read"):
+        read = partial(read_pasted, session)
+        rows["paste"] = _entry(
+            PASTED, "", "Paste a text here", "Read this text", read, look="lines"
         )
-        self.watch(self.message, self._send)
-        self.decoder = self.watch(
-            w.Dropdown(description="Decoder", options=list(DECODERS)), self._choose_decoder
-        )
-        self._knobs = Knobs(session)
-        new_chat = self.button("New chat", lambda: session.change(messages=()))
-        # An entry sends its value on Enter or on losing the focus, which a click on these causes.
-        self._lines = {
-            "name": line(self.name, self.button("Load", lambda: None)),
-            "paste": line(self.pasted, self.button("Read this text", self._read_pasted)),
-            "Generate": line(self.prompt, self.button("Generate", lambda: session.play(True))),
-            "Chat": line(self.message, self.button("Send", lambda: None), new_chat),
-            "decoder": line(self.decoder, self._knobs.box),
-        }
-        self.lines = list(self._lines.values())
+    if desk.tab == STUDIES_TAB or setup.mode == "Read":
+        return rows
+    if setup.mode == "Generate":
+        hint, write = "The start of a text", partial(_generate, session)
+        row = _entry("start", "Prompt", hint, "Write", write, value=setup.prompt)
+    else:
+        hint = "Say something, and press Enter"
+        row = _entry("message", "Message", hint, "Send", partial(_say, session), look="spent")
+        row.append(button("New chat", partial(session.change, messages=())))
+    return {**rows, "say": [*row, *_decoder_controls(session)]}
 
-    def show(self, setup: Setup) -> None:
-        models = dict.fromkeys([*self._models, setup.model])
-        own = {name: doc for name, doc in self._documents.items() if name in SAMPLES.values()}
-        if setup.document.name not in own:
-            self._documents = own | {setup.document.name: setup.document}
-        with self.writing():
-            short = [(name.rstrip("/").rpartition("/")[2], name) for name in models]
-            self.model.options = [*short, (_OTHER_MODEL, _OTHER_MODEL)]
-            self.text.options = [*self._documents, _PASTE]
-            self.model.value, self.text.value = setup.model, setup.document.name
-            self.mode.value, self.prompt.value = setup.mode, setup.prompt
-            self.decoder.value = type(setup.decoder).__name__
-        self._knobs.show([setup.decoder])
 
-    def sync(self, setup: Setup, live: bool) -> None:
-        reveal(self._lines["name"], self.model.value == _OTHER_MODEL)
-        reveal(self._lines["paste"], self.text.value == _PASTE)
-        reveal(self._lines["decoder"], live and setup.mode != "Read")
-        for mode in ("Generate", "Chat"):
-            reveal(self._lines[mode], live and setup.mode == mode)
-        with self.writing():
-            while self._spent:
-                self._spent.pop().value = ""
+def read_pasted(session: Session, text: str) -> None:
+    reader.check_length(text)
+    session.read(Document("Pasted text", reader.clean(text, "The pasted text")))
 
-    def _entry(self, label: str, hint: str) -> w.Text:
-        entry = w.Text(description=label, placeholder=hint, continuous_update=False)
-        return styled(entry, "sx-grow")
 
-    def _choose_model(self, name: str) -> None:
-        if name == _OTHER_MODEL:
-            self.session.set()
-        else:
-            self.session.change(model=name)
+def _entry(
+    id: str, label: str, hint: str, verb: str, act: Act, value: str = "", look: str = ""
+) -> list[Control]:
+    draft = Control("draft", id, label, act, value, help=hint, look=look, name=label or hint)
+    return [draft, Control("button", verb, verb, act, takes=id)]
 
-    def _load(self, name: str) -> None:
-        if name.strip():
-            self._spent.append(self.name)
-            self.session.change(model=name.strip(), imposed=True)
 
-    def _choose_text(self, title: str) -> None:
-        if title == _PASTE:
-            self.session.set()
-        else:
-            self.session.change(document=self._documents[title], mode="Read", imposed=True)
+def _load(session: Session, name: str) -> None:
+    if name := name.strip():
+        session.desk.naming_model = name not in session.desk.models
+        session.change(model=name)
 
-    def _read_pasted(self) -> None:
-        reader.check_length(self.pasted.value)
-        document = Document("Pasted text", reader.clean(self.pasted.value, "The pasted text"))
-        self.session.change(document=document, mode="Read", imposed=True)
 
-    def _send(self, message: str) -> None:
-        if message.strip():
-            self._spent.append(self.message)
-            self.session.say(message)
+def _generate(session: Session, prompt: str) -> None:
+    session.change(prompt=reader.clean(prompt, "The prompt"))
+    session.play(True)
 
-    def _choose_decoder(self, name: str) -> None:
-        kind = DECODERS[name]
+
+def _say(session: Session, message: str) -> None:
+    if message.strip():
+        session.change(messages=(*session.setup.messages, message))
+
+
+def _decoder_controls(session: Session) -> Iterator[Control]:
+    def pick(name: str) -> None:
         # With a seed, a run that is recomputed after a slider has moved can be compared.
-        seeded = {"seed": 0} if "seed" in kind.knobs() else {}
-        self.session.change(decoder=kind(**seeded), imposed=True)
+        seeded = {"seed": 0} if "seed" in DECODERS[name].knobs() else {}
+        session.change(decoder=DECODERS[name](**seeded))
+
+    decoder = session.setup.decoder
+    yield choice("select", "decoder", "Decoder", named(DECODERS), type(decoder).__name__, pick)
+    for control in knobs(decoder, lambda new: session.change(decoder=replace(decoder, **new))):
+        yield replace(control, name=f"{control.label}, decoder")

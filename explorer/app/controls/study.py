@@ -1,54 +1,48 @@
 """The form above a study. Each study shows the fields that it uses."""
 
-import ipywidgets as w
+from collections.abc import Iterator
+from functools import partial
 
-from explorer.app.controls.form import Form, line, reveal, styled
-from explorer.app.state import catalogue
-from explorer.app.state.catalogue import STUDIES
+from explorer.app.controls.control import Control, button, choice, named
+from explorer.app.controls.knobs import slider
+from explorer.app.controls.source import PASTED, read_pasted
+from explorer.app.state.catalogue import FIELDS, STUDIES
 from explorer.app.state.session import Session
+from explorer.core.settings import Knob
+
+_TOKENS = Knob("How much of the text is studied", least=2, slider=8192, step=2)
 
 
-class StudyControls(Form):
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._ticks: dict[tuple[str, str], w.Checkbox] = {}  # by tab and policy
-        self.fields = {
-            "policies": line(name="sx-group"),
-            "sinks": w.Text("0, 1, 4", description="Sink counts"),
-            "windows": w.Text("32, 64, 128", description="Window sizes"),
-            "distances": w.Text("16, 40, 96, 192", description="Distances"),
-            "tolerance": w.BoundedFloatText(10, min=0, max=1000, description="Within % of dense"),
-            "max_tokens": styled(
-                w.IntSlider(768, min=128, max=8192, step=128, description="Tokens"), "sx-long"
-            ),
-        }
-        self.start = styled(self.button("Run study", self._start), "sx-primary")
-        self.cancel = self.button("Cancel", lambda: session.set(study=None))
-        self.box = line(*self.fields.values(), self.start, self.cancel)
+def study_picker(session: Session) -> Control:
+    pick = partial(setattr, session.studies, "chosen")
+    return choice("switch", "study", "Study", named(STUDIES), session.studies.chosen, pick)
 
-    def sync(self, tab: str, running: bool, possible: bool) -> None:
-        reveal(self.box, tab in STUDIES)
-        if tab in STUDIES:
-            for name, field in self.fields.items():
-                reveal(field, name in STUDIES[tab].fields)
-            self.fields["policies"].children = self._offered(tab) if STUDIES[tab].ticked else []
-        self.start.disabled, self.cancel.disabled = running or not possible, not running
 
-    def _start(self) -> None:
-        session = self.session
-        form = {name: getattr(field, "value", None) for name, field in self.fields.items()}
-        if (tab := session.tab) in STUDIES:
-            form["policies"] = [tick.description for tick in self._offered(tab) if tick.value]
-            request = catalogue.request(tab, session.setup, session.choices, session.size, form)
-            session.start_study(request)
+def study_controls(session: Session) -> Iterator[Control]:
+    studies = session.studies
 
-    def _offered(self, tab: str) -> list[w.Checkbox]:
-        kinds = self.session.choices.kinds
-        # In Recall that would take a pass over the window for each token of each trial.
-        names = [name for name in kinds if (tab, name) != ("Recall", "Recompute")]
-        for name in names:
-            if (tab, name) not in self._ticks:
-                mine = type(self.session.setup.policy.unwrapped) is kinds[name]
-                ticked = mine or name in STUDIES[tab].ticked
-                self._ticks[tab, name] = w.Checkbox(ticked, description=name, indent=False)
-        return [self._ticks[tab, name] for name in names]
+    def keep(name: str, value: str | int) -> None:
+        studies.values[name] = _TOKENS.check("Tokens", value) if name == "max_tokens" else value
+
+    def start(pasted: str | None) -> None:
+        if pasted is not None and STUDIES[studies.chosen].reads_text:
+            read_pasted(session, pasted)
+        session.start_study()
+
+    for name in STUDIES[studies.chosen].fields:
+        if name == "policies":
+            for policy, ticked in studies.ticks(session.setup).items():
+                yield Control(
+                    "tick", f"tick.{policy}", policy, partial(studies.tick, policy), ticked
+                )
+            continue
+        label, value, act = FIELDS[name][0], studies.values[name], partial(keep, name)
+        if name == "max_tokens":
+            yield slider(name, label, _TOKENS, value, act)
+        else:
+            yield Control("word", name, label, act, value)
+    busy = bool(studies.running or session.study_hindrance)
+    yield Control(
+        "button", "Run study", "Run study", start, look="primary", takes=PASTED, disabled=busy
+    )
+    yield button("Cancel", studies.cancel, disabled=not studies.running)

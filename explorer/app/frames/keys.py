@@ -4,11 +4,14 @@ from typing import NotRequired, TypedDict
 
 import numpy as np
 
-from explorer.app.frames.overview import MAP_ROWS, TEXT_TOKENS
+from explorer.app.frames.overview import TEXT_TOKENS
 from explorer.app.frames.wire import Runs, runs
 from explorer.app.state.playback import MOST_KEYS, Playback
+from explorer.app.state.reserve import MAP_ROWS
+from explorer.app.state.row import Head
 from explorer.core.policies import Policy
-from explorer.record.detail import of_group
+from explorer.core.policies.describing import facts_of
+from explorer.record.detail import Detail
 from explorer.record.info import EMPTY, PolicyFacts, RunInfo
 from explorer.record.records import Records
 
@@ -29,30 +32,23 @@ class RowRecord(TypedDict):
     valueNorms: NotRequired[np.ndarray]
 
 
-def row_record(shown: Playback, index: int, layer: int, head: int) -> RowRecord | None:
-    """None if the step's attention is no longer kept."""
-    detail = shown.records.details.get(index)
-    if detail is None:
+def row_record(shown: Playback, index: int, head: Head) -> RowRecord | None:
+    """None if the step's attention is not at hand."""
+    if (row := shown.row(index, head)) is None:
         return None
-    group = shown.trace.info.group_of(head)
-    origins, positions = (
-        of_group(each, layer, group) for each in (detail.origins, detail.positions)
-    )
-    real = slice(origins.searchsorted(EMPTY, "right"), None)  # any padding comes first
-    row: RowRecord = {
+    record: RowRecord = {
         "index": index,
-        "origins": runs(origins[real]),
-        "positions": runs(positions[real]),
-        "logAttention": detail.log_attention(layer, head)[real],
-        "normalizer": float(detail.normalizer[layer, head]),
+        "origins": runs(row.origins),
+        "positions": runs(row.positions),
+        "logAttention": row.log_attention,
+        "normalizer": row.normalizer,
     }
-    if detail.scores is not None:
-        row["scores"] = scores = detail.scores[layer, group, real]
-        known = detail.stays
-        row["stays"] = _stays(scores, shown.facts) if known is None else known[layer, group, real]
-    if detail.norms is not None:
-        row["keyNorms"], row["valueNorms"] = detail.norms[:, layer, group][:, real]
-    return row
+    if row.scores is not None:
+        record["scores"] = row.scores
+        record["stays"] = _stays(row.scores, shown.facts) if row.stays is None else row.stays
+    if row.norms is not None:
+        record["keyNorms"], record["valueNorms"] = row.norms
+    return record
 
 
 def _stays(scores: np.ndarray, facts: PolicyFacts) -> np.ndarray:
@@ -66,6 +62,8 @@ def _stays(scores: np.ndarray, facts: PolicyFacts) -> np.ndarray:
 class PlanRecord(TypedDict):
     index: int
     sinks: int
+    summary: str
+    scheme: str | None
     origins: Runs
     positions: Runs
 
@@ -81,24 +79,26 @@ def plan_record(policy: Policy, info: RunInfo, index: int, layer: int) -> PlanRe
     if info.native_windows and (window := info.native_windows[layer]):
         span = (rule.position_ids(at, at) - first) % window + 1 if info.chunked else window
         origins = origins[rule.distances(at, origins) < span]
+    facts = facts_of(policy, shiftable=not info.learned_positions)
     return {
         "index": index,
-        "sinks": rule.sink_count,
+        "sinks": facts.sinks,
+        "summary": facts.summary,
+        "scheme": facts.positions,
         "origins": runs(origins),
         "positions": runs(rule.position_ids(at, origins) - first),
     }
 
 
-def tokens_needed(records: Records, index: int, layer: int, head: int, reach: int) -> np.ndarray:
+def tokens_needed(shown: Playback, index: int, head: Head, reach: int) -> np.ndarray:
     """The stream indices whose text the screen may show. `reach` is the widest window in play."""
     back = min(TEXT_TOKENS, max(reach + _EVICTED_SHOWN, MAP_ROWS))
     spans = [np.arange(min(16, index + 1)), np.arange(max(0, index - back), index + 1)]
     # Any key of a row in the map was held by its oldest row, or has come since.
     for at in (max(0, index - MAP_ROWS + 1), index):
-        if (detail := records.details.get(at)) is not None:
-            spans.append(of_group(detail.origins, layer, records.info.group_of(head)))
-    needed = np.unique(np.concatenate(spans))
-    return needed[needed != EMPTY]
+        if (row := shown.row(at, head)) is not None:
+            spans.append(row.origins)
+    return np.unique(np.concatenate(spans))
 
 
 class TokensRecord(TypedDict):
@@ -107,17 +107,19 @@ class TokensRecord(TypedDict):
     label: list[str]
     loss: np.ndarray
     generated: np.ndarray
+    speaker: np.ndarray | None
     drop: NotRequired[np.ndarray]
 
 
-def tokens_record(records: Records, indices: np.ndarray) -> TokensRecord:
-    numbers = records.numbers
+def tokens_record(shown: Playback, indices: np.ndarray) -> TokensRecord:
+    records, numbers = shown.records, shown.records.numbers
     return {
         "index": runs(indices),
         "text": [records.texts[index] for index in indices.tolist()],
         "label": [records.label(token) for token in numbers["token_id"][indices].tolist()],
         "loss": numbers["loss"][indices],
         "generated": numbers["generated"][indices],
+        "speaker": shown.speakers(indices),
     }
 
 
@@ -162,8 +164,7 @@ class RetentionRecord(TypedDict):
     held: np.ndarray  # for each key-value head, the share (0 to 255) that it holds of each stretch
 
 
-def retention_record(records: Records, index: int) -> RetentionRecord | None:
-    detail = records.details.get(index)
+def retention_record(detail: Detail | None, index: int) -> RetentionRecord | None:
     if detail is None or detail.origins.shape[:2] == (1, 1):
         return None
     origins = detail.origins.reshape(-1, detail.origins.shape[-1])

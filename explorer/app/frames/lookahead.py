@@ -32,8 +32,8 @@ def lookahead_record(shown: Playback, index: int) -> LookaheadRecord | None:
     numbers = records.numbers[: index + 1]
     while start and not numbers["starts_pass"][start]:
         start -= 1
-    detail = records.details.get(start)
-    if detail is None or (guesses := detail.guesses) is None:
+    kept = records.details.get(start)
+    if (guesses := kept.guesses if kept else shown.reserve.guesses.get(start)) is None:
         return None
 
     def labelled(rows: list[list[int]]) -> list[list[str]]:
@@ -54,7 +54,7 @@ def lookahead_record(shown: Playback, index: int) -> LookaheadRecord | None:
         "tokens": int(generated.sum()),
         "passes": int(numbers["starts_pass"][generated].sum()),
     }
-    if (greedy := shown.baselines.get("greedy")) is not None:
+    if (greedy := shown.greedy) is not None:
         timed = np.flatnonzero(generated[: len(greedy)])
         ours, theirs = (
             float(each["seconds"][timed].sum()) for each in (numbers, greedy.records.numbers)

@@ -8,11 +8,10 @@ import numpy as np
 from explorer.app.frames.lookahead import LookaheadRecord, lookahead_record
 from explorer.app.frames.wire import Runs, runs
 from explorer.app.state.playback import Playback
+from explorer.app.state.reserve import MAP_ROWS
 from explorer.core.policies.base import STAND_IN_SINKS
 from explorer.record.info import EMPTY
-from explorer.record.trace import Trace
 
-MAP_ROWS = 128
 TEXT_TOKENS = 1200
 _POINTS = 240
 _SMOOTHING = 16
@@ -20,6 +19,7 @@ _SMOOTHING = 16
 
 class RunRecord(TypedDict):
     model: str
+    live: bool
     machine: str
     selfCheck: str
     layers: int
@@ -29,6 +29,7 @@ class RunRecord(TypedDict):
     layerGroups: list[int]
     stateBytes: int
     trainedLength: int | None
+    learnedPositions: bool
     policy: str
     summary: str
     positions: str | None
@@ -49,10 +50,11 @@ class RunRecord(TypedDict):
 
 def run_record(shown: Playback) -> RunRecord:
     info, facts = shown.trace.info, shown.facts
-    unknown = shown.built_in_policy is None
+    status = "self-check passed" if shown.live else "saved run"
     return {
         "model": info.model,
-        "machine": " · ".join([*[facts.label] * unknown, info.device, info.dtype, shown.status]),
+        "live": shown.live,
+        "machine": f"{info.device} · {info.dtype} · {status}",
         "selfCheck": shown.self_check,
         "layers": info.layers,
         "heads": info.heads,
@@ -61,6 +63,7 @@ def run_record(shown: Playback) -> RunRecord:
         "layerGroups": info.layer_groups,
         "stateBytes": info.state_bytes,
         "trainedLength": info.trained_length,
+        "learnedPositions": info.learned_positions,
         "policy": facts.label,
         "summary": facts.summary,
         "positions": facts.positions,
@@ -88,6 +91,7 @@ class StepRecord(TypedDict):
     scoredFrom: int
     perplexity: float | None
     baselines: dict[str, float | None]
+    computing: list[str]  # baselines that have yet to get here
     cacheTokens: int
     cacheBytes: int
     ragged: bool  # heads hold different numbers of keys
@@ -96,15 +100,23 @@ class StepRecord(TypedDict):
     lookahead: LookaheadRecord | None
 
 
-def step_record(shown: Playback, index: int) -> StepRecord:
-    trace, eviction = shown.trace, shown.records.first_eviction
-    here, detail = trace[index], shown.records.details.get(index)
-    first = eviction + 1 if eviction and index > eviction else 1
+def first_scored(lanes: Sequence[Playback], index: int) -> int:
+    """Perplexity covers the tokens after the first eviction, and the same ones in all lanes."""
+    eviction = min(filter(None, (lane.records.first_eviction for lane in lanes)), default=index)
+    return eviction + 1 if index > eviction else 1
 
-    def perplexity(of: Trace) -> float | None:
-        losses = of.records.numbers["loss"][first : index + 1]
-        return float(np.exp(losses.mean(dtype=float))) if len(of) > index >= first else None
 
+def step_record(shown: Playback, index: int, first: int) -> StepRecord:
+    here, numbers = shown.records.step(index, shown.detail(index)), shown.records.numbers
+    losses = shown.baselines()
+    detail = shown.detail(index) or shown.detail(len(numbers) - 1)
+    recent = numbers[["seconds", "generated"]][: index + 1][-32:]
+
+    def perplexity(of: np.ndarray) -> float | None:
+        scored = of[first : index + 1]
+        return float(np.exp(scored.mean(dtype=float))) if len(of) > index >= first else None
+
+    baselines = {name: perplexity(other) for name, other in losses.items()}
     learned = here.learned_sink_mass if here.has_attention else None
     return {
         "index": index,
@@ -112,12 +124,15 @@ def step_record(shown: Playback, index: int) -> StepRecord:
         "learnedMass": None if learned is None else float(learned.mean()),
         "likeliest": here.likeliest,
         "scoredFrom": first,
-        "perplexity": perplexity(trace),
-        "baselines": {name: perplexity(other) for name, other in _compared(shown).items()},
+        "perplexity": perplexity(numbers["loss"]),
+        "baselines": baselines,
+        "computing": [
+            name for name in shown.baselines_to_come() if len(losses.get(name, ())) <= index
+        ],
         "cacheTokens": here.cache_tokens,
         "cacheBytes": here.cache_bytes,
         "ragged": detail is not None and EMPTY in detail.origins[..., 0],
-        "rate": float(1 / shown.records.numbers["seconds"][: index + 1][-32:].mean()),
+        "rate": float(1 / recent["seconds"][recent["generated"] == here.generated].mean()),
         "generated": here.generated,
         "lookahead": lookahead_record(shown, index),
     }
@@ -139,9 +154,9 @@ def series_record(shown: Playback, steps: Sequence[int], layer: int, head: int) 
     x = np.union1d(np.linspace(0, index, _POINTS).round().astype(int), steps)
     span = max(_SMOOTHING, index // _POINTS)
 
-    def smoothed(trace: Trace) -> np.ndarray:
-        sums = np.append(0, trace.records.numbers["loss"][1 : index + 1].cumsum(dtype=float))
-        ends = x[x < min(len(sums), len(trace))]
+    def smoothed(losses: np.ndarray) -> np.ndarray:
+        sums = np.append(0, losses[1 : index + 1].cumsum(dtype=float))
+        ends = x[x < min(len(sums), len(losses))]
         starts = np.maximum(ends - span, 0)
         with np.errstate(invalid="ignore"):
             return (sums[ends] - sums[starts]) / (ends - starts)
@@ -152,8 +167,8 @@ def series_record(shown: Playback, steps: Sequence[int], layer: int, head: int) 
         "span": span,
         "mass": numbers["sink_mass"].mean((1, 2)),
         "headMass": numbers["sink_mass"][:, layer, head],
-        "loss": smoothed(shown.trace),
-        "baselines": {name: smoothed(other) for name, other in _compared(shown).items()},
+        "loss": smoothed(shown.records.numbers["loss"]),
+        "baselines": {name: smoothed(losses) for name, losses in shown.baselines().items()},
         "megabytes": numbers["cache_bytes"] / 1e6 if _grows(shown) else None,
     }
 
@@ -161,7 +176,3 @@ def series_record(shown: Playback, steps: Sequence[int], layer: int, head: int) 
 def _grows(shown: Playback) -> bool:
     windows = shown.trace.info.native_windows
     return shown.facts.budget is None and not (windows and all(windows))
-
-
-def _compared(shown: Playback) -> dict[str, Trace]:
-    return {name: other for name, other in shown.baselines.items() if name != "greedy"}

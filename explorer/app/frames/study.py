@@ -3,7 +3,7 @@
 import json
 from typing import Any, NotRequired, TypedDict
 
-from explorer.app.state.catalogue import StudyRequest
+from explorer.app.state.catalogue import Finding
 from explorer.checks import size_text
 
 _SHARES = ("excess", "success", "sink_mass", "sink_rate", "lost_attention")
@@ -13,21 +13,27 @@ class StudyRecord(TypedDict):
     caption: str
     summary: str
     figure: dict[str, Any]  # plotly's
+    narrow: dict[str, Any]  # the same, for a phone
     cost: NotRequired[dict[str, Any]]  # Eviction cost shows the text instead of a table
     columns: NotRequired[list[str]]
     rows: NotRequired[list[list[str]]]
 
 
-def study_record(request: StudyRequest, result: Any) -> StudyRecord:
+def study_record(finding: Finding) -> StudyRecord:
+    from explorer.plots.stacking import stacked  # and plotly, which must not delay the first paint
+
+    result, figure = finding.result, finding.result.figure()
     record: StudyRecord = {
-        "caption": request.caption,
-        "summary": result.summary,
-        "figure": json.loads(result.figure().to_json()),
+        "caption": finding.caption,
+        "summary": finding.summary,
+        "figure": json.loads(figure.to_json()),
+        "narrow": json.loads(stacked(figure).to_json()),
     }
     frame = result.to_frame()
-    if request.tab == "Eviction cost":
+    if finding.request.name == "Eviction cost":
         columns = {name: frame[name].to_numpy() for name in ("kl", "loss", "dense_loss")}
-        record["cost"] = {"text": list(frame["text"]), "missed": result.most_missed, **columns}
+        record["cost"] = {"text": list(frame["text"]), "label": result.labels, **columns}
+        record["cost"]["missed"] = result.most_missed
     else:
         record["columns"] = [name.replace("_", " ") for name in frame.columns]
         record["rows"] = [

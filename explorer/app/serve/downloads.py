@@ -8,17 +8,18 @@ from explorer.app.state.session import Session
 from explorer.record import archive
 from explorer.record.table import csv_bytes
 
-_RUN_ATTENTION_BYTES = 100e6  # so that the file can be uploaded again; see UPLOAD_LIMIT
-UPLOAD_LIMIT = 200_000_000
+_RUN_ATTENTION_BYTES = 100e6  # so that the file can be uploaded again; see controls/upload.py
 
 
 def download(session: Session, kind: str) -> tuple[str, bytes]:
     """A file's name and content."""
     with session.lock:
-        shown, index, result = session.shown, session.playhead, session.results.get(session.tab)
-        head = session.layer, session.head
-    if kind == "study" and result:
-        return f"{result[0].tab.lower().replace(' ', '-')}.csv", csv_bytes(result[1].to_frame())
+        shown = session.shown.main if session.shown else None
+        index, head = session.index, session.head
+        finding = session.studies.findings.get(session.studies.chosen)
+    if kind == "study" and finding:
+        name = finding.request.name.lower().replace(" ", "-")
+        return f"{name}.csv", csv_bytes(finding.result.to_frame())
     if shown is None or index < 0:
         raise ValueError("There is no run to download yet")
     if kind == "html":
@@ -26,13 +27,13 @@ def download(session: Session, kind: str) -> tuple[str, bytes]:
     if kind == "csv":
         return "run.csv", csv_bytes(shown.trace.to_frame()[: index + 1])
 
-    contents, details, room = shown.records.contents(), {}, _RUN_ATTENTION_BYTES
-    for at in sorted((at for at in contents.details if at <= index), reverse=True):
-        room -= contents.details[at].nbytes
-        if room < 0:
+    details, room = {}, _RUN_ATTENTION_BYTES
+    for at, detail in shown.recent_details(index, index + 1).items():
+        if (room := room - detail.nbytes) < 0:
             break
-        details[at] = contents.details[at]
-    numbers, texts = contents.numbers[: index + 1], contents.texts[: index + 1]
+        details[at] = detail
+    contents = shown.records.contents(index + 1, details)
+    baselines = {name: losses[: index + 1] for name, losses in shown.baselines().items()}
     file = io.BytesIO()
-    archive.write(replace(contents, numbers=numbers, texts=texts, details=details), file)
+    archive.write(replace(contents, baselines=baselines), file)
     return "run.sinktrace", file.getvalue()

@@ -12,6 +12,7 @@ from explorer import checks
 from explorer.app import assets
 from explorer.app.frames import keys, overview, wire
 from explorer.app.state.playback import Playback
+from explorer.app.state.row import Head
 from explorer.record.files import replacing
 from explorer.record.trace import Trace
 
@@ -54,9 +55,11 @@ def page(shown: Playback, last: int, layer: int, head: int) -> bytes:
         common = {
             "run": overview.run_record(shown),
             "head": [layer, head],
-            "steps": [overview.step_record(shown, index) for index in steps],
-            "tokens": keys.tokens_record(shown.records, text),
-            "length": len(trace),
+            "steps": [
+                overview.step_record(shown, index, overview.first_scored([shown], index))
+                for index in steps
+            ],
+            "tokens": keys.tokens_record(shown, text),
         }
         blocks = [_block("common", common), _head_block(shown, steps, text, layer, head)]
         if sum(map(len, blocks)) <= room or count == 1:
@@ -83,7 +86,7 @@ def _heads_by_interest(trace: Trace, last: int, layer: int) -> list[tuple[int, i
 
 
 def _head_block(shown: Playback, steps: range, text: np.ndarray, layer: int, head: int) -> str:
-    rows = (keys.row_record(shown, index, layer, head) for index in steps)
+    rows = (keys.row_record(shown, index, Head(layer, head)) for index in steps)
     frame = {
         "restart": [layer, head],
         "rows": {"add": [row for row in rows if row], "drop": []},

@@ -19,14 +19,14 @@ from explorer.core.runtime.load import load
 from explorer.core.runtime.model import Model
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_IN_USE: WeakValueDictionary[tuple[str, str], Model] = WeakValueDictionary()
+_IN_USE: WeakValueDictionary[tuple[str, str, str], Model] = WeakValueDictionary()
 
 
-def open_model(name: str, device: str, trusted: bool, report: Report) -> Model:
+def open_model(name: str, device: str, dtype: str, trusted: bool, report: Report) -> Model:
     """`trusted` names came from whoever started the page, and may be folders."""
     if not trusted:
         _require_hub_name(name)
-    if (model := _IN_USE.get((name, device))) is not None:
+    if (model := _IN_USE.get((name, device, dtype))) is not None:
         return model  # a notebook's cell was run again
     source = base = find(name, {})
     if source.is_adapter:
@@ -43,10 +43,10 @@ def open_model(name: str, device: str, trusted: bool, report: Report) -> Model:
     report(f"Loading and checking {name}", None)
     # Naming the attention overrides a config that would fetch a kernel's code from the Hub.
     options = {"use_safetensors": True, "attn_implementation": "eager", **base.options}
-    model = load(name, device, **options)
+    model = load(name, device, dtype, **options)
     if model.tokenizer is None:
         raise ValueError(f"{name} has no tokenizer (no tokenizer.json), so it cannot read a text")
-    _IN_USE[name, device] = model
+    _IN_USE[name, device, dtype] = model
     return model
 
 

@@ -21,8 +21,6 @@ from tornado.netutil import bind_sockets
 from traitlets.config import Config
 from voila.app import Voila
 
-from explorer.app.serve.downloads import UPLOAD_LIMIT
-
 # Voilà's page asks a CDN for icons that we do not use, and would wait for them with no network.
 _CONTENT_POLICY = "frame-ancestors 'self'; style-src 'self' 'unsafe-inline'"
 _IDLE_SECONDS = 120  # after which a kernel that has lost its tab is shut down
@@ -82,10 +80,7 @@ def serve(notebook: Path, host: str, port: int, token: str | None, open_browser:
         raise ValueError("--host cannot be empty; 0.0.0.0 is every address of this machine")
     logging.getLogger("tornado.general").setLevel(logging.ERROR)  # it warns of Jupyter's defaults
     config = Config()
-    config.Voila.tornado_settings = {
-        "websocket_max_message_size": UPLOAD_LIMIT + 2**20,
-        "headers": {"Content-Security-Policy": _CONTENT_POLICY},
-    }
+    config.Voila.tornado_settings = {"headers": {"Content-Security-Policy": _CONTENT_POLICY}}
     config.VoilaConfiguration.prelaunch_hook = _set_xsrf_cookie
     config.VoilaConfiguration.kernel_spec_manager_class = _OwnPython
     config.VoilaConfiguration.file_allowlist = []

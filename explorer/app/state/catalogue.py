@@ -1,11 +1,11 @@
-"""The studies that the page offers, and how its forms become their arguments."""
+"""The studies that the page offers, and how its form becomes their arguments."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from explorer.app.state import typed
 from explorer.app.state.choices import PolicyChoices
 from explorer.app.state.setup import Setup
 from explorer.core.policies import Sink, name_of
@@ -20,6 +20,11 @@ class Study:
     question: str
     fields: tuple[str, ...]  # of the form
     ticked: tuple[str, ...] = ()  # policies
+    uses_policy: bool = True
+
+    @property
+    def reads_text(self) -> bool:
+        return "max_tokens" in self.fields
 
 
 STUDIES = {
@@ -40,6 +45,7 @@ STUDIES = {
         "What is the smallest cache that is good enough for this text? "
         "Click a cell to set the sliders.",
         ("sinks", "windows", "tolerance", "max_tokens"),
+        uses_policy=False,
     ),
     "Recall": Study(
         "recall.recall",
@@ -55,49 +61,90 @@ STUDIES = {
         ("max_tokens",),
     ),
 }
+# The form's fields, with their labels and first values.
+FIELDS: dict[str, tuple[str, Any]] = {
+    "sinks": ("Sink counts", "0, 1, 4"),
+    "windows": ("Window sizes", "32, 64, 128"),
+    "distances": ("Distances", "16, 40, 96, 192"),
+    "tolerance": ("Within % of dense", "10"),
+    "max_tokens": ("Tokens", 768),
+}
 
 
 @dataclass(frozen=True, eq=False)
 class StudyRequest:
-    tab: str
-    caption: str  # what it was run on, since the controls may have moved since
+    name: str
+    inputs: tuple[Any, ...] = field(repr=False)  # see `inputs_of`
+    caption: str
     arguments: dict[str, Any] = field(repr=False)
 
-    def run(self, model: "Model", progress: Callable[[float], None]) -> Any:
-        module, name = STUDIES[self.tab].home.split(".")
+    def run(self, model: "Model", progress: Callable[[float], None]) -> "Finding":
+        module, name = STUDIES[self.name].home.split(".")
         study = getattr(import_module(f"explorer.studies.{module}"), name)
-        return study(model, **self.arguments, progress=progress)
+        arguments, caption, advice = dict(self.arguments), self.caption, ""
+        if "text" in arguments:
+            ids = arguments["text"] = model.vocabulary.ids(arguments["text"])
+            if (most := arguments["max_tokens"]) < len(ids):
+                part = f"the first {most:,} of its {len(ids):,} tokens"
+                caption += f", {part}"
+                advice = f" The Tokens control cut it to {part}: raise that."
+
+        def explained(words: str) -> str:
+            return f"{words.rstrip('.')}.{advice}" if "too short" in words else words
+
+        try:
+            result = study(model, **arguments, progress=progress)
+        except ValueError as error:
+            raise ValueError(explained(str(error))) from error
+        return Finding(self, result, explained(result.summary), caption)
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    request: StudyRequest
+    result: Any
+    summary: str
+    caption: str
+
+
+def inputs_of(name: str, setup: Setup, form: dict[str, Any]) -> tuple[Any, ...]:
+    """All that a study's result depends on. When this changes, the result is out of date."""
+    study = STUDIES[name]
+    return (
+        setup.model,
+        study.reads_text and setup.document,
+        study.uses_policy and setup.policy,
+        [form[each] for each in study.fields],
+    )
 
 
 def request(
-    tab: str, setup: Setup, choices: PolicyChoices, size: int, form: dict[str, Any]
+    name: str, setup: Setup, choices: PolicyChoices, size: int, form: dict[str, Any]
 ) -> StudyRequest:
-    arguments = {name: form[name] for name in STUDIES[tab].fields}
-    for name in {"sinks", "windows", "distances"} & set(arguments):
-        arguments[name] = _numbers(name, arguments[name])
+    study, policy, named = STUDIES[name], setup.policy, [setup.model]
+    arguments = {each: form[each] for each in study.fields}
+    for each in {"sinks", "windows", "distances"} & set(arguments):
+        arguments[each] = typed.wholes(FIELDS[each][0], arguments[each])
     if "tolerance" in arguments:
-        arguments["tolerance"] /= 100
+        share = arguments["tolerance"].strip().removesuffix("%")
+        arguments["tolerance"] = typed.real(FIELDS["tolerance"][0], share) / 100
     if "policies" in arguments:
-        own = name_of(type(setup.policy.unwrapped))
+        own = name_of(type(policy.unwrapped))
         arguments["policies"] = [
-            setup.policy if name == own else choices.instead_of(setup.policy, name, size)
-            for name in arguments["policies"]
+            policy if each == own else choices.instead_of(policy, each, size)
+            for each in arguments["policies"]
         ]
         if not arguments["policies"]:
             raise ValueError("Tick at least one policy")
-    if tab == "Eviction cost":
-        arguments["policy"] = setup.policy
-    if tab == "Why sinks form":
-        usable = setup.policy.sink_count and setup.policy.unwrapped.position_scheme
-        arguments["policy"] = setup.policy if usable else Sink.sized(max(size, 2))
-    if tab == "Recall":
-        return StudyRequest(tab, setup.model, arguments)
-    caption = f"{setup.model} · {setup.document.name}"
-    return StudyRequest(tab, caption, {"text": setup.document.text, **arguments})
-
-
-def _numbers(name: str, text: str) -> list[int]:
-    parts = [part for part in re.split(r"[,;\s]+", text) if part]
-    if not parts or not all(re.fullmatch(r"[0-9]{1,4}", part) for part in parts):
-        raise ValueError(f"{name} must be whole numbers below 10000, such as 16, 32, 64")
-    return [int(part) for part in parts]
+    elif study.uses_policy:
+        arguments["policy"], label = policy, policy.label
+        if name == "Why sinks form" and not (
+            policy.sink_count and policy.unwrapped.position_scheme
+        ):
+            arguments["policy"] = Sink.sized(max(size, 2))
+            label = f"{arguments['policy'].label} instead of {label}, as this study needs sinks"
+        named.append(label)
+    if study.reads_text:
+        arguments["text"] = setup.document.text
+        named.append(setup.document.name)
+    return StudyRequest(name, inputs_of(name, setup, form), " · ".join(named), arguments)

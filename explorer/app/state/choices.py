@@ -13,17 +13,15 @@ SHARING: dict[str, type[Sharing]] = {"between layers": Pyramid, "between heads":
 class PolicyChoices:
     def __init__(self, first: Policy) -> None:
         self._defined = policies.available()
-        self.kinds = self._defined | {name_of(type(first.unwrapped)): type(first.unwrapped)}
+        self.kinds = dict(self._defined)
         self._last: dict[str, Policy] = {}  # the settings with which each was left
         self._replaced: set[type[Policy]] = set()
+        self.offer(first)
 
-    def groups(self) -> dict[str, list[str]]:
-        """The names, under their headings."""
-        grouped: dict[str, list[str]] = {}
-        for name, kind in self.kinds.items():
-            heading = kind.picker_group if kind.is_built_in() else "Your own"
-            grouped.setdefault(heading, []).append(name)
-        return grouped
+    def headings(self) -> dict[str, str]:
+        """The heading under which each name is listed."""
+        kinds = self.kinds.items()
+        return {name: x.picker_group if x.is_built_in() else "Your own" for name, x in kinds}
 
     def instead_of(self, current: Policy, name: str, size: int) -> Policy:
         """The policy `name` at a cache of `size` tokens, stored as the current one is."""
@@ -36,15 +34,21 @@ class PolicyChoices:
                 raise ValueError(f"{name} needs a default for every field: {error}") from error
         return with_bits(last, current.storage_bits)
 
-    def refresh(self, current: Policy) -> bool:
-        """Take in the classes defined since the last look, and say if `current`'s is one."""
+    def offer(self, policy: Policy) -> None:
+        """List the class of a policy that was given from code."""
+        kind = type(policy.unwrapped)
+        self.kinds[name_of(kind)] = kind
+        self._replaced.discard(kind)
+
+    def refresh(self, current: list[Policy]) -> bool:
+        """Take in the classes defined since the last look, and say if one is in `current`."""
         defined = policies.available()
         new = {name: kind for name, kind in defined.items() if self._defined.get(name) is not kind}
-        name = name_of(kind := type(current.unwrapped))
-        if redefined := new.get(name, kind) is not kind:
-            self._replaced.add(kind)
+        kinds = (type(policy.unwrapped) for policy in current)
+        redefined = {kind for kind in kinds if new.get(name_of(kind), kind) is not kind}
+        self._replaced |= redefined
         self._defined, self.kinds = defined, self.kinds | new
-        return redefined
+        return bool(redefined)
 
     def as_defined(self, policy: Policy) -> Policy:
         """`policy` in the newest definition of its class."""

@@ -1,15 +1,20 @@
 """One setup being computed, a little at a time, so that the worker can turn to newer wishes."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from explorer.app.state.playback import MOST_KEYS, Playback
+import numpy as np
+
+from explorer.app.state.playback import MOST_KEYS, Losses, Playback
 from explorer.app.state.setup import Setup
 from explorer.checks import size_text
 from explorer.core.decoders import Greedy, Lookahead
 from explorer.core.decoders.base import require_decoder
+from explorer.core.model.guards import TURN
 from explorer.core.policies import Dense, Policy, Window
 from explorer.core.runtime import limits
+from explorer.core.runtime.hidden_sizes import HiddenSizes
 from explorer.core.runtime.model import Model
 from explorer.core.runtime.stream import Stream
 from explorer.core.text import chat
@@ -38,6 +43,8 @@ class RunTokens:
 
 
 class Run(Playback):
+    live = True
+
     def __init__(
         self, model: Model, setup: Setup, memory_mb: float, tokens: RunTokens | None = None
     ) -> None:
@@ -52,45 +59,51 @@ class Run(Playback):
         self._stream = Stream(model, setup.policy, memory_mb=memory_mb)
         if setup.mode != "Read":
             require_decoder(setup.decoder, setup.policy, self._stream.engine)
-        super().__init__(self._stream.trace)
-        self.status, self.self_check = "self-check passed", model.self_check
+        super().__init__(self._stream.trace, memory_mb * 1e6 / 4)
+        self.self_check = model.self_check
+        if memory_mb:  # a baseline is never drawn
+            self.records.on_drop = self.reserve.keep_row
 
         self.tokens = tokens or RunTokens()
         if tokens is None and setup.mode != "Chat":
             text = setup.document.text if setup.mode == "Read" else setup.prompt
             self.tokens.add(model, text, starts_stream=True)
-        self._end = self._last_reachable()
+        self.end = self._last_reachable()
         self._given = len(self.tokens.ids)  # where the newest prompt or message ends
-        self._turns = 0
+        self._first_feed = self._prompt_length(self._given)
+        self._messages: list[range] = []  # the tokens of the user's own words
         self._ending: str | None = ""  # how the last reply ended; None while it goes on
         self._writer: Iterator[Step] | None = None
         self._greedy: Run | None = None
+        self._compared: dict[str, Run | None] = {}  # None where this run is its own baseline
+        self._hidden: tuple[int, HiddenSizes] | None = None  # with the token at which they start
 
     @property
     def length(self) -> int:
-        return min(len(self.tokens.ids), self._end)
+        return min(len(self.tokens.ids), self.end)
 
     @property
     def finished(self) -> bool:
         if len(self.trace) < self.length:
             return False
-        silent = self._ending is not None and self._turns == len(self.setup.messages)
+        silent = self._ending is not None and len(self._messages) == len(self.setup.messages)
         waits = {"Read": True, "Generate": False, "Chat": silent}
-        return waits[self.setup.mode] or len(self.trace) >= self._end
+        return waits[self.setup.mode] or len(self.trace) >= self.end
 
     @property
     def opening(self) -> int | None:
         """Where to stand when this is first shown; None until a chat reaches its last message."""
         if self.setup.mode == "Read":
-            start = self._prompt_length() or self.policy.size or 0
+            start = self._first_feed or self.policy.size or 0
             return min(self.length, max(200, start + _PAST_EVICTION)) - 1
-        waiting = self.setup.mode == "Chat" and self._turns < len(self.setup.messages)
+        waiting = self.setup.mode == "Chat" and len(self._messages) < len(self.setup.messages)
         return None if waiting else max(self._given - 1, 0)
 
     @property
     def nbytes(self) -> int:
         cached = self.trace[-1].cache_bytes if len(self.trace) else 0
-        return self.records.nbytes + cached + self._stream.replayer.snapshot_bytes
+        spare = self.reserve.nbytes + self._stream.replayer.snapshot_bytes
+        return self.records.nbytes + cached + spare
 
     @property
     def steps_kept(self) -> int:
@@ -100,6 +113,49 @@ class Run(Playback):
             return 0
         keys = max(self.policy.budget or len(self.trace) + _CHUNK, newest.origins.shape[-1] - 1)
         return int(self._memory_mb * 1e6 / (newest.nbytes / newest.origins.shape[-1] * (keys + 1)))
+
+    def baselines(self) -> Losses:
+        runs = self._compared.items()
+        return {name: (run or self).records.numbers["loss"] for name, run in runs}
+
+    def baselines_to_come(self) -> list[str]:
+        return [name for name, run in self._compared.items() if run and len(run.trace) < run.end]
+
+    def speakers(self, indices: np.ndarray) -> np.ndarray | None:
+        if self.setup.mode != "Chat":
+            return None
+        numbers = self.records.numbers
+        ends_turn = np.isin(numbers["token_id"][indices], [*self._stop_tokens()])
+        speakers = 2 * (numbers["generated"][indices] & ~ends_turn).astype(np.uint8)
+        for message in self._messages:
+            speakers[(indices >= message.start) & (indices < message.stop)] = 1
+        return speakers
+
+    def hidden_sizes(self, index: int, origins: np.ndarray) -> np.ndarray | None:
+        start, sizes = self._hidden or (0, None)
+        if sizes is None or start != self._first_read(index) or start + len(sizes.norms) <= index:
+            return None
+        return sizes.norms[origins - start]
+
+    def measure_copying(self) -> None:
+        self.copying = self.model.copying_by_head
+
+    def measure_hidden_sizes(self, index: int, checkpoint: Callable[[], None]) -> None:
+        """For one more chunk of the tokens up to `index`."""
+        start = self._first_read(index)
+        if self._hidden is None or self._hidden[0] != start:
+            with warnings.catch_warnings(action="ignore", category=UserWarning):  # as the run's
+                self._hidden = start, HiddenSizes(self.model, self.policy)
+        done = start + len(self._hidden[1].norms)
+        end = self._first_feed if done < self._first_feed else min(done + _CHUNK, index + 1)
+        self._hidden[1].read(self.tokens.ids[done:end], checkpoint)
+
+    def recover(self, index: int, checkpoint: Callable[[], None]) -> None:
+        with TURN, warnings.catch_warnings(record=True, action="always") as caught:
+            self.reserve.keep(self._stream.replayer.details(index, checkpoint))
+        told = (str(each.message) for each in caught if "recomputed" in str(each.message))
+        if (note := next(told, None)) and not any("recomputed" in each for each in self.notes):
+            self.notes = [*self.notes, note]
 
     def advance(self, until: int, checkpoint: Callable[[], None]) -> None:
         """Read a chunk or write a token, towards step `until`. `checkpoint` may abandon a chunk."""
@@ -112,21 +168,17 @@ class Run(Playback):
 
     def lagging_baseline(self, until: int, slack: int) -> "Run | None":
         """A run to compare with that is more than `slack` steps short of `until`."""
-        wanted = self._baselines()
-        self.baselines = {name: run.trace for name, run in wanted.items()}
+        self.begin_baselines()
         until = min(until, len(self.trace) - 1)
-        behind = (
-            run
-            for run in wanted.values()
-            if not run.finished and len(run.trace) + slack <= until and run is not self
-        )
+        others = filter(None, [*self._compared.values(), self._greedy])
+        behind = (run for run in others if not run.finished and len(run.trace) + slack <= until)
         return min(behind, key=lambda run: len(run.trace), default=None)
 
     def stop_at(self, end: int) -> None:
-        self._end = min(self._end, end)
+        self.end = min(self.end, end)
 
     def _read(self, until: int, checkpoint: Callable[[], None]) -> None:
-        done, prompt = len(self.trace), self._prompt_length()
+        done, prompt = len(self.trace), self._first_feed
         end = prompt if done < prompt else min(self.length, done + _CHUNK, max(until, done) + 1)
         chunks = self._stream.chunks(self.tokens.ids[done:end], self.tokens.texts[done:end])
         self._stream.engine.checkpoint = checkpoint
@@ -134,6 +186,12 @@ class Run(Playback):
             next(chunks)
         finally:
             self._stream.engine.checkpoint = None
+        if done < prompt == len(self.trace) and self.records.selection is None:
+            self.notes = [
+                *self.notes,
+                f"The prompt's {prompt:,} tokens fit in {self.policy.label}, so nothing is "
+                "evicted, as under Dense. Lower the capacity, or make the prompt longer.",
+            ]
 
     def _write(self) -> None:
         writer = self._writer or self._stream.generate(limits.ENDLESS, self.setup.decoder)
@@ -142,27 +200,34 @@ class Run(Playback):
         self.tokens.texts.append(step.text)
         self.tokens.ids.append(step.token_id)
         if self.setup.mode == "Chat":
-            if step.token_id in chat.stop_tokens(self.model.hf_model, self.model.tokenizer):
+            if step.token_id in self._stop_tokens():
                 self._ending = step.label
             elif len(self.trace) - self._given >= _LONGEST_REPLY:
                 self._ending = ""
 
     def _add_message(self, ending: str) -> None:
-        tokenizer, message = self.model.tokenizer, self.setup.messages[self._turns]
-        if self._turns:
-            text = chat.next_turn(tokenizer, message, ending)
-        else:
-            text = chat.first_turn(tokenizer, message)
-        self.tokens.add(self.model, text, starts_stream=False)
+        first, message = not self._messages, self.setup.messages[len(self._messages)]
+        turn = chat.turn(self.model.tokenizer, message, None if first else ending)
+        start = len(self.tokens.ids)
+        self.tokens.add(self.model, turn.text, starts_stream=False)
+        ends = np.cumsum([len(text) for text in self.tokens.texts[start:]])
+        begin = ends.searchsorted(turn.start) + (turn.start in ends)
+        self._messages.append(range(start + begin, start + ends.searchsorted(turn.end) + 1))
         self._given, self._ending, self._writer = len(self.tokens.ids), None, None
-        self._turns += 1
-        self._end = self._last_reachable()
+        self.end = self._last_reachable()
+        if first:
+            self._first_feed = self._prompt_length(self._given)
 
-    def _prompt_length(self) -> int:
-        if not self.policy.cuts_prompt or self._turns > 1:
-            return 0
-        given = self.setup.prompt_tokens if self.setup.mode == "Read" else self._given
-        return min(given, self.length)
+    def _stop_tokens(self) -> set[int]:
+        return chat.stop_tokens(self.model.hf_model, self.model.tokenizer)
+
+    def _first_read(self, index: int) -> int:
+        """The token from which the model has read, at step `index`."""
+        return max(0, index - (self.policy.unwrapped.rereads or index))
+
+    def _prompt_length(self, given: int) -> int:
+        asked = self.setup.prompt_tokens if self.setup.mode == "Read" else given
+        return min(asked, self.length) if self.policy.cuts_prompt else 0
 
     def _last_reachable(self) -> int:
         """Refuse a run that cannot fit, and say where one that can will have to stop."""
@@ -183,22 +248,22 @@ class Run(Playback):
             self.notes = [f"The run stops after {end:,} tokens. With one more, {reason}."]
         return end
 
-    def _baselines(self) -> dict[str, "Run"]:
+    def begin_baselines(self) -> None:
         wanted = {"dense": self._reading(Dense(), _DENSE_BASELINE)}
         size, anatomy = self.policy.size, self.model.anatomy
         if size and not limits.overreach(anatomy, Window(size), size + 1):
             wanted["window"] = self._reading(Window(size), limits.ENDLESS)
-        if isinstance(self.setup.decoder, Lookahead) and self.setup.mode == "Generate":
-            if self._greedy is None:
-                self._greedy = Run(self.model, replace(self.setup, decoder=Greedy()), 1)
-                self._greedy.stop_at(self._given + _GREEDY_BASELINE)
-            wanted["greedy"] = self._greedy
-        return wanted
+        self._compared = wanted
+        guesses = isinstance(self.setup.decoder, Lookahead) and self.setup.mode == "Generate"
+        if guesses and self._greedy is None:
+            self._greedy = Run(self.model, replace(self.setup, decoder=Greedy()), 1)
+            self._greedy.stop_at(self._given + _GREEDY_BASELINE)
+            self.greedy = self._greedy.trace
 
-    def _reading(self, policy: Policy, end: int) -> "Run":
-        """The same tokens, read under another policy."""
+    def _reading(self, policy: Policy, end: int) -> "Run | None":
+        """The same tokens, read under another policy; None if it is this one."""
         if policy.as_run(True) == self.policy.as_run(True):
-            return self
+            return None
         known = self.tokens.baselines
         if (run := known.pop(policy, None)) is None:
             # The same lists in another RunTokens: a cycle would keep the model in memory.

@@ -14,6 +14,7 @@ MODELS = (
     "EleutherAI/pythia-160m",
     "openai-community/gpt2",
 )
+DTYPES = ("auto", "float32", "bfloat16", "float16")
 MODES = ("Read", "Generate", "Chat")
 
 
@@ -32,12 +33,22 @@ class Document:
 class Setup:
     model: str = MODELS[0]
     policy: Policy = field(default_factory=lambda: Sink(4, 60))
+    rival: Policy | None = None  # shown beside `policy`
     mode: str = "Read"
     document: Document = field(default_factory=Document.sample)
     prompt_tokens: int = 160  # how much of the document is the prompt, if the policy cuts one
     prompt: str = "The old lighthouse keeper opened the door and"
     messages: tuple[str, ...] = ()
     decoder: Decoder = field(default_factory=Greedy)
+
+    @property
+    def policies(self) -> list[Policy]:
+        return [self.policy] if self.rival is None else [self.policy, self.rival]
+
+    @property
+    def lanes(self) -> list["Setup"]:
+        """One setup for each policy on show."""
+        return [replace(self, policy=policy, rival=None) for policy in self.policies]
 
     @property
     def source(self) -> tuple[Any, ...]:
@@ -47,10 +58,12 @@ class Setup:
 
     @property
     def key(self) -> tuple[Any, ...]:
-        """Setups with the same key give the same run."""
+        """Setups with the same key give the same runs."""
+        policies = self.policies
         if self.mode != "Read":
-            return *self.source, self.policy, self.decoder
-        return (*self.source, self.policy, self.policy.cuts_prompt and self.prompt_tokens)
+            return *self.source, policies, self.decoder
+        cut = any(policy.cuts_prompt for policy in policies)
+        return *self.source, policies, cut and self.prompt_tokens
 
     def continues(self, earlier: "Setup") -> bool:
         """Whether this is the same run, or the same chat with more messages."""

@@ -9,7 +9,10 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from explorer.app.state.catalogue import StudyRequest
+from explorer.app.state.desk import ALL_HEADS, SINK_TOKENS
 from explorer.app.state.loop import Loop
+from explorer.app.state.playback import Shown
+from explorer.app.state.reserve import RECENT_STEPS
 from explorer.app.state.session import Activity, Session
 from explorer.app.state.setup import Setup
 
@@ -23,6 +26,7 @@ Report = Callable[[str, float | None], None]  # what is happening, and the share
 OpenModel = Callable[[str, bool, Report], "Model"]
 _AHEAD = 192  # steps computed beyond the playhead in Read mode
 _RUNS_REMEMBERED = 6
+_FAR = 512  # steps from the playhead, at which an old one is no longer worth recomputing
 
 
 class _SupersededError(Exception):
@@ -34,17 +38,23 @@ class Worker:
         self, session: Session, model: "Model | None", open_model: OpenModel, memory_mb: float
     ) -> None:
         self._session, self._open_model, self._memory_mb = session, open_model, memory_mb
-        self._given = model
-        self._trusted = session.setup.model
+        self._given, self._trusted = model, session.setup.model
+        self._model: Model | None = None  # the last to be shown, which outlives its runs
         self._runs: list[Run] = []  # the most recently wanted comes last
         self.loop = Loop("sink-explorer-worker", self._turn)
 
     def forget(self) -> None:
         """Free the runs that are not on show."""
         with self._session.lock:
-            self._runs = [run for run in self._runs if run is self._session.shown]
-            if self._session.closed:
-                self._given = None
+            self._runs = [run for run in self._runs if self._is_shown(run)]
+
+    def close(self) -> None:
+        self.forget()
+        self._given = self._model = None
+
+    def _is_shown(self, run: "Run") -> bool:
+        shown = self._session.shown
+        return shown is not None and run in shown.lanes
 
     def _turn(self) -> float | None:
         return 0 if self._work(with_study=True) else None
@@ -61,64 +71,96 @@ class Worker:
         except _SupersededError:
             pass
         except Exception as error:
-            with session.lock:
+            with session.changing():
                 if session.setup == setup:
-                    self._runs = [run for run in self._runs if run is session.shown]
+                    self.forget()
                     session.fail(_explain(error))
         return True
 
     def _choose(self, with_study: bool) -> Task | None:
-        session, setup = self._session, self._session.setup
-        if session.closed or session.halted or session.replaying:
+        session, setup, playhead = self._session, self._session.setup, self._session.playhead
+        if not session.wanted or session.halted or session.replaying:
             return None
-        run = self._run_for(setup)
-        if run is None:
-            return partial(self._start, setup)
-        run.setup = setup
+        runs = []
+        for lane in setup.lanes:
+            if (run := self._run_for(lane)) is None:
+                return partial(self._start, lane)
+            runs.append(run)
 
-        goal = run.opening if session.opening else session.goal
-        if not run.finished and (goal is None or len(run.trace) <= goal):
-            self._report_reading(run, goal)
+        main, goal = runs[0], runs[0].opening if playhead.opening else playhead.goal
+        head = session.desk.head_in(main.trace.info)
+        short = [x for x in runs if not x.finished and (goal is None or len(x.trace) <= goal)]
+        if short:
+            run = min(short, key=lambda run: len(run.trace))
+            run.reserve.focus(len(run.trace) if goal is None else goal, head)
+            self._report_reading(runs, goal)
             return partial(self._advance, run, 2**31 if goal is None else goal)
-        if session.shown is not run or session.stale or session.opening or session.activity:
-            session.goal = max(0, min(goal or 0, len(run.trace) - 1))
-            session.opening = False
-            session.show(run, setup)
-        if any(other.model is not run.model for other in self._runs):
+        shown = Shown(tuple(runs), setup)
+        if session.shown != shown or playhead.opening or playhead.goal >= shown.computed:
+            with session.changing():
+                main.begin_baselines()
+                session.show(shown, goal or 0)
+                self._model = main.model
+        if any(other.model is not main.model for other in self._runs):
             return self.forget
-        if session.study:
-            return partial(self._study, run.model, session.study) if with_study else None
-        return self._spare_task(run)
+        task, doing = self._task_for_the_tab(runs)
+        self._report(doing)
+        if task is None and session.studies.running:
+            return partial(self._study, main.model, session.studies.running) if with_study else None
+        return task or self._spare_task(runs)
 
-    def _spare_task(self, run: "Run") -> Task | None:
+    def _task_for_the_tab(self, runs: list["Run"]) -> tuple[Task | None, Activity | None]:
+        """What the open tab still lacks at the playhead."""
+        session, main = self._session, runs[0]
+        index, tab, playing = session.index, session.desk.tab, session.playhead.playing
+        if index < 0:
+            return None, None
+        whole = 0 if playing else RECENT_STEPS if tab in (ALL_HEADS, SINK_TOKENS) else 1
+        for run in runs:
+            run.reserve.focus(index, session.head)
+            if (step := run.first_missing(whole, ahead=playing)) is not None:
+                task = partial(self._abandonable, run, partial(run.recover, step), step)
+                return task, Activity("Recomputing older steps") if step <= index else None
+        if tab == ALL_HEADS and main.copying is None:
+            return main.measure_copying, Activity("Testing how well each head copies")
+        if tab == SINK_TOKENS and not main.has_hidden_sizes(index):
+            measure = partial(main.measure_hidden_sizes, index)
+            doing = None if playing else Activity("Measuring hidden states")
+            return partial(self._abandonable, main, measure, None), doing
+        return None, None
+
+    def _spare_task(self, runs: list["Run"]) -> Task | None:
         """With the playhead served, keep ahead of it and bring the baselines along."""
-        goal, playing = self._session.goal, self._session.playing
-        if run.setup.mode == "Read":
-            lead = max(1, min(_AHEAD, run.steps_kept // 3))
+        goal, playing = self._session.playhead.goal, self._session.playhead.playing
+        reads = runs[0].setup.mode == "Read"
+        if reads:
+            lead = max(1, min(_AHEAD, *(run.steps_kept // 3 for run in runs)))
         else:
             lead = 2 if playing else 0
-        short = not run.finished and len(run.trace) <= goal + (lead + 1) // 2
-        if short and playing:
+        short = (x for x in runs if not x.finished and len(x.trace) <= goal + (lead + 1) // 2)
+        run = min(short, key=lambda run: len(run.trace), default=None)
+        if run and playing:
             return partial(self._advance, run, goal + lead)
-        reads = playing and run.setup.mode == "Read"
+        ahead = lead if playing and reads else 0
         slack = 16 if playing and not reads else 0  # a chunk costs little more than one token
-        if baseline := run.lagging_baseline(goal + (lead // 4 if reads else 0), slack):
-            return partial(self._advance, baseline, goal + (lead if reads else 0))
-        return partial(self._advance, run, goal + lead) if short else None
+        if baseline := runs[0].lagging_baseline(goal + ahead // 4, slack):
+            return partial(self._advance, baseline, goal + ahead)
+        return partial(self._advance, run, goal + lead) if run else None
 
-    def _run_for(self, setup: Setup) -> "Run | None":
-        run = next((run for run in self._runs if setup.continues(run.setup)), None)
-        if run and run is not self._runs[-1]:
-            self._runs.remove(run)
-            self._runs.append(run)
+    def _run_for(self, lane: Setup) -> "Run | None":
+        run = next((run for run in self._runs if lane.continues(run.setup)), None)
+        if run:
+            run.setup = lane
+            self._runs = [*(other for other in self._runs if other is not run), run]
         return run
 
     def _start(self, setup: Setup) -> None:
+        session = self._session
+
         def report(text: str, share: float | None) -> None:
-            session = self._session
-            if session.setup.model != setup.model or session.closed or session.replaying:
+            if session.setup.model != setup.model or not session.wanted or session.replaying:
                 raise _SupersededError
-            self._session.set(activity=Activity(text, share))
+            self._report(Activity(text, share))
 
         known = [run.model for run in self._runs if run.setup.model == setup.model]
         model = self._given if setup.model == self._trusted else None
@@ -136,70 +178,86 @@ class Worker:
             report("Cutting the text into tokens", None)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # shown as notes
             run = Run(model, setup, self._memory_mb, tokens)
-        with self._session.lock:
-            self._runs = [*self._worth_keeping(setup), run]
+        with session.lock:
+            if session.wanted:
+                self._runs = [*self._worth_keeping(setup), run]
 
     def _worth_keeping(self, setup: Setup) -> list["Run"]:
-        """The run on show, and the latest others on this model that fit in one memory budget."""
+        """The runs on show or asked for, and the latest others that fit in one memory budget."""
         kept: list[Run] = []
         room = self._memory_mb * 1e6
         for run in reversed(self._runs):
-            if run is not self._session.shown:
+            if not self._is_shown(run) and not self._is_asked_for(run):
                 room -= run.nbytes
                 if run.setup.model != setup.model or room < 0 or len(kept) >= _RUNS_REMEMBERED:
                     continue
             kept.insert(0, run)
         return kept
 
+    def _is_asked_for(self, run: "Run") -> bool:
+        return any(lane.continues(run.setup) for lane in self._session.setup.lanes)
+
     def _advance(self, run: "Run", until: int) -> None:
-        session, setup = self._session, self._session.setup
-        wanted = run in self._runs
-
-        def checkpoint() -> None:
-            if session.closed or (session.setup is not setup and session.setup.key != setup.key):
-                raise _SupersededError
-
-        if wanted and not setup.continues(run.setup):
-            raise _SupersededError
+        is_baseline = run not in self._runs
         try:
-            run.advance(until, checkpoint)
+            self._abandonable(None if is_baseline else run, partial(run.advance, until), None)
         except _SupersededError:
             raise
         except Exception:
-            if wanted:
+            if not is_baseline:
                 raise
             run.stop_at(len(run.trace))  # a baseline that fails just ends there
-        session.set()
 
-    def _report_reading(self, run: "Run", goal: int | None) -> None:
-        session, done = self._session, len(run.trace)
-        if session.shown is run and not session.stale and goal is not None and goal - done < 8:
-            return
+    def _abandonable(
+        self, run: "Run | None", work: Callable[[Task], None], step: int | None
+    ) -> None:
+        """Do `work` for as long as the settings stay, and the playhead near `step`."""
+        session, setup = self._session, self._session.setup
+
+        def checkpoint() -> None:
+            moved = step is not None and abs(step - session.playhead.goal) > _FAR
+            changed = session.setup is not setup and session.setup.key != setup.key
+            if moved or changed or not session.wanted:
+                raise _SupersededError
+
+        if run and not self._is_asked_for(run):
+            raise _SupersededError
+        work(checkpoint)
+        session.announce()
+
+    def _report(self, activity: Activity | None) -> None:
+        if self._session.activity != activity:
+            with self._session.changing():
+                self._session.activity = activity
+
+    def _report_reading(self, runs: list["Run"], goal: int | None) -> None:
+        session, current = self._session, not self._session.stale
         if goal is None:
-            session.set(activity=Activity("Working through the chat"))
-        else:
-            verb = "Reading" if session.opening or session.shown is run else "Recomputing"
-            session.set(activity=Activity(f"{verb} up to token {goal:,}", done / (goal + 1)))
+            self._report(Activity("Working through the chat"))
+        elif not current or goal - min(len(run.trace) for run in runs) >= 8:
+            verb = "Reading" if session.playhead.opening or current else "Recomputing"
+            share = sum(min(1, len(run.trace) / (goal + 1)) for run in runs) / len(runs)
+            self._report(Activity(f"{verb} up to token {goal:,}", share))
 
     def _study(self, model: "Model", request: StudyRequest) -> None:
-        session = self._session
+        session, studies = self._session, self._session.studies
 
         def progress(share: float) -> None:
             while self._work(with_study=False):  # sliders do not wait for a study
                 pass
-            if session.study is not request or session.closed:
-                raise _SupersededError
-            session.set(study_share=share)
+            with session.changing():
+                if studies.running is not request:
+                    raise _SupersededError
+                studies.share = share
 
         try:
-            result = request.run(model, progress)
+            studies.findings[request.name] = request.run(model, progress)
         except (ValueError, MemoryError) as error:
-            session.complain(_explain(error))
-        else:
-            session.set(results={**session.results, request.tab: (request, result)})
+            session.error = _explain(error)
         finally:
             with session.changing():
-                session.study = None if session.study is request else session.study
+                if studies.running is request:
+                    studies.cancel()
 
 
 def _explain(error: Exception) -> str:

@@ -3,7 +3,7 @@
 import { card, setText } from "./dom.js";
 import { box, brokenAxis, outline, surface, write, writeUp } from "./paint.js";
 import { describeKey, tickLabel } from "./pointer.js";
-import { currentCache, normsOf, slotOf, stretches } from "./store.js";
+import { absence, currentCache, normsOf, slotOf, stretches } from "./store.js";
 
 export function cachePanel({ store, point }) {
   const sheet = surface("Cache contents", point, describe);
@@ -20,7 +20,7 @@ export function cachePanel({ store, point }) {
     const cache = currentCache(store);
     const { pen, width, height } = sheet.begin();
     setText(element.hint, "One column per slot, oldest first. The last is the query itself.");
-    if (!cache) return write(pen, "This step's cache is no longer kept.", width / 2, height / 2, palette.muted, "center");
+    if (!cache) return write(pen, absence(store), width / 2, height / 2, palette.muted, "center");
     const count = cache.origins.length;
     const lead = Math.min(cache.sinks ?? store.run.sinks, 16);
     axis = brokenAxis(left, width - left - 48, lead, 0, Math.max(count - 1, 23), 24);
@@ -39,7 +39,7 @@ export function cachePanel({ store, point }) {
 
     label("token", 26);
     for (const slot of spaced(12)) {
-      writeUp(pen, tickLabel(store, cache.origins[slot], 8), middle(slot), 50, palette.ink, "left");
+      writeUp(pen, tickLabel(store, cache.origins[slot], 48), middle(slot), 50, palette.ink, "left");
     }
     for (const [kind, from, to] of stretches(store, cache)) {
       box(pen, palette[kind], axis.x(from), 55, Math.max(1, axis.x(to) + axis.width(to) - axis.x(from) - 1), 6);

@@ -6,14 +6,14 @@ export const PLOT_CONFIG = { displayModeBar: false };
 
 export function chartsPanel({ store }) {
   const plot = el(".plot");
-  const keys = [["sink", "sink mass"], ["run", "loss"], ["window", "window only"], ["dense", "dense"]];
+  const keys = [["sink", "sink mass"], ["run", "loss"], ["rival", ""], ["window", "window only"], ["dense", "dense"]];
   const swatches = Object.fromEntries(keys.map(([kind, name]) => [kind, swatch(kind, name)]));
   const element = card("charts", "Over time", el(".legend", ...Object.values(swatches)), plot);
   new ResizeObserver(() => plot.data && plot.offsetWidth && store.plotly.Plots.resize(plot)).observe(plot);
 
   function draw(palette) {
-    const { series, run, plotly } = store;
-    setText(element.hint, `Thin: this head. Loss is a ${series.span}-token mean; lower is better.`);
+    const { series, run, plotly, other } = store;
+    setText(element.hint, `Thin: this head. Loss: mean of ${series.span} tokens.`);
     if (!plotly) return;
     const x = Array.from(series.x).filter((index) => index <= store.step.index);
     const curve = (name, values, yaxis, color, line = {}) => ({
@@ -21,6 +21,9 @@ export function chartsPanel({ store }) {
       line: { color, width: 1.75, ...line }, hovertemplate: yaxis === "y" ? "%{y:.1%}" : "%{y:.3f}",
     });
     const { window, dense } = series.baselines;
+    swatches.rival.hidden = !other;
+    setText(swatches.run.lastChild, other ? `loss: ${run.policy}` : "loss");
+    setText(swatches.rival.lastChild, other?.run.policy ?? "");
     swatches.window.hidden = !window;
     swatches.dense.hidden = !dense;
     const data = [
@@ -28,8 +31,9 @@ export function chartsPanel({ store }) {
       curve("all heads", series.mass, "y", palette.sink, { width: 2 }),
       window && curve("window only", window, "y2", palette.window),
       curve("this run", series.loss, "y2", palette.accent, { width: 2.5 }),
+      other && curve("second policy", other.series.loss, "y2", palette.good, { width: 2 }),
       dense && curve("dense", dense, "y2", palette.evicted, { width: 1 }),
-      series.megabytes && curve("cache", series.megabytes, "y3", palette.good),
+      series.megabytes && curve("cache", series.megabytes, "y3", palette.muted),
     ].filter(Boolean);
 
     const axis = (text, domain, more) => ({

@@ -53,3 +53,9 @@ export function bytes(size) {
   const [unit, scale] = size >= 1e9 ? ["GB", 1e9] : size >= 1e6 ? ["MB", 1e6] : ["kB", 1e3];
   return `${(size / scale).toFixed(1)} ${unit}`;
 }
+
+export function saveFile(name, blob) {
+  const link = Object.assign(document.createElement("a"), { download: name, href: URL.createObjectURL(blob) });
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
+}

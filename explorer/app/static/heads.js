@@ -1,13 +1,15 @@
 // Sink mass of every layer and head at the current step. A click picks the head.
 
-import { card, exact, setText } from "./dom.js";
+import { card, el, exact, setText } from "./dom.js";
 import { box, gradient, niceStep, outline, shade, surface, write } from "./paint.js";
 
+const LEAST_CELL = 8; // pixels; a larger grid scrolls
+
 export function headsPanel({ store, send, point }) {
-  const sheet = surface("Sink mass by layer and head", point, describe);
-  const element = card("heads", "Sink mass by head", sheet.element);
+  const sheet = surface("Sink mass by layer and head", point, describe, press);
+  const element = card("heads", "Sink mass by head", el(".pannable", sheet.element));
   const [left, top] = [44, 2];
-  let cell = [1, 1];
+  let [cell, shape] = [[1, 1], ""];
 
   function headAt(x, y) {
     const [layer, head] = [Math.floor((x - left) / cell[0]), Math.floor((y - top) / cell[1])];
@@ -27,15 +29,18 @@ export function headsPanel({ store, send, point }) {
     if (!available(layer, head)) lines.push(["map", "not in this file"]);
     return { title: `Layer ${store.run.layerNumbers[layer]}, head ${head}`, lines };
   }
-  sheet.canvas.onclick = ({ offsetX, offsetY }) => {
-    const found = headAt(offsetX, offsetY);
+
+  function press(x, y) {
+    const found = headAt(x, y);
     if (found) send("head", ...found);
-  };
+  }
 
   function draw(palette) {
     const { run, step, status } = store;
     const click = status.heads ? "Click a dotted head to see its map." : "Click a head to see its map.";
-    setText(element.hint, run.fullHeads ? `${click} Green: full heads.` : click);
+    setText(element.hint, run.fullHeads ? `${click} Green: full heads.` : store.other ? `Under ${run.policy}. ${click}` : click);
+    const least = { minWidth: `${left + 50 + LEAST_CELL * run.layers}px`, minHeight: `${top + 18 + LEAST_CELL * run.heads}px` };
+    if (shape !== (shape = `${run.layers} ${run.heads}`)) Object.assign(sheet.element.style, least);
     const { pen, width, height } = sheet.begin();
     const [wide, high] = [width - left - 50, height - top - 18];
     cell = [wide / run.layers, high / run.heads];

@@ -1,8 +1,9 @@
 // The anywidget entry point: joins the page to the kernel.
 
-import { button } from "./dom.js";
+import { saveFile } from "./dom.js";
+import { createLink } from "./link.js";
 import { createPage } from "./page.js";
-import { unpack } from "./wire.js";
+import { recall, remember } from "./storage.js";
 
 const DOWNLOADS = [
   ["run", "Download run", "Up to this step, with the newest 100 MB of attention. Open file replays it."],
@@ -17,42 +18,38 @@ function evaluatePlotly(source) {
   return module.exports;
 }
 
-function saveFile({ name, data }) {
-  const link = Object.assign(document.createElement("a"), { download: name, href: URL.createObjectURL(new Blob([data])) });
-  link.click();
-  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
-}
-
-function render({ model, el: host }) {
-  const view = Math.random().toString(36).slice(2);
-  const send = (command, ...values) => model.send({ view, do: command, with: values });
-  const page = createPage(send, DOWNLOADS.map(([kind, name, about]) => button(name, () => send("fetch", kind), about)));
-
+async function render({ model, el: host }) {
+  const channel = await model.widget_manager.get_model(model.get("channel_id"));
+  const launch = model.get("launch");
+  const page = createPage((...message) => link.post(...message), DOWNLOADS);
+  const link = createLink(channel, { isSeen: page.isSeen, setConnected: page.setConnected, receive });
   let received = 0;
 
-  function receive(message, buffers) {
-    if (message.view !== view) return;
-    const { frame, plotly, file } = unpack(message, buffers[0]);
-    if (frame && frame.number !== 1 && frame.number !== received + 1) send("open"); // one was lost
+  function receive({ frame, plotly, file }) {
+    if (frame && frame.number !== 1 && frame.number !== received + 1) link.post("open"); // one was lost
     else if (frame) {
       received = frame.number;
       page.show(frame);
     }
     if (plotly) page.usePlotly((globalThis.sinkExplorerPlotly ??= evaluatePlotly(plotly)));
-    if (file) saveFile(file);
+    if (file) saveFile(file.name, new Blob([file.data]));
   }
   function afterFirstPaint() {
     if (globalThis.sinkExplorerPlotly) page.usePlotly(globalThis.sinkExplorerPlotly);
-    else send("fetch", "plotly");
+    else link.post("fetch", ["plotly"]);
+  }
+  function keepSettings() {
+    const { settings, ownText, goal, layer, head, run } = page.element.store;
+    if (settings && run) remember("sessionStorage", launch, { settings, text: ownText, step: goal, head: [layer, head] });
   }
   page.element.addEventListener("sx-painted", afterFirstPaint, { once: true });
-  model.on("msg:custom", receive);
+  if (launch) addEventListener("pagehide", keepSettings);
   host.append(page.element);
-  send("open");
+  link.post("open", [launch ? recall("sessionStorage", launch) : null]);
   return () => {
-    model.off("msg:custom", receive);
+    removeEventListener("pagehide", keepSettings);
     page.destroy();
-    if (model.comm_live !== false) send("close");
+    link.close();
   };
 }
 

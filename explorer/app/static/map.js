@@ -3,26 +3,26 @@
 import { card, checkbox, el, picker, setText } from "./dom.js";
 import { box, brokenAxis, drawLevels, gradient, niceStep, outline, surface, write, writeUp } from "./paint.js";
 import { describeKey, tickLabel } from "./pointer.js";
-import { slotOf, stretches } from "./store.js";
+import { absence, slotOf, stretches } from "./store.js";
 
 const MAP_MARGIN = { left: 104, right: 62, top: 10, bottom: 66 };
 const DECADES = 4;
 
-export function mapPanel({ store, send, point, redraw }) {
-  const view = { bySlot: false, logits: false, log: true, withoutSinks: false, zoomed: false };
-  const set = (name) => (value) => ((view[name] = value === true || value === "1"), redraw("rows"));
+export function mapPanel({ store, send, point, redraw, view }) {
+  Object.assign(view, { bySlot: false, logits: false, log: true, withoutSinks: false, zoomed: false });
+  const set = (values) => (Object.assign(view, values), redraw("rows"));
   const pick = () => send("head", +layers.select.value, +heads.select.value);
   const [layers, heads] = [picker("Layer", [], pick), picker("Head", [], pick)];
-  const logScale = checkbox("Log scale", true, set("log"));
-  const tools = el(
+  const scales = [["log", "attention, log"], ["linear", "attention"], ["logits", "logits"]];
+  // The second of two maps follows the first one's tools.
+  const tools = !store.beside ? el(".tools") : el(
     ".tools",
     layers,
     heads,
-    picker("Keys by", [[0, "stream index"], [1, "cache slot"]], set("bySlot")),
-    picker("Show", [[0, "probabilities"], [1, "logits"]], set("logits")),
-    logScale,
-    checkbox("Scale without sinks", false, set("withoutSinks")),
-    checkbox("Zoom", false, set("zoomed")),
+    picker("Keys by", [["index", "stream index"], ["slot", "cache slot"]], (by) => set({ bySlot: by === "slot" })),
+    picker("Show", scales, (scale) => set({ logits: scale === "logits", log: scale === "log" })),
+    checkbox("Ignore sinks", false, (withoutSinks) => set({ withoutSinks })),
+    checkbox("Zoom", false, (zoomed) => set({ zoomed })),
   );
   const sheet = surface("Attention map", point, describe);
   const element = card("map", "Attention map", tools, sheet.element);
@@ -46,21 +46,19 @@ export function mapPanel({ store, send, point, redraw }) {
     const { run, step } = store;
     fillPicker(layers, run.layerNumbers, store.layer);
     fillPicker(heads, [...Array(run.heads).keys()], store.head);
-    logScale.firstChild.disabled = view.logits;
-    setText(element.hint, "Each row is a token looking back, newest at the bottom. Striped cells were evicted.");
+    const reading = view.logits ? "Each row's logits are relative to its largest." : "Each row is a token looking back, newest at the bottom.";
+    setText(element.hint, `${reading} Striped cells were evicted.`);
     const { pen, width, height } = sheet.begin();
     const { left, top, right, bottom } = MAP_MARGIN;
     const area = { left, top, width: Math.floor(width - left - right), height: height - top - bottom };
     const count = Math.min(view.zoomed ? 20 : run.mapRows, Math.max(step.index + 1, 20));
     const first = Math.max(0, step.index + 1 - count);
-    const rows = Array.from({ length: count }, (_, i) => first + i <= step.index && store.rows.get(first + i));
+    const rowsOf = (lane) => Array.from({ length: count }, (_, i) => first + i <= step.index && lane.rows.get(first + i));
+    const rows = rowsOf(store);
     const newest = rows[step.index - first];
     drawn = null;
     if (area.width < 50) return;
-    if (!newest) {
-      const words = `Step ${step.index} is older than the attention that is kept. Its sink mass and loss remain.`;
-      return write(pen, words, width / 2, height / 2, palette.muted, "center");
-    }
+    if (!newest) return write(pen, absence(store), width / 2, height / 2, palette.muted, "center");
 
     const held = rows.filter(Boolean);
     const lead = run.massTokens;
@@ -68,7 +66,8 @@ export function mapPanel({ store, send, point, redraw }) {
     const last = view.bySlot ? Math.max(...held.map((row) => row.origins.length)) - 1 : step.index;
     const axis = brokenAxis(left, area.width, lead, view.bySlot ? 0 : oldest, Math.max(last, 19));
     const rowHeight = area.height / count;
-    const scale = colourScale(held, view, lead);
+    const lanes = [store, store.other].filter(Boolean); // two maps share one scale
+    const scale = colourScale(lanes.flatMap((lane) => rowsOf(lane).filter(Boolean).map((row) => logsOf(row, lane.run.massTokens))), view);
     drawn = { axis, first, rowHeight };
 
     if (!view.bySlot) drawEvicted(pen, palette, rows, axis, area, rowHeight);
@@ -77,10 +76,13 @@ export function mapPanel({ store, send, point, redraw }) {
     outline(pen, palette.line, left - 0.5, top - 0.5, area.width + 1, area.height + 1, 1);
     if (axis.gap) box(pen, palette.card, axis.x(axis.resume) - axis.gap + 1, top - 2, axis.gap - 2, area.height + 4);
 
+    const lacking = rows.findIndex(Boolean) * rowHeight;
+    if (lacking > 14) write(pen, absence(store), left + area.width / 2, top + lacking / 2, palette.muted, "center");
+
     const every = niceStep(13 / rowHeight);
     for (let index = Math.ceil(first / every) * every; index <= step.index; index += every) {
       const y = top + (index - first + 0.5) * rowHeight;
-      write(pen, tickLabel(store, index, 10), left - 6, y, palette.ink, "right");
+      write(pen, tickLabel(store, index, left - 14 - 7 * String(step.index).length), left - 6, y, palette.ink, "right");
       write(pen, index, 0, y, palette.muted);
     }
     drawKeyAxis(pen, palette, store, newest, axis, top + area.height, view.bySlot);
@@ -110,11 +112,11 @@ function widen(range, value) {
 }
 
 /** A cell's place on the colour bar is `(value + offset) / span`; `label` words such a place. */
-function colourScale(rows, view, lead) {
+function colourScale(rows, view) {
   let [low, high] = [Infinity, -Infinity];
-  for (const row of rows) {
-    const [least, most] = logsOf(row, lead)[view.withoutSinks ? "others" : "all"];
-    const shift = view.logits ? row.normalizer : 0;
+  for (const logs of rows) {
+    const [least, most] = logs[view.withoutSinks ? "others" : "all"];
+    const shift = view.logits ? -logs.all[1] : 0;
     [low, high] = [Math.min(low, least + shift), Math.max(high, most + shift)];
   }
   if (high === -Infinity) high = 0;
@@ -127,9 +129,9 @@ function colourScale(rows, view, lead) {
   const at = (place) => low + place * (high - low);
   return {
     values: (row) => row.logs.values,
-    offset: (row) => (view.logits ? row.normalizer : 0) - low,
+    offset: (row) => (view.logits ? -row.logs.all[1] : 0) - low,
     span: high - low,
-    label: (place) => (view.logits ? at(place).toFixed(1) : worded(Math.exp(at(place)))),
+    label: (place) => (view.logits ? at(place).toFixed(low > -100 ? 1 : 0) : worded(Math.exp(at(place)))),
   };
 }
 
@@ -175,7 +177,7 @@ function drawKeyAxis(pen, palette, store, newest, axis, y, bySlot) {
     const origin = bySlot ? newest.origins[column] : column;
     if (!(origin <= newest.index) || !store.tokens.has(origin)) continue;
     const colour = origin < store.run.sinks ? palette.ink : palette.muted;
-    writeUp(pen, tickLabel(store, origin, 6), axis.x(column) + axis.width(column) / 2, y + 11, colour);
+    writeUp(pen, tickLabel(store, origin, 40), axis.x(column) + axis.width(column) / 2, y + 11, colour);
   }
   for (const column of [0, ...axis.ticks(60)]) {
     write(pen, column, axis.x(column) + axis.width(column) / 2, y + 59, palette.ink, "center");

@@ -1,34 +1,49 @@
-// Errors, notes on limits, and what stands in for the panels until there is a run.
+// Errors, notes on limits, a lost connection, and what stands in for the panels until there is a run.
 
 import { button, el, setText } from "./dom.js";
 
+const LOST = "The kernel does not answer, so this is no longer live. ";
+const REMEDIES = {
+  true: "Reload the page to go on with these settings; if that fails, start sink-explorer again.",
+  false: "It may be busy with another cell. If it has stopped or restarted, run this cell again.",
+};
+
 export function noticesPanel({ store, send }) {
   const message = el("span");
-  const error = el(".notice.error", message, button("Dismiss", () => send("dismiss")));
-  error.setAttribute("role", "alert");
+  const error = Object.assign(el(".notice.error", message, button("Dismiss", () => send("error", ""))), { role: "alert" });
+  const lost = Object.assign(el(".notice.disconnected", LOST + REMEDIES[store.alone]), { role: "status" });
   const notes = el(".notice");
-  const [waitingText, bar] = [el("p"), el("progress")];
+
+  function draw() {
+    const { status, run, beside, connected } = store;
+    lost.hidden = connected;
+    error.hidden = !status?.error;
+    setText(message, (status?.error ?? "").replace(/^(.*[^.\n])$/, "$1."));
+    const all = new Set([status?.note, ...(run?.notes ?? []), ...(beside.run?.notes ?? [])].filter(Boolean));
+    notes.hidden = !all.size;
+    setText(notes, [...all].join(" "));
+  }
+  return { element: el(".notices", lost, error, notes), needs: ["status", "run", "connected"], always: true, draw };
+}
+
+export function waitingPanel({ store }) {
+  const [text, bar] = [el("p"), el("progress")];
   const lesson = el(
     "p.lesson",
     "A language model keeps a key and a value for every token that it has read. To save memory, the " +
       "oldest can be evicted. But models park spare attention on the very first tokens, and collapse " +
       "when those go. Keep a few of them as attention sinks, and the model reads on for ever.",
   );
-  const waiting = el(".card.waiting", waitingText, bar, lesson);
 
   function draw() {
-    const { status, run } = store;
-    error.hidden = !status.error;
-    setText(message, status.error.replace(/^(.*[^.\n])$/, "$1."));
-    const all = [status.note, ...(run?.notes ?? [])].filter(Boolean);
-    notes.hidden = !all.length;
-    setText(notes, all.join(" "));
-    waiting.hidden = Boolean(run) || status.tab !== "Live";
-    const idle = status.error ? "Choose another model or text above." : "Send a message to start the chat.";
-    setText(waitingText, status.activity ? `${status.activity.text}…` : idle);
-    showProgress(bar, status.activity);
+    const { status, connected } = store;
+    const activity = status ? status.activity : { text: "Starting" };
+    const idle = status?.error ? "Choose another model or text above." : status?.mode === "Chat" ? "Send a message to start the chat." : "";
+    setText(text, activity ? `${activity.text}…` : idle);
+    showProgress(bar, connected && activity);
   }
-  return { element: el(".notices", error, notes, waiting), needs: ["status", "run"], always: true, draw };
+  const applies = () => !store.run && store.status?.tab !== "Studies";
+  return { element: el(".card.waiting", text, bar, lesson), needs: ["status", "connected"], always: true, applies, draw };
 }
 
 export function showProgress(bar, activity) {

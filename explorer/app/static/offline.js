@@ -1,6 +1,6 @@
 // The exported page's entry point: a player that makes frames from the data in the file.
 
-import { button, el, setText, whole } from "./dom.js";
+import { whole } from "./dom.js";
 import { createPage } from "./page.js";
 import { unpack } from "./wire.js";
 
@@ -12,8 +12,7 @@ function readBlock(id) {
 const common = readBlock("common");
 const savedHeads = new Set([...document.querySelectorAll('[id^="head-"]')].map(({ id }) => id.slice(5)));
 const [firstStep, lastStep] = [common.steps[0].index, common.steps.at(-1).index];
-const player = { index: lastStep, speed: 20, timer: null, head: null, error: "" };
-const playButton = button("Play", () => commands.toggle());
+const player = { index: lastStep, speed: 20, timer: null, head: null, error: "", heard: 0 };
 
 const commands = {
   seek(index) {
@@ -25,9 +24,10 @@ const commands = {
     setPlaying(false);
     commands.seek(player.index + by);
   },
-  toggle() {
-    if (!player.timer && player.index === lastStep) player.index = firstStep;
-    setPlaying(!player.timer);
+  reset: () => commands.step(-Infinity),
+  play(playing) {
+    if (playing && player.index === lastStep) player.index = firstStep;
+    setPlaying(playing);
     showStep();
   },
   speed(speed) {
@@ -41,8 +41,8 @@ const commands = {
     if (saved) player.head = readBlock(`head-${layer}-${head}`);
     showStep({ ...player.head, tokens: common.tokens });
   },
-  dismiss() {
-    player.error = "";
+  error(words) {
+    player.error = words;
     showStep();
   },
 };
@@ -50,26 +50,26 @@ const commands = {
 function setPlaying(playing) {
   clearInterval(player.timer);
   player.timer = playing ? setInterval(() => commands.seek(player.index + 1), 1000 / player.speed) : null;
-  setText(playButton, playing ? "Pause" : "Play");
 }
 
 function showStep(more = {}) {
-  const { index, speed, error, timer } = player;
-  const status = { tab: "Live", first: firstStep, length: lastStep + 1, speed, error, heads: savedHeads, stale: false };
+  const { index, speed, error, timer, heard } = player;
+  const status = { tab: "Live", first: firstStep, length: lastStep + 1, speed, error, heads: savedHeads, playing: Boolean(timer), note: leftOut };
   const chart = !timer || index % speed === 0 ? { series: player.head.series } : {};
-  offlinePage.show({ status, step: common.steps[index - firstStep], ...chart, ...more });
+  offlinePage.show({ status, heard, goal: index, step: common.steps[index - firstStep], ...chart, ...more });
 }
 
 const { run } = common;
 const leftOut =
-  `This file holds steps ${whole(firstStep)} to ${whole(lastStep)} of a run of ${whole(common.length)} tokens, and the ` +
+  `This file holds steps ${whole(firstStep)} to ${whole(lastStep)} of a run of ${whole(lastStep + 1)} tokens, and the ` +
   `attention maps of ${savedHeads.size} of ${run.layers * run.heads} heads. Left out: any other steps and maps, ` +
   "the comparison of what heads keep, and the model, so settings cannot be changed.";
-const offlinePage = createPage((name, ...values) => commands[name]?.(...values), []);
-playButton.classList.add("sx-primary");
-const transport = [button("Reset", () => commands.step(-Infinity)), button("Back", () => commands.step(-1)), button("Step", () => commands.step(1))];
-const heading = el(".line.header", el("span.title", "Sink Explorer"), el("span", `${run.model} · ${run.policy}`), el(".transport", ...transport, playButton));
-document.body.append(el(".root", heading, el("p.hint.left-out", leftOut), offlinePage.element));
-offlinePage.show({ run });
+const offlinePage = createPage((name, values, number = player.heard) => {
+  player.heard = number;
+  commands[name]?.(...values);
+}, []);
+const label = (id, value) => ({ kind: "label", id, label: id, value, look: "", help: "", disabled: false });
+document.body.append(offlinePage.element);
+offlinePage.show({ run: { ...run, live: false }, controls: { source: [label("Model", run.model), label("Policy", run.policy)] } });
 offlinePage.usePlotly(globalThis.Plotly);
 commands.head(...common.head);

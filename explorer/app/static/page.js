@@ -1,125 +1,125 @@
-// Puts the panels together, and redraws those whose parts changed, once per animation frame.
+// Redraws the panels whose parts changed, once per animation frame and only while the page is seen.
 
-import { cachePanel } from "./cache.js";
-import { chartsPanel } from "./charts.js";
 import { button, el } from "./dom.js";
-import { tilesPanel } from "./tiles.js";
-import { headsPanel } from "./heads.js";
-import { lookaheadPanel } from "./lookahead.js";
-import { mapPanel } from "./map.js";
-import { noticesPanel } from "./notices.js";
+import { createControls } from "./controls.js";
+import { listenToKeys } from "./keys.js";
+import { layOut } from "./layout.js";
+import { createOutbox } from "./outbox.js";
 import { readPalette } from "./paint.js";
 import { createPointer } from "./pointer.js";
-import { positionsPanel } from "./positions.js";
-import { reasonsPanel } from "./reasons.js";
-import { retentionPanel } from "./retention.js";
+import { recall, remember } from "./storage.js";
 import { applyFrame, createStore } from "./store.js";
-import { studyPanel } from "./study.js";
-import { textPanel } from "./text.js";
-import { timelinePanel } from "./timeline.js";
 
-// In drawing order. Canvases come first: writing on one after markup has changed forces a restyle.
-const PANELS = {
-  map: mapPanel, heads: headsPanel, cache: cachePanel, positions: positionsPanel, reasons: reasonsPanel,
-  retention: retentionPanel, lookahead: lookaheadPanel, text: textPanel, tiles: tilesPanel,
-  timeline: timelinePanel, notices: noticesPanel, study: studyPanel, charts: chartsPanel,
-};
-const KEYS = { ArrowRight: ["step", 1], ArrowLeft: ["step", -1], " ": ["toggle"] };
-
-/** `send(command, ...arguments)` reaches the session, or the offline player. */
-export function createPage(send, footerItems) {
-  const store = createStore();
-  const changed = new Set();
-  const pointer = createPointer(store, redraw);
-  const page = { store, send, redraw, point: pointer.point };
-  const panels = Object.fromEntries(Object.entries(PANELS).map(([name, make]) => [name, make(page)]));
-  const group = (spec, ...names) => el(spec, ...names.map((name) => panels[name]?.element ?? name));
-  const theme = button("Switch theme", () => setTheme(root().dataset.theme !== "dark"));
-  const footer = el(".tools.footer", ...footerItems, el("span.hint", "← and → step, the space bar plays"), theme);
-  const live = group(
-    ".live", "timeline", "tiles", "text", "lookahead",
-    group(".pair", "map", group(".stack", "heads", "charts")),
-    group(".pair", "cache", "positions"),
-    group(".pair", "reasons", "retention"),
-    footer,
-  );
-  live.hidden = panels.study.element.hidden = true;
-  const element = Object.assign(group(".page", "notices", "study", live, pointer.element), { store, tabIndex: -1 });
+/** `post(command, arguments, number, buffers)` reaches the session, or the offline player. */
+export function createPage(post, downloads) {
   const alone = document.body.matches("[data-voila], .sx-alone"); // rather than in a notebook
-  const root = () => element.closest(".sx-root") ?? element;
-  let [palette, waiting, unpainted, attached] = [null, false, null, false];
+  const store = Object.assign(createStore(), { beside: createStore(), connected: true, alone });
+  const changed = new Set();
+  const outbox = createOutbox(post, () => redraw("asked"));
+  const send = (...command) => store.connected && outbox.send(...command);
+  const controls = createControls(store, outbox);
+  const pointer = createPointer(store, redraw);
+  const footer = [
+    ...downloads.map(([kind, name, about]) => button(name, () => send("fetch", kind), about)),
+    el("span.hint", "← and → step, the space bar plays"),
+    button("Switch theme", switchTheme),
+  ];
+  const { element, panels, body, bar } = layOut({ store, outbox, send, redraw, point: pointer.point, row: controls.row }, footer);
+  panels.push({ needs: ["controls", "heard"], always: true, draw: controls.draw, store });
+  element.append(pointer.element);
+  Object.assign(element, { store, tabIndex: -1 }).classList.toggle("sx-whole-window", alone);
+  let [palette, waiting, unpainted, inView] = [null, false, null, false];
+  let theme = recall("localStorage", "theme");
 
   function redraw(...parts) {
     parts.forEach((part) => changed.add(part));
     if (!waiting) requestAnimationFrame(paint);
+    store.painted = false;
     waiting = true;
   }
 
-  function setTheme(dark) {
-    root().dataset.theme = dark ? "dark" : "light";
-    palette = readPalette(root());
+  function switchTheme() {
+    theme = element.dataset.theme === "dark" ? "light" : "dark";
+    remember("localStorage", "theme", theme);
+    applyTheme();
+  }
+
+  function applyTheme() {
+    const hostIsDark = document.body.dataset.jpThemeLight === "false" || (alone && matchMedia("(prefers-color-scheme: dark)").matches);
+    element.dataset.theme = theme ?? (hostIsDark ? "dark" : "light");
+    palette = null;
     redraw("everything");
   }
 
   function paint() {
     waiting = false;
-    if (!store.status) return;
-    if (!attached) attach();
+    // A notebook's cell has no styles to read until it is scrolled to.
+    if (!inView || !(palette ??= readPalette(element))) return;
     const parts = new Set(changed);
     changed.clear();
-    live.hidden = !store.run || store.status.tab !== "Live";
-    live.classList.toggle("sx-stale", store.status.stale);
-    live.classList.toggle("sx-planned", Boolean(store.plan));
+    const { status, run, beside, connected } = store;
+    const asking = outbox.awaits("use");
+    const looks = {
+      stale: status?.stale || asking, lost: !connected, paired: run && beside.run, chat: status?.mode === "Chat",
+      planned: !asking && store.plan && (!beside.run || beside.plan), "many-heads": run?.heads > 16,
+    };
+    for (const [name, on] of Object.entries(looks)) element.classList.toggle(`sx-${name}`, Boolean(on));
+    bar.disabled = !connected;
     const pointed = store.pointed;
     pointer.update();
     if (store.pointed === pointed) parts.delete("pointer");
     else parts.add("pointer");
-    for (const panel of Object.values(panels)) {
-      const ready = panel.always || !live.hidden;
-      if (panel.applies) panel.element.hidden = !(ready && panel.applies());
-      if (!ready || panel.element.hidden) continue;
-      if (!parts.has("everything") && !panel.needs.some((part) => parts.has(part))) continue;
+    Object.assign(beside, { status, pointed: store.pointed, other: store });
+    store.other = beside.run ? beside : null;
+    for (const panel of panels) {
+      const ready = panel.always || Boolean(panel.store.run && status.tab === (panel.tab ?? "Live"));
+      const hidden = !ready || Boolean(panel.applies && !panel.applies());
+      const appears = panel.element && panel.element.hidden !== hidden;
+      if (appears) panel.element.hidden = hidden;
+      if (hidden || !(appears || parts.has("everything") || panel.needs.some((part) => parts.has(part)))) continue;
       // Slow panels wait until this frame is on the screen.
-      if (panel.late) setTimeout(() => store.run && panel.draw(palette));
+      if (panel.late) setTimeout(() => store.run && palette && panel.draw(palette));
       else panel.draw(palette);
     }
     if (unpainted) {
-      send("painted", unpainted.number);
+      post("painted", [unpainted.number]);
       element.dispatchEvent(new Event("sx-painted", { bubbles: true }));
     }
     unpainted = null;
+    store.painted = !outbox.awaits();
   }
 
-  function followHost() {
-    const systemIsDark = alone && matchMedia("(prefers-color-scheme: dark)").matches;
-    setTheme(document.body.dataset.jpThemeLight === "false" || systemIsDark);
-  }
-
-  /** The controls are ipywidgets outside this element, under a common root. */
-  function attach() {
-    attached = element.isConnected;
-    followHost();
-    (alone ? document : root()).addEventListener("keydown", onKey);
-    root().dataset.lmSuppressShortcuts = "true";
-  }
-
-  function onKey(event) {
-    const typing = event.target.closest("input, textarea, select, [contenteditable=true], .noUi-handle");
-    const pressing = event.key === " " && event.target.closest("button");
-    if (!KEYS[event.key] || typing || pressing || live.hidden || event.altKey || event.ctrlKey || event.metaKey) return;
-    event.preventDefault();
-    send(...KEYS[event.key]);
-  }
-
-  const hostTheme = new MutationObserver(followHost);
-  hostTheme.observe(document.body, { attributeFilter: ["data-jp-theme-light"] });
+  const ifPlayable = (act) => () => store.run && store.status.tab !== "Studies" && act();
+  const stopListening = listenToKeys(element, alone, {
+    ArrowRight: ifPlayable(() => send("step", 1)),
+    ArrowLeft: ifPlayable(() => send("step", -1)),
+    " ": ifPlayable(() => send("play", !store.status.playing)),
+    Escape: () => pointer.point(null),
+  });
+  const hostTheme = new MutationObserver(() => ((theme = null), remember("localStorage", "theme", null), applyTheme()));
+  if (!alone) hostTheme.observe(document.body, { attributeFilter: ["data-jp-theme-light"] });
+  const sight = new IntersectionObserver((changes) => {
+    inView = changes.at(-1).isIntersecting;
+    redraw("everything");
+  });
+  sight.observe(element);
+  applyTheme();
   element.addEventListener("sx-resize", () => redraw("everything"));
+  element.addEventListener("pointerdown", ({ pointerType }) => pointerType === "touch" && pointer.point(null));
+  body.addEventListener("scroll", () => redraw("pointer"), true);
   return {
     element,
+    isSeen: () => inView && !document.hidden,
+    setConnected(connected) {
+      if (connected !== store.connected) redraw("connected");
+      store.connected = connected;
+    },
     show(frame) {
       applyFrame(store, frame);
+      applyFrame(store.beside, frame.beside ?? {});
+      if ("heard" in frame) outbox.heard(frame.heard);
       unpainted = frame;
-      redraw(...Object.keys(frame));
+      redraw(...Object.keys(frame), ...Object.keys(frame.beside ?? {}));
     },
     usePlotly(plotly) {
       store.plotly = plotly;
@@ -127,7 +127,8 @@ export function createPage(send, footerItems) {
     },
     destroy() {
       hostTheme.disconnect();
-      document.removeEventListener("keydown", onKey);
+      sight.disconnect();
+      stopListening();
     },
   };
 }

@@ -1,5 +1,6 @@
 // Canvas helpers. Colours come from style.css, so that both themes are described in one place.
 
+import { makeReadable, pixelPlaces } from "./cursor.js";
 import { el } from "./dom.js";
 
 const COLOUR_NAMES = ["ink", "muted", "line", "card", "sink", "window", "evicted", "query", "accent", "good"];
@@ -8,8 +9,9 @@ const FONT = "11px Inter, system-ui, sans-serif";
 export function readPalette(element) {
   const style = getComputedStyle(element);
   const read = (name) => style.getPropertyValue(`--sx-${name}`).trim();
+  if (!read("ink")) return null;
   const palette = Object.fromEntries(COLOUR_NAMES.map((name) => [name, read(name)]));
-  const ramps = { attention: ramp(read("attention-ramp")), mass: ramp(read("mass-ramp")) };
+  const ramps = Object.fromEntries(["attention", "mass", "ratio"].map((name) => [name, ramp(read(`${name}-ramp`))]));
   return { ...palette, ...ramps, stripes: stripes(palette.evicted) };
 }
 
@@ -33,18 +35,14 @@ export function gradient(pen, colours, top, height) {
   return fill;
 }
 
-/** A canvas that fills its box. `describe(x, y)` says what is under the pointer, for `point`. */
-export function surface(label, point, describe) {
+/** A canvas that fills its box. `describe(x, y)` says what is under the pointer, for `point`; `press(x, y)` answers a click. */
+export function surface(label, point, describe, press = undefined) {
   const canvas = el("canvas");
   const pen = canvas.getContext("2d");
-  canvas.setAttribute("role", "img");
+  canvas.setAttribute("role", describe ? "application" : "img");
   canvas.setAttribute("aria-label", label);
   const element = el(".surface", canvas);
-  if (describe) {
-    canvas.onpointermove = ({ offsetX, offsetY, clientX, clientY }) =>
-      point(() => describe(offsetX, offsetY), clientX, clientY);
-    canvas.onpointerleave = () => point(null);
-  }
+  if (describe) makeReadable(canvas, point, pixelPlaces(canvas, describe, press));
   // Sizes come from an observer: asking for them in every frame would force a layout each time.
   let [width, height] = [0, 0];
   new ResizeObserver(([{ contentRect }]) => {
@@ -70,6 +68,21 @@ export function write(pen, text, x, y, colour, align = "left") {
   pen.fillStyle = colour;
   pen.textAlign = align;
   pen.fillText(text, x, y);
+}
+
+const ruler = Object.assign(new OffscreenCanvas(1, 1).getContext("2d"), { font: FONT });
+const fittedTexts = new Map();
+
+/** `text`, cut short if it is wider than `room` pixels. */
+export function fitted(text, room) {
+  const key = `${room} ${text}`;
+  if (!fittedTexts.has(key)) {
+    let [letters, shown] = [[...text], text];
+    while (ruler.measureText(shown).width > room && letters.pop()) shown = `${letters.join("")}…`;
+    if (fittedTexts.size > 5000) fittedTexts.clear();
+    fittedTexts.set(key, shown);
+  }
+  return fittedTexts.get(key);
 }
 
 /** Text that reads upwards and ends at (x, y), or starts there if `align` is "left". */

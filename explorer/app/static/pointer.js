@@ -1,15 +1,13 @@
 // Links the panels: what the pointer is on is marked everywhere, and described in a tooltip.
 
 import { el, exact, visible } from "./dom.js";
+import { fitted } from "./paint.js";
 import { kindOf, normsOf, slotOf } from "./store.js";
 
 const labelOf = (store, index) => visible(store.tokens.get(index)?.label ?? `#${index}`);
 
-/** A token's label for an axis, at most `room` characters long. */
-export function tickLabel(store, index, room) {
-  const label = [...labelOf(store, index).trim()];
-  return label.length > room ? `${label.slice(0, room - 1).join("")}…` : label.join("");
-}
+/** A token's label for an axis, at most `room` pixels long. */
+export const tickLabel = (store, index, room) => fitted(labelOf(store, index).trim(), room);
 
 /** The exact values of the key `origin`, as the query of `row` saw it. */
 export function describeKey(store, origin, row) {
@@ -31,14 +29,13 @@ export function describeKey(store, origin, row) {
 }
 
 export function createPointer(store, redraw) {
-  const element = el(".tooltip");
-  element.setAttribute("role", "tooltip");
-  element.hidden = true;
-  let probe = null;
+  const [tooltip, mark] = [Object.assign(el(".tooltip"), { role: "tooltip" }), el(".cursor")];
+  const element = Object.assign(el(".pointer", mark, tooltip), { hidden: true });
+  let [probe, told] = [null, ""];
 
-  /** `describe` is asked again for every frame, because the run moves under a still pointer. */
-  function point(describe, x, y) {
-    probe = describe && { describe, x, y };
+  /** The probe is asked again for every frame, because the run moves under a still pointer. */
+  function point(at) {
+    probe = at;
     redraw("pointer");
   }
 
@@ -47,14 +44,18 @@ export function createPointer(store, redraw) {
     store.pointed = found?.origin ?? null;
     element.hidden = !found;
     if (!found) return;
-    const lines = found.lines.flatMap(([name, value]) => [el("dt", name), el("dd", String(value))]);
-    element.replaceChildren(el("b", found.title), el("dl", ...lines));
+    mark.hidden = !probe.pinned;
+    tooltip.ariaLive = probe.pinned && !store.status.playing ? "polite" : "off";
+    if (told !== (told = JSON.stringify(found))) {
+      const lines = found.lines.flatMap(([name, value]) => [el("dt", name), el("dd", String(value))]);
+      tooltip.replaceChildren(el("b", found.title), el("dl", ...lines));
+    }
     // JupyterLab's cells contain fixed elements, so the tooltip is placed within its parent.
-    const home = element.parentElement.getBoundingClientRect();
-    const [left, top] = [probe.x + 220 > home.right, probe.y + 220 > innerHeight];
-    element.style.left = `${probe.x - home.left + (left ? -14 : 14)}px`;
-    element.style.top = `${probe.y - home.top + (top ? -14 : 14)}px`;
-    element.style.translate = `${left ? -100 : 0}% ${top ? -100 : 0}%`;
+    const [home, [x, y]] = [element.parentElement.getBoundingClientRect(), probe.where()];
+    const [left, top] = [x + 220 > home.right && x - 220 > home.left, y + 220 > Math.min(innerHeight, home.bottom)];
+    const shift = left ? "calc(-100% - 14px)" : `min(14px, calc(${home.right - x}px - 100%))`;
+    Object.assign(element.style, { left: `${x - home.left}px`, top: `${y - home.top}px` });
+    tooltip.style.translate = `${shift} ${top ? "calc(-100% - 14px)" : "14px"}`;
   }
   return { element, point, update };
 }

@@ -7,9 +7,17 @@ import { currentCache, kindOf, slotOf, stretches } from "./store.js";
 
 const POSITION_HINTS = {
   shifted: "The window slides up to the sinks, so ids never outgrow the cache.",
+  unanchored: "The window slides to the start, so ids never outgrow the cache.",
+  learned: "This model cannot shift ids, so the window piles up on the last one.",
   original: "Ids stay stream indices. That scores like shifted ids until the trained length is passed.",
   stale: "The common bug: keys keep the id they arrived with, so the window piles up on one.",
 };
+
+function schemeOf({ plan, run }) {
+  const [scheme, sinks] = plan ? [plan.scheme, plan.sinks] : [run.positions, run.sinks];
+  if (scheme === "stale" && run.learnedPositions) return "learned";
+  return scheme === "shifted" && !sinks ? "unanchored" : scheme;
+}
 
 export function positionsPanel({ store, point }) {
   const sheet = surface("Stream index to position id", point, describe);
@@ -28,9 +36,9 @@ export function positionsPanel({ store, point }) {
   function draw(palette) {
     const cache = currentCache(store);
     const { pen, width, height } = sheet.begin();
-    setText(element.hint, POSITION_HINTS[store.run.positions] ?? "Each line joins a token's place in the text to its id.");
+    setText(element.hint, POSITION_HINTS[schemeOf(store)] ?? "Each line joins a token's place in the text to its id.");
     if (!cache) return;
-    const [left, right, top, bottom] = [8, width - 8, 40, height - 40];
+    const [left, right, top, bottom] = [8, width - 8, 24, height - 24];
     const x = (number) => left + ((right - left) * number) / Math.max(cache.index, 23);
     geometry = { x, top, bottom };
     const count = cache.origins.length;
@@ -64,8 +72,9 @@ export function positionsPanel({ store, point }) {
       number(value, y);
       if (x(value) > left + 30) number(0, y);
     }
-    write(pen, "stream index", width / 2, 8, palette.muted, "center");
-    write(pen, "position id", width / 2, height - 7, palette.muted, "center");
+    const last = x(cache.positions[count - 1]);
+    write(pen, "stream index", width / 2, top - 17, palette.muted, "center");
+    write(pen, "position id", last > width / 2 ? last / 2 : (last + width) / 2, bottom + 18, palette.muted, "center");
   }
   return { element, needs: ["step", "rows", "plan", "pointer"], draw };
 }

@@ -5,7 +5,7 @@ import { box, brokenAxis, niceStep, outline, surface, write } from "./paint.js";
 import { groupLine } from "./store.js";
 
 export function retentionPanel({ store, send, point }) {
-  const sheet = surface("Kept tokens by head", point, describe);
+  const sheet = surface("Kept tokens by head", point, describe, press);
   const element = card("retention", "What each head keeps", sheet.element);
   const left = 46;
   let [axis, rowHeight] = [null, 1];
@@ -13,7 +13,7 @@ export function retentionPanel({ store, send, point }) {
   function headAt(y) {
     const { layers, groups, heads } = store.run;
     const line = Math.floor(y / rowHeight);
-    return line < layers * groups ? { line, layer: Math.floor(line / groups), head: ((line % groups) * heads) / groups } : null;
+    return line >= 0 && line < layers * groups ? { line, layer: Math.floor(line / groups), head: ((line % groups) * heads) / groups } : null;
   }
 
   function describe(x, y) {
@@ -24,10 +24,11 @@ export function retentionPanel({ store, send, point }) {
     const lines = [["stream index", tokens], ["kept", percent(retention.held[found.line * retention.columns + column] / 255)]];
     return { title: `Layer ${store.run.layerNumbers[found.layer]}, head ${found.head}`, lines, origin };
   }
-  sheet.canvas.onclick = ({ offsetY }) => {
-    const found = headAt(offsetY);
+
+  function press(_, y) {
+    const found = headAt(y);
     if (found) send("head", found.layer, found.head);
-  };
+  }
 
   function draw(palette) {
     const { retention, run } = store;

@@ -1,6 +1,9 @@
 // What the browser knows of the run. Frames change it, and panels only draw it.
 
-const WHOLE_PARTS = ["status", "run", "step", "plan", "series", "selection", "retention", "study"];
+const WHOLE_PARTS = [
+  "status", "goal", "controls", "settings", "ownText", "studies", "study", "gallery", "sinks",
+  "run", "step", "plan", "series", "selection", "retention",
+];
 
 export function createStore() {
   return { tokens: new Map(), norms: new Map(), rows: new Map(), layer: 0, head: 0, pointed: null };
@@ -16,7 +19,7 @@ export function applyFrame(store, frame) {
   tokens?.drop?.forEach((index) => (store.tokens.delete(index), store.norms.delete(index)));
   tokens?.index.forEach((index, i) => {
     const [text, label, loss] = [tokens.text[i], tokens.label[i], tokens.loss[i]];
-    store.tokens.set(index, { text, label, loss, generated: tokens.generated[i] > 0 });
+    store.tokens.set(index, { text, label, loss, generated: tokens.generated[i] > 0, speaker: tokens.speaker?.[i] });
   });
   norms?.index.forEach((index, i) => store.norms.set(index, [norms.key[i], norms.value[i]]));
   rows?.drop.forEach((index) => store.rows.delete(index));
@@ -28,6 +31,9 @@ export const currentRow = (store) => store.rows.get(store.step.index);
 
 /** The cache to draw: while a slider's run is being computed, the one that it will have. */
 export const currentCache = (store) => store.plan ?? currentRow(store);
+
+/** Why a step's attention is not at hand. */
+export const absence = ({ run }) => (run.live ? "Recomputing…" : "The attention of older steps was not saved.");
 
 /** The chosen head's place among the key-value heads of all layers. */
 export const groupLine = ({ layer, head, run }) => layer * run.groups + Math.floor((head * run.groups) / run.heads);

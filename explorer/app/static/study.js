@@ -1,28 +1,39 @@
-// A study's finding, figure and table.
+// A study's form, finding, figure and table.
 
 import { PLOT_CONFIG } from "./charts.js";
 import { costView } from "./cost.js";
 import { button, card, el, percent, setText } from "./dom.js";
 import { showProgress } from "./notices.js";
 
+const NARROW_PIXELS = 640;
+
 export function studyPanel(page) {
-  const { store, send } = page;
+  const { store, send, redraw, row } = page;
   const [bar, state, finding, extra, plot, table] = [el("progress"), el("span"), el("p.finding"), el(), el(), el(".table")];
-  const caption = el("span.hint");
-  const result = el("", finding, extra, plot, table, el(".tools", button("Download CSV", () => send("fetch", "study")), caption));
-  const element = card("study", "", el(".state", bar, state), result);
+  const [caption, question, form] = [el("p.hint.caption"), el("p"), el("fieldset")];
+  const result = el(".result", caption, finding, extra, plot, table, el(".tools", button("Download CSV", () => send("fetch", "study"))));
+  form.append(row("studies"), question, row("study"));
+  const element = card("study", "", form, el(".state", bar, state), result);
   let drawn = [];
-  new ResizeObserver(() => plot.data && plot.offsetWidth && store.plotly.Plots.resize(plot)).observe(plot);
+  new ResizeObserver(() => {
+    if (plot.data && plot.offsetWidth) store.plotly.Plots.resize(plot);
+    redraw("study");
+  }).observe(element);
 
   function draw(palette) {
-    const { status, study, plotly } = store;
-    setText(element.heading, status.tab);
-    setText(element.hint, status.question);
-    const running = status.studyShare !== null;
-    showProgress(bar, running && { share: status.studyShare });
-    setText(state, running ? `Running: ${percent(status.studyShare)}` : study ? "" : "Press Run study to find out.");
+    const { studies, study, plotly } = store;
+    const { name, running, share, outdated, hindrance } = studies;
+    form.disabled = !store.connected;
+    setText(element.heading, name);
+    setText(question, studies.question);
+    showProgress(bar, running && { share });
+    const old = "This result is out of date: the model, the text or a setting has changed since. Press Run study.";
+    const idle = hindrance || (!study ? "Press Run study to find out." : outdated ? old : "");
+    setText(state, running ? `Running ${running}: ${percent(share)}` : idle);
     result.hidden = !study;
-    const now = [study, plotly, palette];
+    result.classList.toggle("sx-outdated", outdated);
+    const narrow = element.offsetWidth < NARROW_PIXELS;
+    const now = [study, plotly, palette, narrow];
     if (!study || now.every((part, i) => part === drawn[i])) return;
     drawn = now;
 
@@ -31,12 +42,13 @@ export function studyPanel(page) {
     extra.replaceChildren(...(study.cost ? [costView(study.cost, page)] : []));
     const line = (cells, tag) => el("tr", ...cells.map((cell) => el(tag, cell)));
     table.replaceChildren(...(study.rows ? [el("table", line(study.columns, "th"), ...study.rows.map((row) => line(row, "td")))] : []));
-    const { data, layout } = structuredClone(study.figure);
+    const { data, layout } = structuredClone(narrow ? study.narrow : study.figure);
     layout.font.color = palette.muted;
     layout.hoverlabel = { bgcolor: palette.card, font: { color: palette.ink } };
     plotly?.newPlot(plot, data, layout, PLOT_CONFIG).then(() => {
-      if (status.tab === "Sweep") plot.on("plotly_click", ({ points }) => send("cell", ...points[0].customdata.slice(0, 2)));
+      if (name === "Sweep") plot.on("plotly_click", ({ points }) => send("cell", ...points[0].customdata.slice(0, 2)));
     });
   }
-  return { element, needs: ["status", "study", "plotly"], always: true, applies: () => store.status.tab !== "Live", draw };
+  const applies = () => store.status?.tab === "Studies";
+  return { element, needs: ["studies", "study", "plotly", "connected"], always: true, applies, draw };
 }

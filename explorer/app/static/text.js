@@ -1,11 +1,14 @@
 // The text so far, marked by what the cache holds and shaded by the chosen head's attention.
 
-import { card, el, percent, setText, swatch, visible, whole } from "./dom.js";
+import { makeReadable, tokenPlaces } from "./cursor.js";
+import { card, checkbox, el, exact, percent, setText, swatch, visible, whole } from "./dom.js";
 import { describeKey } from "./pointer.js";
 import { currentCache, kindOf, slotOf } from "./store.js";
 
 /** Another head or setting brings the same tokens again, and laying them out anew is slow. */
-const looksTheSame = (a, b) => a.text === b.text && a.label === b.label && a.generated === b.generated;
+const looksTheSame = (a, b) => a.text === b.text && a.label === b.label && a.generated === b.generated && a.speaker === b.speaker;
+const SPEAKERS = ["template", "user", "model"];
+const CLEAR_WIN = 4; // nats by which one policy must beat the other for the deepest colour
 
 export function textPanel({ store, point }) {
   const [opening, gap, flow] = [el("span.tokens"), el("span.gap"), el(".tokens")];
@@ -13,16 +16,19 @@ export function textPanel({ store, point }) {
   const choices = Array.from({ length: 5 }, () => [el("span"), el("i"), el("small")]);
   likeliest.append(...choices.map(([label, bar, share]) => el("li", label, el("span.bar", bar), share)));
   const legend = el(".legend", ...["sink", "window", "evicted", "query"].map((kind) => swatch(kind, kind)));
-  const reading = el(".reading", el(".opening", opening, gap), el(".scroller", flow));
+  const reading = el(".reading", el(".opening", el("", opening, gap), legend), el(".scroller", flow));
   const element = card("text", "Text", el(".split", reading, el("aside", el("h4", "Likeliest next"), likeliest)));
-  element.firstChild.append(legend);
+  const raw = checkbox("Raw tokens", false, (on) => reading.classList.toggle("sx-raw", on));
+  element.firstChild.append(raw);
   const spans = new Map();
 
-  reading.onpointermove = ({ target, clientX, clientY }) => {
-    const describe = () => describeKey(store, +target.dataset.index, currentCache(store));
-    point(target.dataset.index ? describe : null, clientX, clientY);
-  };
-  reading.onpointerleave = () => point(null);
+  function describe(index) {
+    const found = describeKey(store, index, currentCache(store));
+    const theirs = store.status.mode === "Read" && store.other?.tokens.get(index);
+    if (theirs) found.lines.push(["loss under the other", exact(theirs.loss)]);
+    return found;
+  }
+  makeReadable(Object.assign(reading, { role: "application", ariaLabel: "Text" }), point, tokenPlaces(reading, describe));
 
   /** Make the panel hold the `lead` first tokens, and those from `first` to `last`. */
   function arrange(lead, first, last) {
@@ -37,10 +43,12 @@ export function textPanel({ store, point }) {
     for (let index = opening.childNodes.length; index < lead; index++) opening.append(makeSpan(index, true));
     // In paragraphs, so that a new token lays out only the last, and those out of sight cost nothing.
     for (let index = (flow.lastChild?.lastChild.index ?? first - 1) + 1; index <= last; index++) {
-      const [block, { text }] = [flow.lastChild, store.tokens.get(index)];
+      const [block, { text, speaker }] = [flow.lastChild, store.tokens.get(index)];
       const size = block?.childNodes.length;
       const afterBreak = block?.lastChild.token.text.includes("\n") && !text.includes("\n");
-      if (!block || (size > 80 && afterBreak) || (size > 240 && text.startsWith(" "))) flow.append(el(".paragraph"));
+      if (speaker !== undefined) {
+        if (block?.lastChild.token.speaker !== speaker) flow.append(el(`.turn.by-${SPEAKERS[speaker]}`));
+      } else if (!block || (size > 80 && afterBreak) || (size > 240 && text.startsWith(" "))) flow.append(el(".paragraph"));
       flow.lastChild.append(makeSpan(index, false));
     }
   }
@@ -49,14 +57,16 @@ export function textPanel({ store, point }) {
     const token = store.tokens.get(index);
     // A token that only begins a character has no text of its own; a special token has a label.
     const text = token.text || (token.label.startsWith("‹") ? "" : token.label);
-    const span = el("span", oneLine ? text.replaceAll("\n", "↵") : text.replace(/\n+/g, (all) => `${"↵".repeat(all.length)} `));
-    span.dataset.index = index;
+    const breaks = (all) => (token.speaker ? all : `${"↵".repeat(all.length)} `);
+    const span = el("span", oneLine ? text.replaceAll("\n", "↵") : text.replace(/\n+/g, breaks));
+    Object.assign(span.dataset, text ? { index } : { index, label: token.label });
     spans.set(index, span);
     return Object.assign(span, { index, token });
   }
 
   function draw() {
-    const { step, run } = store;
+    const { step, run, plan, other, status } = store;
+    const judged = other && status.mode === "Read";
     const cache = currentCache(store);
     const lead = Math.min(cache?.sinks || run.massTokens, 16, step.index + 1);
     let first = step.index + 1;
@@ -71,8 +81,10 @@ export function textPanel({ store, point }) {
       const slot = cache ? slotOf(cache, index) : -1;
       const kind = !cache ? "unknown" : slot < 0 ? "evicted" : kindOf(store, index, cache);
       const share = slot < 0 || !cache.attention ? 0 : Math.min(1, cache.attention[slot] / strongest);
+      const gain = judged && (other.tokens.get(index)?.loss - store.tokens.get(index).loss || 0);
+      const level = Math.round(5 * Math.sqrt(judged ? Math.max(0, Math.min(1, gain / CLEAR_WIN)) : share));
       const marks = `${span.token.generated ? " sx-generated" : ""}${index === store.pointed ? " sx-pointed" : ""}`;
-      const name = `sx-is-${kind} sx-level-${Math.round(5 * Math.sqrt(share))}${marks}`;
+      const name = `sx-is-${kind} sx-level-${level}${marks}`;
       if (span.look !== name) span.className = span.look = name;
     }
     step.likeliest.forEach(([label, chance], i) => {
@@ -80,9 +92,11 @@ export function textPanel({ store, point }) {
       choices[i][1].style.width = `${100 * chance}%`;
       setText(choices[i][2], percent(chance));
     });
-    setText(element.hint, `${run.summary} Shading is this head's attention.`);
-    setText(legend.children[1].lastChild, run.positions ? "window" : "kept");
-    legend.firstChild.hidden = !run.positions && !run.sinks;
+    const shading = judged ? "Coloured where this policy predicted better." : "Shading is this head's attention.";
+    setText(element.hint, other ? shading : `${(plan ?? run).summary} ${shading}`);
+    setText(legend.children[1].lastChild, (plan ? plan.scheme : run.positions) ? "window" : "kept");
+    legend.firstChild.hidden = !(plan ?? run).sinks;
+    raw.hidden = status.mode !== "Chat";
   }
   return { element, needs: ["step", "rows", "tokens", "plan", "pointer"], draw };
 }

@@ -9,24 +9,31 @@ export function tilesPanel({ store }) {
     ["mass", "perplexity", "cache", "rate"].map((name) => [name, [el("span"), el("b"), el("small")]]),
   );
   const fill = (name, ...texts) => texts.forEach((text, i) => setText(tiles[name][i], text));
+  const policy = el("h3.lane-name");
+
+  function baseline([name, words]) {
+    const { baselines, computing, perplexity } = store.step;
+    if (computing.includes(name)) return `${words} computing`;
+    return perplexity !== null && baselines[name] ? `${words} ${short(baselines[name])}` : null;
+  }
 
   function draw() {
-    const { step, run } = store;
+    const { step, run, other } = store;
+    setText(policy, run.policy);
     const mass = step.sinkMass.reduce((sum, share) => sum + share, 0) / step.sinkMass.length;
     const learned = step.learnedMass === null ? "" : `; learned sink ${percent(step.learnedMass)}`;
     const where = run.sinks ? "the sinks" : `the first ${run.massTokens} tokens`;
-    fill("mass", "Sink mass", percent(mass), `of all attention is on ${where}${learned}`);
-    const others = Object.entries(BASELINE_NAMES)
-      .filter(([name]) => name in step.baselines)
-      .map(([name, words]) => `${words} ${short(step.baselines[name])}`);
-    const since = step.scoredFrom > 1 ? "since the first eviction" : "so far";
-    fill("perplexity", `Perplexity ${since}`, short(step.perplexity), others.join(" · ") || "lower is better");
+    fill("mass", "Sink mass", percent(mass), `of attention is on ${where}${learned}`);
+    const others = other ? [] : Object.entries(BASELINE_NAMES).map(baseline).filter(Boolean);
+    const since = step.scoredFrom > 1 ? "since first eviction" : "so far";
+    const plain = step.generated ? "of its own text" : "lower is better";
+    fill("perplexity", `Perplexity ${since}`, short(step.perplexity), others.join(" · ") || plain);
     const growth = run.grows ? ", growing" : "";
     const state = run.stateBytes ? ` + ${bytes(run.stateBytes)} state` : "";
-    const title = step.ragged ? "Cache; tokens are the fullest head's" : "Cache";
-    fill("cache", title, `${whole(step.cacheTokens)} tokens`, bytes(step.cacheBytes) + state + growth);
-    fill("rate", "Model speed", `${short(step.rate)} tokens/s`, step.generated ? "writing" : "reading in chunks");
+    const title = step.ragged ? "Cache of the fullest head" : "Cache";
+    fill("cache", title, `${whole(step.cacheTokens)} tokens`, bytes(step.cacheBytes) + (step.ragged ? " in all" : "") + state + growth);
+    fill("rate", "Model speed", short(step.rate), `tokens/s, ${step.generated ? "writing" : "reading"}`);
   }
   const cards = Object.entries(tiles).map(([name, parts]) => el(`.card.tile.tile-${name}`, ...parts));
-  return { element: el(".tiles", ...cards), needs: ["step", "run"], draw };
+  return { element: el(".tiles", policy, ...cards), needs: ["step", "run"], draw };
 }

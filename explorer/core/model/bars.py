@@ -25,7 +25,8 @@ class DownloadBar(tqdm):
         options.pop("name", None)  # which older versions of huggingface_hub pass
         hidden = are_progress_bars_disabled("huggingface_hub")
         # Shards have several bars. They share a line, since a notebook cannot move the cursor up.
-        super().__init__(*args, **options | {"delay": _DELAY, "disable": hidden, "position": 0})
+        options |= {"delay": _DELAY, "disable": hidden, "position": 0}
+        super().__init__(*args, **options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if self.format_dict["elapsed"] >= _DELAY:  # `refresh` would not wait

@@ -2,17 +2,18 @@
 
 from typing import Any
 
-from explorer.core.policies import POLICIES, WRAPPERS
+from explorer.core.policies import POLICIES, WRAPPERS, Sink, Window
 from explorer.core.policies.base import FullHeads, Policy
 from explorer.core.policies.wrapper import wrappers
 from explorer.record.info import PolicyFacts
 
 
 def facts_of(policy: Policy, shiftable: bool, full: FullHeads | None = None) -> PolicyFacts:
-    scorer = policy.scoring_policy
+    scorer, inner = policy.scoring_policy, policy.unwrapped
+    told = Window() if type(inner) is Sink and not inner.sinks else inner
     return PolicyFacts(
         label=policy.label,
-        summary=" ".join(each.summary for each in (policy.unwrapped, *wrappers(policy))).strip(),
+        summary=" ".join(each.summary for each in (told, *wrappers(policy))).strip(),
         built_in=policy.unwrapped.is_built_in(),
         sinks=policy.sink_count,
         budget=policy.budget,

@@ -13,10 +13,7 @@ _OPENING, _REPEATED, _GAP = 16, 32, 350  # tokens
 
 
 def copying_scores(model: Runnable, vocabulary: Vocabulary) -> np.ndarray:
-    """[layers, groups]: attention from a repeat of random tokens to the token to be copied next.
-
-    It is the mean over the repeat, of a group's best head.
-    """
+    """[layers, heads]: mean attention from a repeat of random tokens to the one to copy next."""
     anatomy = model.passes.anatomy
     room = min(anatomy.trained_length or limits.ENDLESS, limits.longest_stream(anatomy, Dense()))
     repeated = min(_REPEATED, room // 4)
@@ -44,4 +41,4 @@ def copying_scores(model: Runnable, vocabulary: Vocabulary) -> np.ndarray:
                 (tried.attention(row) * (origins == wanted)).sum((2, 3)).flatten().cpu().numpy()
             )
         engine.accept(tried, slice(0, size))
-    return sums.reshape(len(sums), anatomy.groups, -1).max(-1) / (repeated - 1)
+    return sums / (repeated - 1)

@@ -87,9 +87,16 @@ class Model:
         return [[(x.number, at * x.groups // width) for at in range(width)] for x in owners]
 
     @cached_property
-    def copying_scores(self) -> np.ndarray:
+    def copying_by_head(self) -> np.ndarray:
         with TURN:
             return copying_scores(self, self.vocabulary)
+
+    @property
+    def copying_scores(self) -> np.ndarray:
+        """[layers, groups]: that of each group's best head."""
+        return self.copying_by_head.reshape(len(self.anatomy.layers), self.anatomy.groups, -1).max(
+            -1
+        )
 
     def refresh(self) -> None:
         """Take up any change to `hf_model`."""
@@ -105,7 +112,7 @@ class Model:
             if change is None:
                 return
             self.last_change, self._by_name = change.where, None
-            vars(self).pop("copying_scores", None)
+            vars(self).pop("copying_by_head", None)
             if change.may_move_attention:
                 self._refused = True
                 self._examine(hf_model)

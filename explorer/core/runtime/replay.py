@@ -15,6 +15,7 @@ from explorer.core.runtime import chunks
 from explorer.core.runtime.engine import Engine, Tried
 from explorer.core.runtime.forward import Needs
 from explorer.core.runtime.recorder import record
+from explorer.core.runtime.step import Checkpoint
 from explorer.core.runtime.trees import TreeLog
 from explorer.record.detail import Detail
 from explorer.record.records import Records
@@ -50,13 +51,15 @@ class Replayer:
         else:
             self.snapshots[length] = self._engine.cache.copy()
 
-    def detail(self, index: int) -> Detail:
+    def details(self, index: int, checkpoint: Checkpoint = None) -> dict[int, Detail]:
+        """Of step `index`, and of the neighbours that come with it."""
         if index not in self._details:
             engine, self._cursor, self._details = self._nearest(index), None, {}
+            engine.checkpoint = checkpoint
             while not self._details:
                 self._run_pass(engine, index)
             self._cursor = engine
-        return self._details[index]
+        return self._details
 
     def _nearest(self, index: int) -> Engine:
         start = max((length for length in self.snapshots if length <= index), default=0)

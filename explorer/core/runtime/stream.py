@@ -105,7 +105,7 @@ class Stream:
         if step.has_attention:
             return step
         with TURN:
-            return self._records.step(step.index, self.replayer.detail(step.index))
+            return self._records.step(step.index, self.replayer.details(step.index)[step.index])
 
     @checks.known_keywords
     def feed(

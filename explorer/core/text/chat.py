@@ -1,24 +1,34 @@
 """The text that a chat template adds for one more turn, so that a chat can share one cache."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-_MARK = "\N{OBJECT REPLACEMENT CHARACTER}reply\N{OBJECT REPLACEMENT CHARACTER}"
+_REPLY, _MESSAGE = (f"\ufffc{name}\ufffc" for name in ("reply", "message"))  # marks
+
+
+class Turn(NamedTuple):
+    text: str
+    start: int  # of the user's own words in it
+    end: int
 
 
 def has_template(tokenizer: Any) -> bool:
     return bool(getattr(tokenizer, "chat_template", None))
 
 
-def first_turn(tokenizer: Any, message: str) -> str:
-    return _render(tokenizer, message)
-
-
-def next_turn(tokenizer: Any, message: str, ending: str) -> str:
-    """What follows a reply. `ending` is the end-of-turn token's text, if the model wrote one.
+def turn(tokenizer: Any, message: str, ending: str | None) -> Turn:
+    """What follows a reply, whose end-of-turn token's text is `ending`; None for the first turn.
 
     The whole chat is not rendered again, because some templates rewrite earlier turns.
     """
-    after_reply = _render(tokenizer, "Hello", _MARK, message).partition(_MARK)[2]
+    text, marked = (_added(tokenizer, said, ending) for said in (message, _MESSAGE))
+    before, _, after = marked.partition(_MESSAGE)
+    return Turn(text, len(before), len(text) - len(after))
+
+
+def _added(tokenizer: Any, message: str, ending: str | None) -> str:
+    if ending is None:
+        return _render(tokenizer, message)
+    after_reply = _render(tokenizer, "Hello", _REPLY, message).partition(_REPLY)[2]
     before, found, rest = after_reply.partition(ending) if ending else ("", "", "")
     return rest if found and not before.strip() else after_reply
 

@@ -74,7 +74,7 @@ def predict(model: Model, policy: Policy, task: Task, prompt: str, max_length: i
         half = max_length // 2
         prompt = vocabulary.decode(ids[:half]) + vocabulary.decode(ids[-half:])
     templated = task.chat and chat.has_template(tokenizer)
-    text = chat.first_turn(tokenizer, prompt) if templated else prompt
+    text = chat.turn(tokenizer, prompt, None).text if templated else prompt
 
     engine = Engine(model, policy)
     deque(engine.read(vocabulary.encode(text, starts_stream=not templated)[0]), maxlen=0)

@@ -1,0 +1,54 @@
+"""The records of what the session is doing."""
+
+from typing import Any, TypedDict
+
+from explorer.app.state.catalogue import STUDIES
+from explorer.app.state.session import Session
+
+
+class StatusRecord(TypedDict):
+    mode: str
+    tab: str
+    playing: bool
+    speed: float
+    stale: bool
+    length: int
+    activity: dict[str, Any] | None
+    error: str
+    note: str
+
+
+def status_record(session: Session) -> StatusRecord:
+    shown, activity, setup = session.shown, session.activity, session.setup
+    return {
+        "mode": (session.answered or setup).mode,
+        "tab": session.desk.tab,
+        "playing": session.playhead.playing,
+        "speed": session.playhead.speed,
+        "stale": session.stale,
+        "length": shown.length if shown else 0,
+        "activity": vars(activity) if activity else None,
+        "error": session.error,
+        "note": setup.document.note if setup.mode == "Read" and not session.replaying else "",
+    }
+
+
+class StudiesRecord(TypedDict):
+    name: str
+    question: str
+    running: str | None  # which may be another study
+    share: float
+    outdated: bool
+    hindrance: str
+
+
+def studies_record(session: Session) -> StudiesRecord:
+    studies = session.studies
+    return {
+        "name": studies.chosen,
+        "question": STUDIES[studies.chosen].question,
+        "running": studies.running.name if studies.running else None,
+        "share": studies.share,
+        "outdated": studies.is_outdated(session.setup) or session.replaying,
+        "hindrance": session.study_hindrance,
+    }

@@ -1,0 +1,41 @@
+"""What the user has open and at hand. None of it changes what a run computes."""
+
+from dataclasses import replace
+from itertools import count
+
+from explorer.app.state.row import Head
+from explorer.app.state.setup import MODELS, Document
+from explorer.bundle import SAMPLES
+from explorer.record.info import RunInfo
+
+TABS = LIVE, ALL_HEADS, SINK_TOKENS, STUDIES_TAB = "Live", "All heads", "Sink tokens", "Studies"
+ORDERS = ("layer", "sink mass", "how far back they look", "copying score")
+THUMBNAILS = 288  # on a page of the gallery
+
+
+class Desk:
+    def __init__(self, model: str) -> None:
+        self.tab = LIVE
+        self.models = list(dict.fromkeys([model, *MODELS]))
+        self.documents = {title: Document.sample(name) for name, title in SAMPLES.items()}
+        self.naming_model = self.pasting = self.more = False  # controls that are folded away
+        self.order, self.page = ORDERS[0], 0  # of the gallery
+        self.head: Head | None = None
+        self._shape: tuple[int, int] | None = None  # of the model in which it was chosen
+
+    def head_in(self, info: RunInfo) -> Head:
+        """The chosen head; in a model of another shape, one that shows the sinks well."""
+        head, same = self.head, self._shape in (None, (info.layers, info.heads))
+        if head and same and head.layer < info.layers and head.head < info.heads:
+            return head
+        return Head(info.showcase_layer, 0)
+
+    def pick(self, head: Head, info: RunInfo) -> None:
+        self.head, self._shape = head, (info.layers, info.heads)
+
+    def file(self, document: Document) -> Document:
+        """List a text, under a name that no other has."""
+        names = (f"{document.name} ({n})" if n > 1 else document.name for n in count(1))
+        name = next(x for x in names if self.documents.get(x, document).text == document.text)
+        self.documents[name] = filed = replace(document, name=name)
+        return filed

@@ -1,0 +1,43 @@
+"""Which step is asked for, and the clock that moves it."""
+
+import time
+
+from explorer.app.state.playback import Shown
+from explorer.app.state.row import Head
+
+
+class Playhead:
+    def __init__(self) -> None:
+        self.goal = 0
+        self.opening = True  # the source is new, so the run will choose the goal
+        self.playing = False
+        self.speed = 20.0  # tokens a second
+        self._due = 0.0
+
+    def open(self, playing: bool) -> None:
+        self.opening = True
+        self.play(playing)
+
+    def stand_at(self, index: int) -> None:
+        self.goal, self.opening = max(index, 0), False
+
+    def play(self, playing: bool) -> None:
+        self.playing, self._due = playing, time.monotonic()
+
+    def tick(self, shown: Shown, head: Head) -> float | None:
+        """Move on by the clock. Returns the seconds to the next step, unless that must wait."""
+        now, last = time.monotonic(), shown.computed - 1
+
+        def is_ready(index: int) -> bool:
+            drawn = all(lane.has_row(index, head) or not lane.live for lane in shown.lanes)
+            return index <= last and drawn
+
+        if not is_ready(self.goal + 1):
+            self._due = now  # time spent waiting for the model is not made up for
+            self.playing = not (self.goal >= last and shown.finished)
+            return None
+        self._due = max(self._due, now - 0.1)
+        while self._due <= now and is_ready(self.goal + 1):
+            self.goal += 1
+            self._due += 1 / self.speed
+        return max(self._due - now, 0.001)

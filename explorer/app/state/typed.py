@@ -1,0 +1,38 @@
+"""Numbers as people type them. What could be read in two ways is refused."""
+
+import re
+
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,_'’\s]\d{3})+", re.ASCII)
+_SPACES = str.maketrans("\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}−", "   -")
+
+
+def whole(name: str, typed: str | float) -> int:
+    text = str(typed).translate(_SPACES).strip()
+    if _GROUPED.fullmatch(text):
+        text = re.sub(r"[^\d+-]", "", text)
+    if not re.fullmatch(r"[+-]?\d{1,18}", text):
+        raise ValueError(f"{name} must be a whole number, such as 16 or 1,000, not “{text}”")
+    return int(text)
+
+
+def real(name: str, typed: str | float) -> float:
+    text = str(typed).translate(_SPACES).strip()
+    if "," in text and _GROUPED.fullmatch(text):
+        raise ValueError(f"{name}: “{text}” can be read in two ways; leave out the comma")
+    try:
+        return float(text.replace(",", "."))
+    except ValueError:
+        raise ValueError(f"{name} must be a number, such as 0.5, not “{text}”") from None
+
+
+def wholes(name: str, text: str) -> list[int]:
+    # After a comma, "024" can only be the end of a number, and "128" may well be the next one.
+    if unclear := re.search(r"\d+,0\d\d\b|(?<![\d,])\d,\d{3}(?![\d])(?!,\d)", text):
+        raise ValueError(
+            f"{name}: “{unclear[0]}” can be read in two ways. Leave out the comma in one number, "
+            "or put a space after it between two"
+        )
+    parts = [part for part in re.split(r"[,;\s]+", text) if part]
+    if not parts or not all(re.fullmatch(r"[0-9]{1,4}", part) for part in parts):
+        raise ValueError(f"{name} must be whole numbers below 10000, such as 16, 32, 64")
+    return [int(part) for part in parts]

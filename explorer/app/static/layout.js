@@ -1,0 +1,67 @@
+// @ts-check
+// Makes the panels, and puts them and the rows of controls in their places.
+
+/** @import { Page, Store } from "./types" */
+import { cachePanel } from "./cache.js";
+import { chartsPanel } from "./charts.js";
+import { button, el } from "./dom.js";
+import { galleryPanel } from "./gallery.js";
+import { headsPanel } from "./heads.js";
+import { lookaheadPanel } from "./lookahead.js";
+import { mapPanel } from "./map.js";
+import { noticesPanel, waitingPanel } from "./notices.js";
+import { savePicture } from "./picture.js";
+import { positionsPanel } from "./positions.js";
+import { reasonsPanel } from "./reasons.js";
+import { retentionPanel } from "./retention.js";
+import { sinksPanel } from "./sinks.js";
+import { studyPanel } from "./study.js";
+import { textPanel } from "./text.js";
+import { tilesPanel } from "./tiles.js";
+import { timelinePanel } from "./timeline.js";
+
+/** @typedef {{ element: HTMLElement & { heading?: HTMLElement } }} Panel */
+
+/** @param {Page & { store: { beside: Store } }} page @param {HTMLElement[]} footer */
+export function layOut(page, footer) {
+  /** @type {(Panel & { store: Store })[]} */
+  const panels = [];
+  const shared = { ...page, view: {} }; // what both lanes draw alike
+
+  function add(/** @type {(page: any) => Panel} */ make, /** @type {Store} */ store = page.store) {
+    const panel = { ...make({ ...shared, store }), store };
+    const { element } = panel;
+    element.hidden = true;
+    if (store !== page.store) element.classList.add("sx-second");
+    if (element.heading) {
+      const save = button("⤓", () => savePicture(element, element.heading?.textContent ?? ""), "Save as an image");
+      element.append(Object.assign(save, { className: "sx-save", ariaLabel: save.title }));
+    }
+    panels.push(panel);
+    return element;
+  }
+
+  // They are drawn in the order of making. Canvases come first: writing on one after markup has changed forces a restyle.
+  const lane = [mapPanel, cachePanel, positionsPanel, reasonsPanel, retentionPanel];
+  const [map, map2, cache, cache2, positions, positions2, ...rest] = lane.flatMap((x) => [
+    add(x),
+    add(x, page.store.beside),
+  ]);
+  const [heads, lookahead, gallery, sinks] = [headsPanel, lookaheadPanel, galleryPanel, sinksPanel].map((x) => add(x));
+  const [text, text2, tiles, tiles2] = [textPanel, tilesPanel].flatMap((x) => [add(x), add(x, page.store.beside)]);
+  const [timeline, notices, waiting, study, charts] = [
+    timelinePanel,
+    noticesPanel,
+    waitingPanel,
+    studyPanel,
+    chartsPanel,
+  ].map((x) => add(x));
+
+  const { row } = page;
+  const header = el(".line.header", el("span.title", "Sink Explorer"), row("tabs"), row("source"));
+  const bar = el("fieldset.bar", header, ...["name", "paste", "say", "policy", "rival"].map(row), timeline);
+  const first = [text, tiles, lookahead, map, heads, charts, cache, positions];
+  const live = el(".live", ...first, tiles2, text2, map2, cache2, positions2, ...rest);
+  const body = el(".body", waiting, live, gallery, sinks, study, el(".tools.footer", ...footer));
+  return { element: el(".root.page", bar, notices, body), panels, body, bar };
+}

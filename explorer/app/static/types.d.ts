@@ -1,0 +1,100 @@
+// What the typed modules share. The records are those of frames/ and controls/control.py.
+
+export type Send = (command: string, ...values: unknown[]) => void;
+
+export interface Control {
+  kind: "button" | "select" | "switch" | "slider" | "tick" | "word" | "draft" | "file" | "label";
+  id: string;
+  label: string;
+  value: unknown;
+  options: [value: string, text: string, heading: string][];
+  span: [least: number, most: number, step: number] | null;
+  help: string;
+  look: string;
+  name: string;
+  takes: string;
+  disabled: boolean;
+}
+
+export interface Gallery {
+  index: number;
+  queries: number;
+  columns: number;
+  order: string;
+  heads: Int32Array;
+  levels: Uint8Array;
+  sinkMass: Float32Array;
+  lookBack: Float32Array;
+  copying: Float32Array | null;
+}
+
+export interface Sinks {
+  index: number;
+  queries: number;
+  near: number;
+  held: number;
+  origins: Int32Array;
+  labels: string[];
+  received: Float32Array;
+  keyNorms: Float32Array;
+  valueNorms: Float32Array;
+  hiddenSizes: Float32Array | null;
+}
+
+export interface Store {
+  run: { layers: number; heads: number; layerNumbers: number[]; sinks: number; massTokens: number; live: boolean };
+  layer: number;
+  head: number;
+  controls?: Record<string, Control[]>;
+  gallery?: Gallery | null;
+  sinks?: Sinks | null;
+}
+
+export interface Outbox {
+  send: Send;
+  /** Of several with one `key`, only the newest goes while the kernel has yet to answer. */
+  sendLatest(key: string, command: string, ...values: unknown[]): void;
+  sendFile(file: File): Promise<void>;
+  heard(number: number): void;
+  /** Whether the kernel has yet to answer a command, or one of this name. */
+  awaits(command?: string): boolean;
+}
+
+export interface Reading {
+  title: string;
+  lines: [name: string, value: string | number][];
+  origin?: number;
+}
+
+export interface Probe {
+  describe(): Reading | null;
+  /** In the window's coordinates. */
+  where(): [x: number, y: number];
+  pinned: boolean;
+}
+
+export type Point = (probe: Probe | null) => void;
+
+export interface Page {
+  store: Store;
+  outbox: Outbox;
+  send: Send;
+  point: Point;
+  row(name: string): HTMLElement;
+}
+
+export interface Ramp {
+  css: string[];
+  pixels: Uint32Array;
+}
+
+export type Palette = Record<"ink" | "muted" | "line" | "sink" | "window" | "evicted", string> &
+  Record<"attention" | "ratio", Ramp> & { stripes: CanvasPattern };
+
+/** An ipywidgets model. */
+export interface Channel {
+  comm_live: boolean;
+  send(content: object, callbacks?: undefined, buffers?: ArrayBuffer[]): void;
+  on(event: string, listener: (message: { view: string }, buffers: DataView[]) => void): void;
+  off(event: string, listener: (message: { view: string }, buffers: DataView[]) => void): void;
+}

@@ -1,0 +1,95 @@
+"""What code can read, set and observe of an Explorer. The values live in its session."""
+
+from collections.abc import Callable
+from typing import Any
+
+import traitlets
+
+from explorer import checks
+from explorer.app.state.row import Head
+from explorer.app.state.session import Session
+from explorer.core.policies import Policy
+
+
+class SessionTrait(traitlets.Any):
+    """Holds no value of its own, so that it cannot disagree with the screen."""
+
+    def __init__(
+        self,
+        read: Callable[[Session], Any],
+        write: Callable[[Session, Any], None],
+        needs_run: bool = False,
+    ) -> None:
+        """`needs_run`: a value can be checked only against a loaded model or its tokens."""
+        super().__init__()
+        self.read, self._write, self._needs_run = read, write, needs_run
+
+    def get(self, obj: Any, cls: Any = None) -> Any:
+        with obj.session.lock:
+            return self.read(obj.session)
+
+    def set(self, obj: Any, value: Any) -> None:
+        session = obj.session
+        if self._needs_run and (session.shown is None or session.playhead.opening):
+            obj.wait()
+        with session.changing():
+            if value != self.read(session):
+                self._write(session, value)
+        self.publish(obj)
+
+    def publish(self, obj: Any) -> None:
+        """Tell the observers, if the value is not the one that they last heard."""
+        with obj.session.lock:
+            old, new = obj.published.get(self.name), self.read(obj.session)
+            obj.published[self.name] = new
+        if new != old:
+            obj.notify_change(
+                traitlets.Bunch(name=self.name, old=old, new=new, owner=obj, type="change")
+            )
+
+
+def _policy(field: str, name: str) -> SessionTrait:
+    def read(session: Session) -> Policy | None:
+        if session.replaying and session.shown and field == "policy":
+            return session.shown.main.built_in_policy
+        return getattr(session.setup, field)
+
+    def write(session: Session, policy: Any) -> None:
+        if not isinstance(policy, Policy) and (policy is not None or field == "policy"):
+            raise ValueError(f"{name} must be a Policy, not a {type(policy).__name__}")
+        if session.replaying:
+            raise ValueError(f"{name} cannot be set while a saved run is on show")
+        if field == "rival" and session.setup.mode == "Chat":
+            raise ValueError("a chat cannot be compared: its replies would differ in length")
+        if policy:
+            session.choices.offer(policy)
+        session.change(**{field: policy})
+
+    return SessionTrait(read, write)
+
+
+def _layer(session: Session) -> int | None:
+    return session.shown.info.layer_numbers[session.head.layer] if session.shown else None
+
+
+def _set_layer(session: Session, layer: Any) -> None:
+    if shown := session.shown:
+        session.desk.pick(Head(shown.info.row_of(layer), session.head.head), shown.info)
+
+
+def _set_head(session: Session, head: Any) -> None:
+    if shown := session.shown:
+        head = checks.whole("head", head, 0, shown.info.heads - 1)
+        session.desk.pick(Head(session.head.layer, head), shown.info)
+
+
+def _set_step(session: Session, step: Any) -> None:
+    last = session.last_step
+    session.seek(checks.whole("step", step, 0, float("inf") if last is None else last))
+
+
+POLICY, COMPARE_WITH = _policy("policy", "policy"), _policy("rival", "compare_with")
+LAYER = SessionTrait(_layer, _set_layer, needs_run=True)
+HEAD = SessionTrait(lambda x: x.head.head if x.shown else None, _set_head, needs_run=True)
+STEP = SessionTrait(lambda x: x.playhead.goal if x.shown else None, _set_step, needs_run=True)
+ALL = POLICY, COMPARE_WITH, LAYER, HEAD, STEP
