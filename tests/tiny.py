@@ -153,11 +153,19 @@ def model(family="llama"):
 
 
 @cache
-def speaker():
+def speaker(**sizes):
     """A tiny model with a real tokenizer and chat template, for anything that handles text."""
-    tokenizer = AutoTokenizer.from_pretrained(f"{SMOL}-Instruct")
-    hf_model = build(vocab_size=len(tokenizer), max_position_embeddings=2048)
+    tokenizer = speaker().tokenizer if sizes else AutoTokenizer.from_pretrained(f"{SMOL}-Instruct")
+    hf_model = build(vocab_size=len(tokenizer), max_position_embeddings=2048, **sizes)
     return ex.wrap(hf_model, tokenizer, compile=False)
+
+
+@cache
+def terse():
+    """A speaker whose replies end at one token in eight."""
+    model = speaker(family="llama")
+    model.hf_model.generation_config.eos_token_id = list(range(2, len(model.tokenizer), 8))
+    return model
 
 
 @cache

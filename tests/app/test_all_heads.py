@@ -34,16 +34,14 @@ def test_the_gallery_and_the_sink_tokens(show, policy):
 
 
 def test_a_large_model_sends_a_page_of_thumbnails_at_a_time(show):
-    tokenizer = tiny.speaker().tokenizer
-    sizes = {"num_hidden_layers": 10, "num_attention_heads": 32, "hidden_size": 64, "head_dim": 2}
-    model = tiny.build(vocab_size=len(tokenizer), max_position_embeddings=2048, **sizes)
-    view = show(model=ex.wrap(model, tokenizer, compile=False)).use("Tab", "All heads")
+    model = tiny.speaker(num_hidden_layers=10, num_attention_heads=32, hidden_size=64, head_dim=2)
+    view = show(model=model).use("Tab", "All heads")
     first = view.use("Sort by", "copying score").rest().parts["gallery"]
     second = view.use("Heads", "1").rest().parts["gallery"]
     assert sorted([*first["heads"], *second["heads"]]) == list(range(320))
     scores = np.concatenate([first["copying"], second["copying"]])
     assert (np.diff(scores) <= 0).all()
-    assert scores[0] == ex.retrieval_heads(view.session.shown.main.model).scores.max()
+    assert scores[0] == ex.retrieval_heads(model).scores.max()
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "bloom", "gemma4", "qwen3_5", "mixtral"])

@@ -189,7 +189,7 @@ def test_lookahead_is_refused_in_the_page_where_it_cannot_be_exact(view):
     view.until(lambda: view.parts["step"]["generated"])
     view.use("Decoder", "Lookahead")
     assert "cannot be exact under H2O" in view.error
-    assert view.control("Decoder")["value"] == "Greedy"
+    assert view.control("Decoder")["value"] == "Sample"
 
 
 def test_a_study_can_be_cancelled_and_does_not_hold_up_the_sliders(view):

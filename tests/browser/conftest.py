@@ -1,12 +1,13 @@
-import json
-import os
-import subprocess
-import sys
+from contextlib import contextmanager
 
 import pytest
+from playwright.sync_api import expect
 
-from explorer import bundle
 from explorer.bench import driver
+from tests.browser.notebook import Notebook, serving_lab
+
+pytest.register_assert_rewrite("tests.browser.screen")
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="package")
@@ -15,52 +16,44 @@ def browser():
         yield browser
 
 
-@pytest.fixture
-def page(browser):
-    """A page that can reach this machine only, and fails its test on any error in our scripts."""
-    with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
+@contextmanager
+def own_page(browser):
+    """A page that can reach this machine only, with a list of the errors in our scripts."""
+    with browser.new_context(viewport={"width": 1440, "height": 900}, has_touch=True) as context:
         context.route(
             lambda url: url.startswith("http") and "//127.0.0.1:" not in url,
             lambda route: route.abort(),
         )
         page, errors = context.new_page(), []
-        page.on("pageerror", lambda error: errors.append(error.stack))
-        yield page
+
+        def note(error):
+            if "blob:" in error.stack or "file:" in error.stack:
+                errors.append(error.stack)
+
+        page.on("pageerror", note)
+        yield page, errors
         page.goto("about:blank")
-        assert not [stack for stack in errors if "blob:" in stack or "file:" in stack]
-
-
-@pytest.fixture(scope="package")
-def voila():
-    with driver.serving(driver.DASHBOARD) as (url, _):
-        yield url
 
 
 @pytest.fixture
-def lab(tmp_path):
-    notebook = json.loads(bundle.DASHBOARD.read_text())
-    notebook["cells"][0]["source"] = "import explorer as ex\nex.Explorer()"
-    (tmp_path / "try.ipynb").write_text(json.dumps(notebook))
-    command = [
-        sys.executable,
-        "-m",
-        "jupyterlab",
-        "--no-browser",
-        "--allow-root",
-        "--ip=127.0.0.1",
-        "--port=18866",
-        "-y",
-    ]
-    command += [
-        "--LabApp.expose_app_in_browser=True",
-        "--LabApp.news_url=",
-        "--LabApp.extension_manager=readonly",
-    ]
-    command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
-    homes = {
-        name: str(tmp_path / ".home") for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR")
-    }
-    with driver.serving(
-        command, cwd=tmp_path, env=os.environ | homes, stderr=subprocess.STDOUT
-    ) as (url, _):
-        yield url.replace("/lab?", "/lab/tree/try.ipynb?")
+def page(browser):
+    with own_page(browser) as (page, errors):
+        yield page
+    assert not errors
+
+
+@pytest.fixture(scope="package")
+def shared_notebook(browser, tmp_path_factory):
+    with serving_lab(tmp_path_factory.mktemp("lab")) as url, own_page(browser) as (page, errors):
+        yield Notebook(page, url), errors
+
+
+@pytest.fixture
+def lab(shared_notebook):
+    notebook, errors = shared_notebook
+    errors.clear()
+    yield notebook
+    notebook.write("")
+    notebook.page.set_viewport_size({"width": 1440, "height": 900})
+    notebook.page.evaluate("localStorage.removeItem('sink-explorer theme')")
+    assert not errors

@@ -1,11 +1,15 @@
 """Reading the screen as a user would, and checking it against a Stream."""
 
+import json
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from playwright.sync_api import expect
 
-from explorer.bench.driver import STORE, until
+import explorer as ex
+from explorer.bench.driver import STORE, choose, press, settled, until
+from tests import tiny
 
 CURVES = "document.querySelector('.sx-charts .sx-plot').data"
 PANELS = ["tiles", "text", "map", "heads", "charts", "cache", "positions"]
@@ -15,16 +19,61 @@ def read(page, expression):
     return page.evaluate(f"((s) => {expression})({STORE})")
 
 
-def open_notebook(page, url):
-    page.goto(url)
-    page.wait_for_function(
-        "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'"
+def fresh(page, policy, model=None, prompt=0, text=None):
+    """A Stream's trace up to the step on show."""
+    model = model or tiny.speaker()
+    ids = model.tokenizer(text or ex.sample_text())["input_ids"][: read(page, "s.step.index") + 1]
+    return tiny.run(model, policy, ids[:prompt], ids[prompt:]).trace
+
+
+def seek(page, index):
+    page.get_by_label("Timeline").fill(str(index))
+    settled(page, f"s.step.index === {index} && s.rows.has({index})")
+
+
+def upload(page, name, data):
+    page.locator(".sx-root input[type=file]").set_input_files(
+        {"name": name, "mimeType": "text/plain", "buffer": data}
     )
 
 
-def choose(page, name, option):
-    picker = page.locator(".widget-dropdown:visible").filter(has=page.get_by_text(name, exact=True))
-    picker.locator("select").select_option(label=option)
+def download(page, name):
+    with page.expect_download() as pending:
+        press(page, name)
+    return pending.value
+
+
+def opacity(locator):
+    """As it is seen, through all that is around it."""
+    return locator.evaluate(
+        "function seen(e) { return e ? getComputedStyle(e).opacity * seen(e.parentElement) : 1; }"
+    )
+
+
+def panel(page, name, second=False):
+    return page.locator(f".sx-{name}{'.sx-second' if second else ':not(.sx-second)'}")
+
+
+def written(page, name):
+    """The labels that a canvas panel writes when it is next drawn."""
+    script = """async (canvas) => {
+        const [pen, words] = [canvas.getContext("2d"), []];
+        pen.fillText = (text, x, y) => {
+            const { actualBoundingBoxLeft: before, actualBoundingBoxRight: after } = pen.measureText(text);
+            const ends = [x - before, x + after].map((at) => pen.getTransform().transformPoint({ x: at, y }));
+            const within = ends.every((at) => Math.min(at.x, at.y) >= -1 && at.x <= canvas.width + 1 && at.y <= canvas.height + 1);
+            words.push([String(text), within]);
+        };
+        for (const last of [false, true]) {
+            canvas.dispatchEvent(new Event("sx-resize", { bubbles: true }));
+            await new Promise(requestAnimationFrame);
+            if (!last) delete pen.fillText;
+        }
+        return words;
+    }"""
+    words = panel(page, name).locator("canvas").evaluate(script)
+    assert [text for text, within in words if not within] == []
+    return [text for text, _ in words]
 
 
 def looks(page, names=PANELS):
@@ -52,26 +101,31 @@ def tooltip(page):
     )
 
 
-def assert_shows(page, trace):
+def assert_shows(page, trace, second=False):
     """The playhead's step as drawn: the map's rows, the figures, the tooltip and the chart."""
-    index, layer, head = read(page, "[s.step.index, s.layer, s.head]")
-    step = trace[index]
-    for row in read(
-        page,
-        "[...s.rows.values()]"
-        ".map((r) => [r.index, [...r.origins], [...r.positions], [...r.attention]])",
-    ):
+    lane = "s.beside" if second else "s"
+    index, layer, head = read(page, f"[{lane}.step.index, {lane}.layer, {lane}.head]")
+    step, tiles = trace[index], panel(page, "tiles", second)
+    parts = "[r.index, [...r.origins], [...r.positions], [...r.attention]]"
+    rows = json.loads(read(page, f"JSON.stringify([...{lane}.rows.values()].map((r) => {parts}))"))
+    assert {row[0] for row in rows} >= set(range(max(0, index - 127), index + 1))
+    for row in rows:
         assert row[1] == trace[row[0]].origins[layer, head].tolist()
         assert row[2] == trace[row[0]].positions[layer, head].tolist()
         assert_allclose(row[3], trace[row[0]].attention[layer, head], atol=1e-3)
-    assert_allclose(read(page, "[...s.step.sinkMass]"), step.sink_mass.ravel(), atol=1e-3)
-    assert float(page.locator(".sx-tile-mass b").inner_text()[:-1]) == pytest.approx(
+    assert_allclose(read(page, f"[...{lane}.step.sinkMass]"), step.sink_mass.ravel(), atol=1e-3)
+    assert float(tiles.locator(".sx-tile-mass b").inner_text()[:-1]) == pytest.approx(
         100 * step.sink_mass.mean(), abs=0.6
     )
-    expect(page.locator(".sx-tile-cache b")).to_have_text(f"{step.cache_tokens} tokens")
+    expect(tiles.locator(".sx-tile-cache b")).to_have_text(f"{step.cache_tokens} tokens")
 
     origin = int(step.origins[layer, head, -3])
-    page.locator(f'.sx-text [data-index="{origin}"]').hover()
+    text = panel(page, "text", second)
+    assert (
+        text.locator("li > :first-child").first.text_content().strip()
+        in step.likeliest[0][0].replace("\n", "↵") + "␣"
+    )
+    text.locator(f'[data-index="{origin}"]').hover()
     until(page, f"s.pointed === {origin}")
     shown = tooltip(page)
     assert int(shown["position id"]) == step.positions[layer, head, -3]
@@ -86,27 +140,28 @@ def assert_shows(page, trace):
     until(page, "s.pointed === null")
 
     until(page, f"{CURVES}?.[0].x.at(-1) === {index}")
+    name = "second policy" if second else "this run"
     loss = read(
         page,
-        f"{CURVES}.find((c) => c.name === 'this run').y.at(-1)",
+        f"{CURVES}.find((c) => c.name === '{name}').y.at(-1)",
     )
     assert loss == pytest.approx(trace.nll[index - 16 : index].mean(), abs=1e-3)
 
 
-def assert_map_pixels(page, step):
+def assert_map_pixels(page, step, second=False):
     """By slot, the newest row's darkness must rank its keys as their attention does."""
     layer, head = read(page, "[s.layer, s.head]")
     before = looks(page, ["map"])
-    page.get_by_label("Keys by").select_option(label="cache slot")
+    choose(page, "Keys by", "cache slot")
     assert_all_change(page, before, ["map"])
     attention = step.attention[layer, head]
-    script = """() => {
-        const pen = document.querySelector(".sx-map canvas").getContext("2d");
-        return [...pen.getImageData(104, pen.canvas.height - 68, pen.canvas.width - 166, 1).data];
+    script = """(canvas) => {
+        const pen = canvas.getContext("2d");
+        return [...pen.getImageData(104, pen.canvas.height - 67, pen.canvas.width - 166, 1).data];
     }"""
-    green = np.array(page.evaluate(script))[1::4]
-    sinks = read(page, "s.run.sinks")
+    green = np.array(panel(page, "map", second).locator("canvas").evaluate(script))[1::4]
+    sinks = read(page, "s.beside.run.massTokens" if second else "s.run.massTokens")
     start, window = sinks * max(12, len(green) / len(attention)), attention[sinks:]
     centres = start + (np.arange(len(window)) + 0.5) * (len(green) - start) / len(window)
     assert np.corrcoef(green[centres.astype(int)], np.log(window.clip(1e-4)))[0, 1] < -0.95
-    page.get_by_label("Keys by").select_option(label="stream index")
+    choose(page, "Keys by", "stream index")

@@ -1,160 +1,177 @@
+"""The dashboard as Voilà serves it."""
+
 import numpy as np
+import pandas as pd
+import psutil
 import pytest
 from playwright.sync_api import expect
 
 import explorer as ex
-from explorer.bench.driver import press, set_slider, settled, slider, until
+from explorer.bench import driver
+from explorer.bench.driver import choose, number_of, press, set_slider, settled, until
 from tests import tiny
 from tests.browser import screen
-from tests.browser.screen import assert_all_change, choose, looks, read
+from tests.browser.screen import assert_all_change, download, fresh, looks, panel, read, upload
+from tests.browser.test_serving import kernels
+
+AWKWARD = (
+    "今天天气很好 🙂 <script>alert(1)</script> <b>x</b> <img src=x onerror=alert(1)> $a_b$ =1+1 "
+)
 
 
-def fresh(page, policy, prompt=0):
-    ids = tiny.real().tokenizer(ex.sample_text())["input_ids"][: read(page, "s.step.index") + 1]
-    return tiny.run(tiny.real(), policy, ids[:prompt], ids[prompt:]).trace
-
-
-def drag(page, name, pixels):
-    handle = slider(page, name).locator(".noUi-handle")
-    handle.hover()
-    box = handle.bounding_box()
+def drag(page, name, value):
+    slider = page.get_by_role("slider", name=name, exact=True)
+    box, most = slider.bounding_box(), int(slider.get_attribute("max"))
+    slider.hover()
     page.mouse.down()
-    page.mouse.move(box["x"] + box["width"] / 2 + pixels, box["y"], steps=4)
+    page.mouse.move(box["x"] + 8 + (box["width"] - 16) * value / most, box["y"], steps=4)
     page.mouse.up()
-    return int(slider(page, name).locator(".widget-readout").inner_text())
+    return int(number_of(page, name).input_value())
 
 
-def perplexity(page):
-    return float(page.locator(".sx-tile-perplexity b").inner_text())
+def perplexity(page, second=False):
+    shown = panel(page, "tiles", second).locator(".sx-tile-perplexity b").inner_text()
+    return float(shown.replace(",", ""))
 
 
-def work_the_controls(page):
-    settled(page, "s.step.index === 199 && s.plotly")
-    healthy = perplexity(page)
-    assert drag(page, "Sinks", -60) == 0
-    settled(page, "s.run.sinks === 0")
-    assert perplexity(page) > 3 * healthy
-    set_slider(page, "Sinks", 4)
-    settled(page, "s.run.sinks === 4")
-    assert perplexity(page) == healthy
+def assert_in_view(page, *locators):
+    size = page.viewport_size
+    for locator in locators:
+        box = locator.bounding_box()
+        assert 0 <= box["y"] <= size["height"] - box["height"], locator
+        assert 0 <= box["x"] <= size["width"] - box["width"], locator
 
+
+def assert_nothing_is_clipped(page):
+    page.wait_for_function(
+        """[...document.querySelectorAll('.sx-root, .sx-card, .sx-tile *, #rendered_cells')]
+        .every((e) => e.scrollWidth <= e.clientWidth + 1 &&
+            (!e.matches('.sx-tile') || e.scrollHeight <= e.clientHeight))"""
+    )
+    for name in ("map", "cache", "positions", "heads"):
+        assert screen.written(page, name)
+
+
+def work_the_controls(page, model):
     before = looks(page)
     press(page, "Step")
     until(page, "s.step.index === 200")
     assert_all_change(page, before)
     press(page, "Play")
     until(page, "s.step.index > 205")
-    sinks, window = drag(page, "Sinks", -12), drag(page, "Window", 4)
-    assert (sinks, window) != (4, 60)
-    settled(
-        page, f"s.run.sinks === {sinks} && s.run.budget === {sinks + window} && s.status.playing"
-    )
-    for _ in range(2):
-        assert_all_change(page, looks(page))
+    sinks, window = drag(page, "Sinks", 2), drag(page, "Window", 80)
+    assert sinks == 2 and 70 < window < 90
+    settled(page, f"s.run.sinks === 2 && s.run.budget === {2 + window} && s.status.playing")
+    assert_all_change(page, looks(page))
     press(page, "Pause")
     until(page, "!s.status.playing")
-    grid = page.locator(".sx-heads canvas")
-    grid.click(position={"x": 44 + (grid.bounding_box()["width"] - 94) * 12.5 / 30, "y": 5})
-    settled(page, "s.layer === 12 && s.head === 0")
-    page.get_by_label("Head", exact=True).select_option("3")
+    page.locator(".sx-heads canvas").click(position={"x": 46, "y": 5})
+    settled(page, "s.layer === 0 && s.head === 0")
+    choose(page, "Head", "3")
     settled(page, "s.head === 3")
-    trace = fresh(page, ex.Sink(sinks, window))
+    trace = fresh(page, ex.Sink(sinks, window), model)
     screen.assert_shows(page, trace)
     screen.assert_map_pixels(page, trace[-1])
-    assert perplexity(page) == pytest.approx(
-        np.exp(trace.nll[sinks + window + 1 :].mean()), abs=0.06
-    )
-
-    page.locator(".sx-map h3").click()
-    page.keyboard.press("ArrowLeft")
-    until(page, f"s.step.index === {len(trace) - 2}")
+    scored = trace.nll[sinks + window + 1 :]
+    assert perplexity(page) == pytest.approx(np.exp(scored.mean()), abs=0.06, rel=1e-3)
 
 
-def test_in_jupyterlab(lab, page):
-    screen.open_notebook(page, lab)
-    run_the_cell = "void jupyterapp.commands.execute('notebook:run-cell')"
-    page.evaluate(run_the_cell)
-    work_the_controls(page)
-    page.evaluate(run_the_cell)
-    settled(page, "s.step.index === 199 && s.run.budget === 64")
+def test_a_first_visit(page):
+    with driver.serving(driver.DASHBOARD) as (url, _):
+        page.goto(url)
+        expect(page.locator(".sx-waiting")).to_be_visible(timeout=60_000)
+        expect(panel(page, "tiles")).to_contain_text("computing", timeout=90_000)
+        settled(page, "s.step.index === 199 && s.plotly")
+        controls = [page.get_by_role("slider", name=name) for name in ("Sinks", "Window")]
+        controls.append(page.get_by_role("button", name="Play"))
+        assert_in_view(page, *controls, *(panel(page, name) for name in screen.PANELS))
+        healthy = perplexity(page)
+        assert drag(page, "Sinks", -1) == 0
+        settled(page, "s.run.sinks === 0")
+        assert perplexity(page) > 3 * healthy
+        set_slider(page, "Sinks", 4)
+        settled(page, "s.run.sinks === 4")
+        assert perplexity(page) == healthy
+
+        choose(page, "Compare with", "Window")
+        settled(page, "s.beside.run")
+        assert perplexity(page, second=True) > 3 * perplexity(page) == 3 * healthy
+        press(page, "Stop comparing")
+        settled(page, "!s.beside.run")
+        work_the_controls(page, tiny.real())
+
+        for width, height in ((1280, 720), (390, 844)):
+            page.set_viewport_size({"width": width, "height": height})
+            assert_nothing_is_clipped(page)
+            page.get_by_role("button", name="Switch theme").scroll_into_view_if_needed()
+            assert_in_view(page, *controls)
+        page.goto("about:blank")
 
 
-def test_in_voila(voila, page):
-    page.goto(voila)
-    expect(page.locator(".sx-waiting")).to_be_visible(timeout=60_000)
-    work_the_controls(page)
-    box = page.locator(".sx-map").bounding_box()
-    top = page.locator(".sx-root").bounding_box()["y"]
-    assert box["y"] + box["height"] - top <= 900
-    page.set_viewport_size({"width": 1280, "height": 800})
-    page.wait_for_function(
-        "[...document.querySelectorAll('.sx-root, .sx-card, #rendered_cells')]"
-        ".every((e) => e.scrollWidth <= e.clientWidth)"
-    )
-    before = looks(page, ["map"])
-    page.get_by_label("Show", exact=True).select_option(label="logits")
-    assert_all_change(page, before, ["map"])
+def assert_literal(page):
+    assert AWKWARD in "".join(page.locator(".sx-text [data-index]").all_text_contents())
+    assert "\ufffd" not in page.locator(".sx-root").inner_text()
+    assert page.locator(".sx-text :is(b, img, script)").count() == 0
 
 
-def test_the_scoring_policies_and_lookahead(voila, page):
-    page.goto(voila)
-    settled(page)
-    choose(page, "Policy", "SnapKV")
-    settled(page, "s.selection")
-    before = looks(page, ["reasons", "retention"])
-    set_slider(page, "Capacity", 48)
-    settled(page, "s.run.policy === 'SnapKV(48, 16, 7)'")
-    assert_all_change(page, before, ["reasons", "retention"])
-    trace = fresh(page, ex.SnapKV(48, 16, 7), prompt=160)
-    screen.assert_shows(page, trace)
-    kept = set(trace[-1].origins[20, 0].tolist())
-    evicted = page.locator(".sx-reading .sx-is-evicted").evaluate_all(
-        "(all) => all.map((e) => +e.dataset.index)"
-    )
-    assert set(evicted) == set(range(200)) - kept
-    page.locator(".sx-reasons canvas").hover(position={"x": 300, "y": 60})
-    shown = screen.tooltip(page)
-    assert float(shown["pooled vote"]) == pytest.approx(
-        trace.selection.pooled[20, 0, int(shown["stream index"])], rel=1e-2
-    )
-    megabytes = read(page, f"{screen.CURVES}.find((c) => c.name === 'cache').y")
-    assert megabytes[160] < megabytes[199] == pytest.approx(trace[-1].cache_bytes / 1e6)
-    expect(page.locator(".sx-text .sx-hint")).to_contain_text("the cache grows again")
+def assert_is_not_live(page):
+    expect(page.get_by_role("status").filter(has_text="no longer live")).to_be_visible(timeout=15e3)
+    expect(page.get_by_role("slider", name="Sinks", exact=True)).to_be_disabled()
+    expect(page.get_by_role("button", name="Step")).to_be_disabled()
+    assert screen.opacity(panel(page, "map")) < 0.5
+    icons = "(all) => all.some((e) => getComputedStyle(e, ':before').display !== 'none')"
+    assert not page.locator(".sx-host, .sx-host > *").evaluate_all(icons)
 
-    for name, policy in (("H2O", ex.H2O(24, 24)), ("TOVA", ex.TOVA(48))):
-        choose(page, "Policy", name)
-        settled(page, f"s.run.policy === '{policy.label}'")
-        scores = fresh(page, policy)[-1].scores[20, 0]
-        assert read(page, "[...s.rows.get(199).scores]") == pytest.approx(
-            scores, rel=1e-2, abs=1e-4
+
+def test_files_a_lost_kernel_and_a_reload(model_folder, page, tmp_path):
+    options = ["--sinks", "2", "--window", "30", "--memory-mb", "1", "--dtype", "bfloat16"]
+    with driver.serving([*driver.DASHBOARD, "--model", str(model_folder), *options]) as served:
+        url, server = served
+        page.emulate_media(color_scheme="dark")
+        page.goto(url)
+        settled(page, "s.run.budget === 32 && s.run.machine.includes('bfloat16')")
+        expect(page.locator(".sx-root")).to_have_attribute("data-theme", "dark")
+        screen.seek(page, 1000)
+        saved = ex.open_trace(download(page, "Download run").path())
+        assert not saved[400].has_attention and saved[1000].has_attention
+
+        upload(page, "<b>big.txt", b"a" * 11_000_000)
+        expect(page.locator(".sx-error")).to_contain_text(
+            "<b>big.txt has 11.0 MB, and the limit is 10.0 MB"
         )
-        expect(page.locator(".sx-reasons")).to_be_visible()
+        upload(page, "mine.txt", (AWKWARD * 2).encode("gb18030"))
+        settled(page, "s.status.note.includes('gb18030') && s.status.length < 200")
+        assert_literal(page)
+        set_slider(page, "Window", 9)
+        choose(page, "Head", "2")
+        screen.seek(page, 80)
+        press(page, "Switch theme")
+        table = pd.read_csv(download(page, "Download CSV").path())
+        assert table["cache_tokens"].tolist() == [min(at + 1, 11) for at in range(81)]
 
-    choose(page, "Policy", "Sink")
-    press(page, "Generate")
-    choose(page, "Decoder", "Lookahead")
-    prompt = "The cat sat on the mat. " * 4
-    page.get_by_placeholder("The start of a text").fill(prompt.strip())
-    page.keyboard.press("Enter")
-    settled(page, "s.tokens.get(1)?.text === ' cat' && s.step.index > 60")
-    press(page, "Pause")
-    settled(page, "!s.status.playing && s.step.lookahead.timing.tokens === s.step.lookahead.tokens")
-    index, greedy = (
-        read(page, "s.step.index"),
-        tiny.run(tiny.real(), ex.Sink(4, 44), prompt.strip()),
-    )
-    tiny.written(greedy, index + 1 - len(greedy))
-    assert (
-        read(page, "[...s.tokens].sort((a, b) => a[0] - b[0]).map(([, t]) => t.text).join('')")
-        == greedy.trace.text
-    )
-    expect(page.locator(".sx-guess")).to_have_count(4 * 7)
-    expect(page.locator(".sx-verdict")).to_contain_text("tokens per pass")
-    expect(page.locator(".sx-verdict")).to_contain_text("wall time")
-    assert float(page.locator(".sx-verdict b").first.inner_text()) > 1
-    for back in range(1, 12):
-        if page.locator(".sx-agreed").count() > 1:
-            break
-        press(page, "Back")
-        until(page, f"s.step.index === {index - back}")
-    assert page.locator(".sx-agreed").count() > 1
+        server_process = psutil.Process(server.pid)
+        server_process.suspend()  # as if the network were gone
+        try:
+            assert_is_not_live(page)
+        finally:
+            server_process.resume()
+        expect(page.locator(".sx-disconnected")).to_be_hidden()
+        before = perplexity(page)
+        kernels(server)[0].kill()
+        set_slider(page, "Sinks", 0)
+        page.wait_for_timeout(400)
+        assert screen.opacity(panel(page, "map")) < 0.5
+        assert_is_not_live(page)
+
+        page.reload()
+        settled(page, "s.run.policy === 'Sink(2, 9)' && s.step.index === 80 && s.head === 2")
+        assert perplexity(page) == pytest.approx(before, rel=0.02)
+        expect(page.get_by_role("combobox", name="Text")).to_have_value("mine.txt")
+        expect(page.locator(".sx-root")).to_have_attribute("data-theme", "light")
+        screen.seek(page, read(page, "s.status.length - 1"))
+        download(page, "Download HTML").save_as(tmp_path / "run.html")
+    assert_is_not_live(page)
+
+    page.goto((tmp_path / "run.html").as_uri())
+    settled(page)
+    assert_literal(page)

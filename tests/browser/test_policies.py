@@ -4,46 +4,34 @@ import pytest
 from playwright.sync_api import expect
 
 import explorer as ex
-from explorer.bench.driver import press, set_slider, settled, until
+from explorer.bench.driver import choose, press, set_slider, settled, until
 from tests import own, tiny
 from tests.browser import screen
-from tests.browser.screen import assert_all_change, choose, looks, read
-from tests.browser.test_dashboard import fresh
+from tests.browser.screen import assert_all_change, fresh, looks, panel, read
+from tests.browser.notebook import IMPORTS
 from tests.test_examples import ROOT
 
 GREEN = [0, 158, 115]
 
 
-def run_cell(page, number, source):
-    page.evaluate(
-        """async ([number, source]) => {
-            const notebook = jupyterapp.shell.currentWidget.content;
-            notebook.activeCellIndex = number;
-            notebook.activeCell.model.sharedModel.setSource(source);
-            await jupyterapp.commands.execute("notebook:run-cell");
-        }""",
-        [number, source],
-    )
-
-
 def assert_scores(page, policy):
     step = fresh(page, policy)[-1]
     row = read(page, "((r) => [[...r.origins], [...r.scores]])(s.rows.get(s.step.index))")
-    assert row[0] == step.origins[20, 0].tolist()
-    assert row[1] == pytest.approx(step.scores[20, 0], rel=1e-2, abs=1e-4)
+    assert row[0] == step.origins[1, 0].tolist()
+    assert row[1] == pytest.approx(step.scores[1, 0], rel=1e-2, abs=1e-4)
 
 
-def test_a_policy_typed_in_a_cell_runs_live(lab, page):
+def test_a_policy_typed_in_a_cell_runs_live(lab):
     cells = nbformat.read(ROOT / "notebooks" / "6-write-your-own-policy.ipynb", 4).cells
-    definition, display = [cell.source for cell in cells if cell.cell_type == "code"][:2]
-    screen.open_notebook(page, lab)
-    page.evaluate("jupyterapp.commands.execute('notebook:insert-cell-below')")
-    run_cell(page, 1, definition)
-    run_cell(page, 0, display)
-    settled(page, "s.run.policy === 'Loud(64, protected=8)'")
-    expect(page.locator('optgroup[label="Your own"] option')).to_have_text(["Loud"])
-    expect(page.locator(".sx-text .sx-hint")).to_contain_text("whose values the heads draw on most")
-    expect(page.locator(".sx-reasons")).to_be_visible()
+    definition = next(cell.source for cell in cells if cell.cell_type == "code")
+    lab.write(f"{IMPORTS}ex.Explorer(tiny.speaker(), policy=Loud(64, 8))", definition)
+    lab.run(1)
+    lab.run(0)
+    page = lab.look("s.run.policy === 'Loud(64, protected=8)'")
+    picker = page.get_by_role("combobox", name="Policy")
+    assert "Loud" in picker.locator('[label="Your own"] option').all_text_contents()
+    expect(panel(page, "text")).to_contain_text("whose values the heads draw on most")
+    expect(panel(page, "reasons")).to_be_visible()
     assert_scores(page, own.Loud(64, 8))
 
     set_slider(page, "Capacity", 40)
@@ -52,14 +40,15 @@ def test_a_policy_typed_in_a_cell_runs_live(lab, page):
     settled(page, "s.run.policy === 'Loud(40, protected=8, decay=0.5)'")
     assert_scores(page, own.Loud(40, 8, decay=0.5))
 
-    run_cell(page, 1, definition.replace("view.values", "view.valeus"))
+    lab.run(1, definition.replace("view.values", "view.valeus"))
+    page.locator(".sx-page").scroll_into_view_if_needed()
     expect(page.locator(".sx-error")).to_contain_text(
         "layer 0: score raised AttributeError", timeout=60_000
     )
     expect(page.locator(".sx-error")).to_contain_text("view.valeus.norm(dim=-1)")
     edited = definition.replace(" * view.values.norm(dim=-1)", "").replace("Keeps the", "Edited:")
-    run_cell(page, 1, edited)
-    settled(page, "s.run.summary.startsWith('Edited')")
+    lab.run(1, edited)
+    lab.look("s.run.summary.startsWith('Edited')")
     expect(page.locator(".sx-error")).to_be_hidden()
     faded = own.scorer(lambda v: 0.5 * v.previous + v.attention.mean(1), capacity=40, protected=8)
     assert_scores(page, faded)
@@ -78,11 +67,11 @@ def marked_heads(page):
     return {divmod(place, 3) for place in np.flatnonzero(distance < 90).tolist()}
 
 
-def test_the_newer_methods_show_what_they_keep_and_why(voila, page):
-    page.goto(voila)
-    settled(page)
-    headings = page.locator("optgroup").evaluate_all("(all) => all.map((e) => e.label)")
-    assert [heading.split(",")[0] for heading in headings] == [
+def test_the_newer_methods_show_what_they_keep_and_why(lab):
+    page = lab.show()
+    groups = page.get_by_role("combobox", name="Policy").locator("optgroup")
+    headings = groups.evaluate_all("(all) => all.map((e) => e.label)")
+    assert [heading.split(",")[0] for heading in headings[:4]] == [
         "By position",
         *["By score"] * 2,
         "By head",
@@ -95,17 +84,18 @@ def test_the_newer_methods_show_what_they_keep_and_why(voila, page):
         settled(page, f"s.run.policy === '{policy.label}' && s.selection")
         assert_all_change(page, before, ["reasons", "retention"])
         trace = fresh(page, policy, prompt=160)
-        page.locator(".sx-reasons canvas").hover(position={"x": 300, "y": 60})
+        panel(page, "reasons").locator("canvas").hover(position={"x": 300, "y": 60})
         shown = screen.tooltip(page)
-        expected = trace.selection.pooled[20, 0, int(shown["stream index"])]
+        expected = trace.selection.pooled[1, 0, int(shown["stream index"])]
         assert float(shown.get("score") or shown["pooled vote"]) == pytest.approx(
             expected, rel=1e-2
         )
         assert read(page, "s.step.cacheBytes") == trace[-1].cache_bytes
-    expect(page.locator(".sx-tile-cache")).to_contain_text("fullest head")
+    expect(panel(page, "tiles")).to_contain_text("fullest head")
 
-    choose(page, "Policy", "DuoAttention")
-    settled(page, "s.run.fullHeads")
+
+def test_full_heads_are_marked(lab):
+    page = lab.show("policy=ex.DuoAttention(0.25, 4, 60)", "tiny.real()")
     set_slider(page, "Full heads", 0.1)
     settled(page, "s.run.fullHeads.length === 9")
     page.wait_for_function(
@@ -117,6 +107,7 @@ def test_the_newer_methods_show_what_they_keep_and_why(voila, page):
     assert marked_heads(page) == set(ex.retrieval_heads(tiny.real()).top(0.1))
 
     plain = read(page, "s.step.cacheBytes")
+    press(page, "More")
     choose(page, "Bits", "8")
     settled(page, "s.run.policy.startsWith('Quantized(DuoAttention(10%')")
     assert read(page, "s.step.cacheBytes") == plain * 34 // 128
@@ -124,14 +115,83 @@ def test_the_newer_methods_show_what_they_keep_and_why(voila, page):
     until(page, "s.step.index === 200")
 
 
-def test_an_own_policys_page_explains_it_with_no_python(page, tmp_path):
-    policy = own.scorer(lambda view: -view.keys.norm(dim=-1), "<b>Mine</b>", capacity=12)
-    trace = tiny.run(tiny.speaker(), policy, ex.sample_text()[:300]).trace
-    ex.export_html(trace, tmp_path / "run.html")
-    page.goto((tmp_path / "run.html").as_uri())
-    settled(page)
-    expect(page.locator(".sx-header")).to_contain_text("<b>Mine</b>(12)")
+def test_the_scoring_policies(lab):
+    page = lab.show()
+    choose(page, "Policy", "SnapKV")
+    settled(page, "s.selection && s.retention")
+    before = looks(page, ["reasons", "retention"])
+    set_slider(page, "Capacity", 48)
+    settled(page, "s.run.policy === 'SnapKV(48, 16, 7)'")
+    assert_all_change(page, before, ["reasons", "retention"])
+    trace = fresh(page, ex.SnapKV(48, 16, 7), prompt=160)
     screen.assert_shows(page, trace)
-    page.locator(".sx-reasons canvas").hover(position={"x": 300, "y": 60})
+    evicted = page.locator(".sx-reading [data-index].sx-is-evicted").evaluate_all(
+        "(all) => all.map((e) => +e.dataset.index)"
+    )
+    assert set(evicted) == set(range(200)) - set(trace[-1].origins[1, 0].tolist())
+    panel(page, "reasons").locator("canvas").hover(position={"x": 300, "y": 60})
     shown = screen.tooltip(page)
-    assert float(shown["score"]) == pytest.approx(-float(shown["key norm"]), rel=1e-3)
+    assert float(shown["pooled vote"]) == pytest.approx(
+        trace.selection.pooled[1, 0, int(shown["stream index"])], rel=1e-2
+    )
+    megabytes = read(page, f"{screen.CURVES}.find((c) => c.name === 'cache').y")
+    assert megabytes[160] < megabytes[199] == pytest.approx(trace[-1].cache_bytes / 1e6)
+    expect(panel(page, "text")).to_contain_text("the cache grows again")
+
+    for name, policy in (("H2O", ex.H2O(24, 24)), ("TOVA", ex.TOVA(48))):
+        choose(page, "Policy", name)
+        settled(page, f"s.run.policy === '{policy.label}'")
+        assert_scores(page, policy)
+        expect(panel(page, "reasons")).to_be_visible()
+
+
+def test_lookahead(lab):
+    page, prompt = lab.show("'Brief.'", "tiny.real()"), ("The cat sat on the mat. " * 4).strip()
+    press(page, "Generate")
+    choose(page, "Decoder", "Lookahead")
+    page.get_by_placeholder("The start of a text").fill(prompt)
+    page.keyboard.press("Enter")
+    settled(page, "s.tokens.get(1)?.text === ' cat' && s.step.index > 50")
+    press(page, "Pause")
+    settled(page, "!s.status.playing && s.step.lookahead.timing.tokens === s.step.lookahead.tokens")
+    index, greedy = read(page, "s.step.index"), tiny.run(tiny.real(), ex.Sink(4, 60), prompt)
+    tiny.written(greedy, index + 1 - len(greedy))
+    assert (
+        read(page, "[...s.tokens].sort((a, b) => a[0] - b[0]).map(([, t]) => t.text).join('')")
+        == greedy.trace.text
+    )
+    expect(page.locator(".sx-guess")).to_have_count(4 * 7)
+    expect(page.locator(".sx-verdict")).to_contain_text("tokens per pass")
+    expect(page.locator(".sx-verdict")).to_contain_text("wall time")
+    assert float(page.locator(".sx-verdict b").first.inner_text()) > 1
+    for back in range(1, 12):
+        if page.locator(".sx-agreed").count() > 1:
+            break
+        press(page, "Back")
+        settled(page, f"s.step.index === {index - back}")
+    assert page.locator(".sx-agreed").count() > 1
+
+
+def test_the_words_say_what_runs(lab):
+    page = lab.show("policy=ex.Dense()")
+    page.evaluate(
+        """() => {
+            window.seen = new Set();
+            document.querySelector(".sx-page").addEventListener("sx-painted", ({ target }) => {
+                const text = target.querySelector(".sx-text");
+                const evicts = Boolean(text.querySelector("[data-index].sx-is-evicted"));
+                seen.add(`${evicts} ${text.querySelector(".sx-hint").textContent.split(" ", 1)}`);
+            });
+        }"""
+    )
+    choose(page, "Policy", "Recompute")
+    settled(page, "s.run.policy === 'Recompute(64)'")
+    assert set(page.evaluate("[...seen]")) - {"false Keeps"} == {"true Reads"}
+
+    choose(page, "Policy", "Window")
+    settled(page, "s.run.policy === 'Window(64)'")
+    for name in ("text", "positions"):
+        assert "sink" not in panel(page, name).inner_text()
+    choose(page, "Policy", "SnapKV")
+    set_slider(page, "Capacity", 200)
+    expect(page.locator(".sx-notices")).to_contain_text("160 tokens fit in SnapKV(200, 16, 7)")

@@ -10,7 +10,7 @@ from explorer.app.controls.knobs import knobs
 from explorer.app.controls.upload import LIMITS
 from explorer.app.state.desk import STUDIES_TAB
 from explorer.app.state.session import Session
-from explorer.app.state.setup import MODES, Document
+from explorer.app.state.setup import MODES, SAMPLING, Document
 from explorer.core.decoders import DECODERS
 
 PASTED = "pasted"  # the draft's id
@@ -105,9 +105,8 @@ def _say(session: Session, message: str) -> None:
 
 def _decoder_controls(session: Session) -> Iterator[Control]:
     def pick(name: str) -> None:
-        # With a seed, a run that is recomputed after a slider has moved can be compared.
-        seeded = {"seed": 0} if "seed" in DECODERS[name].knobs() else {}
-        session.change(decoder=DECODERS[name](**seeded))
+        kind = DECODERS[name]
+        session.change(decoder=SAMPLING if kind is type(SAMPLING) else kind())
 
     decoder = session.setup.decoder
     yield choice("select", "decoder", "Decoder", named(DECODERS), type(decoder).__name__, pick)

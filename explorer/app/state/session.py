@@ -14,7 +14,7 @@ from explorer.app.state.desk import Desk
 from explorer.app.state.playback import Playback, Shown
 from explorer.app.state.playhead import Playhead
 from explorer.app.state.row import Head
-from explorer.app.state.setup import MODELS, Document, Setup
+from explorer.app.state.setup import MODELS, SAMPLING, Document, Setup
 from explorer.app.state.studies import Studies
 from explorer.core.decoders import Greedy
 from explorer.core.policies import Sink
@@ -203,6 +203,8 @@ def _consistent(setup: Setup, before: Setup) -> Setup:
     if setup.mode == "Chat" != before.mode:
         instruct = f"{setup.model}-Instruct"
         setup = replace(setup, rival=None, model=instruct if instruct in MODELS else setup.model)
+    if setup.mode != before.mode and setup.decoder in (Greedy(), SAMPLING):
+        setup = replace(setup, decoder=SAMPLING if setup.mode == "Generate" else Greedy())
     if setup.mode == "Read":
         try:
             for policy in setup.policies:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from explorer.bundle import SAMPLES, sample_text
-from explorer.core.decoders import Decoder, Greedy
+from explorer.core.decoders import Decoder, Greedy, Sample
 from explorer.core.policies import Policy, Sink
 
 MODELS = (
@@ -16,6 +16,9 @@ MODELS = (
 )
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 MODES = ("Read", "Generate", "Chat")
+# A small model's greedy text soon runs in a circle, which hides a collapse. With a seed, a run that
+# is recomputed after a slider has moved can be compared.
+SAMPLING = Sample(0.8, 40, seed=0)
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Setup:
     mode: str = "Read"
     document: Document = field(default_factory=Document.sample)
     prompt_tokens: int = 160  # how much of the document is the prompt, if the policy cuts one
-    prompt: str = "The old lighthouse keeper opened the door and"
+    prompt: str = "Once upon a time, in a small village by the sea, there lived"
     messages: tuple[str, ...] = ()
     decoder: Decoder = field(default_factory=Greedy)
 

@@ -6,7 +6,7 @@ export const PLOT_CONFIG = { displayModeBar: false };
 
 export function chartsPanel({ store }) {
   const plot = el(".plot");
-  const keys = [["sink", "sink mass"], ["run", "loss"], ["rival", ""], ["window", "window only"], ["dense", "dense"]];
+  const keys = [["sink", "sink mass"], ["run", "loss"], ["rival", ""], ["window", "window only"], ["dense", "dense"], ["bytes", "cache"]];
   const swatches = Object.fromEntries(keys.map(([kind, name]) => [kind, swatch(kind, name)]));
   const element = card("charts", "Over time", el(".legend", ...Object.values(swatches)), plot);
   new ResizeObserver(() => plot.data && plot.offsetWidth && store.plotly.Plots.resize(plot)).observe(plot);
@@ -26,6 +26,7 @@ export function chartsPanel({ store }) {
     setText(swatches.rival.lastChild, other?.run.policy ?? "");
     swatches.window.hidden = !window;
     swatches.dense.hidden = !dense;
+    swatches.bytes.hidden = !series.megabytes;
     const data = [
       curve("this head", series.headMass, "y", palette.sink, { width: 0.6 }),
       curve("all heads", series.mass, "y", palette.sink, { width: 2 }),
@@ -33,28 +34,28 @@ export function chartsPanel({ store }) {
       curve("this run", series.loss, "y2", palette.accent, { width: 2.5 }),
       other && curve("second policy", other.series.loss, "y2", palette.good, { width: 2 }),
       dense && curve("dense", dense, "y2", palette.evicted, { width: 1 }),
-      series.megabytes && curve("cache", series.megabytes, "y3", palette.muted),
+      series.megabytes && curve("cache", series.megabytes, "y3", palette.ink, { width: 1, dash: "dot" }),
     ].filter(Boolean);
 
     const axis = (text, domain, more) => ({
       title: { text, standoff: 4, font: { size: 11 } }, domain, gridcolor: palette.line, zeroline: false,
       fixedrange: true, rangemode: "tozero", nticks: 4, ...more,
     });
-    const domains = series.megabytes ? [[0.74, 1], [0.32, 0.66], [0, 0.24]] : [[0.62, 1], [0, 0.54]];
+    const domains = [[0.62, 1], [0, 0.52]];
     const marks = [[run.firstEviction, "first eviction"], [run.trainedLength, "trained length"]]
       .filter(([at]) => at && at <= x.at(-1));
     const layout = {
-      margin: { l: 50, r: 8, t: 16, b: 20 },
+      margin: { l: 50, r: series.megabytes ? 46 : 8, t: 16, b: 20 },
       font: { family: "Inter, system-ui, sans-serif", size: 11, color: palette.muted },
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       hovermode: "x unified",
       hoverlabel: { bgcolor: palette.card, font: { color: palette.ink } },
       showlegend: false,
-      xaxis: { anchor: series.megabytes ? "y3" : "y2", showgrid: false, zeroline: false, fixedrange: true },
-      yaxis: axis("sink mass", domains[0], { range: [0, 1.02], tickformat: ".0%", dtick: series.megabytes ? 1 : 0.5 }),
+      xaxis: { anchor: "y2", showgrid: false, zeroline: false, fixedrange: true },
+      yaxis: axis("mass", domains[0], { range: [0, 1.02], tickformat: ".0%", dtick: plot.offsetHeight < 130 ? 1 : 0.5 }),
       yaxis2: axis("loss", domains[1]),
-      ...(series.megabytes && { yaxis3: axis("MB", domains[2]) }),
+      ...(series.megabytes && { yaxis3: axis("MB", domains[1], { overlaying: "y2", side: "right", showgrid: false, tickmode: "auto", nticks: 3 }) }),
       shapes: marks.map(([at]) => ({
         type: "line", x0: at, x1: at, y0: 0, y1: 1, yref: "paper", line: { color: palette.muted, width: 1, dash: "dot" },
       })),

@@ -99,7 +99,7 @@ export function tokenPlaces(text, describe, press) {
   const spanOf = (index) => text.querySelector(`[data-index="${index}"]`);
   return {
     at: ({ target }) => indexOf(target),
-    first: () => indexOf(text.querySelector(".sx-is-query")),
+    first: () => indexOf(text.querySelector("[data-index].sx-is-query")),
     next(index, dx, dy) {
       const spans = [...text.querySelectorAll("[data-index]")].filter((each) => each.checkVisibility());
       const place = spans.findIndex((each) => indexOf(each) === index) + dx + 10 * dy;

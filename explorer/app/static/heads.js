@@ -9,7 +9,7 @@ export function headsPanel({ store, send, point }) {
   const sheet = surface("Sink mass by layer and head", point, describe, press);
   const element = card("heads", "Sink mass by head", el(".pannable", sheet.element));
   const [left, top] = [44, 2];
-  let [cell, shape] = [[1, 1], ""];
+  let [cell, shape, shown] = [[1, 1], "", ""];
 
   function headAt(x, y) {
     const [layer, head] = [Math.floor((x - left) / cell[0]), Math.floor((y - top) / cell[1])];
@@ -44,6 +44,12 @@ export function headsPanel({ store, send, point }) {
     const { pen, width, height } = sheet.begin();
     const [wide, high] = [width - left - 50, height - top - 18];
     cell = [wide / run.layers, high / run.heads];
+    if (shown !== (shown = `${store.layer} ${store.head} ${width}`)) {
+      const frame = sheet.element.parentElement;
+      const [x, y] = [left + store.layer * cell[0] - frame.scrollLeft, top + store.head * cell[1] - frame.scrollTop];
+      if (x < 0 || x > frame.clientWidth - 8) frame.scrollLeft += x - frame.clientWidth / 2;
+      if (y < 0 || y > frame.clientHeight - 8) frame.scrollTop += y - frame.clientHeight / 2;
+    }
     const gap = Math.min(...cell) > 5 ? 1 : 0;
     step.sinkMass.forEach((mass, i) => {
       const [layer, head] = [Math.floor(i / run.heads), i % run.heads];
@@ -63,10 +69,10 @@ export function headsPanel({ store, send, point }) {
     for (let head = 0; head < run.heads; head += niceStep(13 / cell[1])) {
       write(pen, head ? head : "head 0", left - 6, top + (head + 0.5) * cell[1], palette.muted, "right");
     }
-    write(pen, "layer", left - 6, height - 7, palette.muted, "right");
-    box(pen, gradient(pen, palette.mass, top, high), left + wide + 8, top, 8, high);
-    write(pen, "100%", left + wide + 20, top + 5, palette.muted);
-    write(pen, "0%", left + wide + 20, top + high - 5, palette.muted);
+    write(pen, "layer", left - 6, height - 8, palette.muted, "right");
+    box(pen, gradient(pen, palette.mass, top, high), left + wide + 6, top, 8, high);
+    write(pen, "100%", left + wide + 18, top + 5, palette.muted);
+    write(pen, "0%", left + wide + 18, top + high - 5, palette.muted);
   }
   return { element, needs: ["step", "restart"], draw };
 }

@@ -11,7 +11,7 @@ export function studyPanel(page) {
   const { store, send, redraw, row } = page;
   const [bar, state, finding, extra, plot, table] = [el("progress"), el("span"), el("p.finding"), el(), el(), el(".table")];
   const [caption, question, form] = [el("p.hint.caption"), el("p"), el("fieldset")];
-  const result = el(".result", caption, finding, extra, plot, table, el(".tools", button("Download CSV", () => send("fetch", "study"))));
+  const result = el(".result", caption, finding, extra, plot, table, el(".tools", button("Download the table", () => send("fetch", "study"))));
   form.append(row("studies"), question, row("study"));
   const element = card("study", "", form, el(".state", bar, state), result);
   let drawn = [];

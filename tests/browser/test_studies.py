@@ -1,0 +1,152 @@
+import pandas as pd
+import pytest
+from playwright.sync_api import expect
+
+import explorer as ex
+from explorer.bench.driver import choose, number_of, press, set_slider, settled, until
+from tests import tiny
+from tests.browser.screen import download, opacity, read
+
+OVERPRINTED = """(plot) => {
+    const boxes = [...plot.querySelectorAll(".main-svg text")]
+        .map((text) => [text.textContent, text.getBoundingClientRect()]).filter(([text]) => text);
+    const apart = (a, b) => Math.max(a.left - b.right, b.left - a.right, a.top - b.bottom, b.top - a.bottom) > -3;
+    const { left, right } = plot.getBoundingClientRect();
+    return boxes.filter(([, a], i) => a.left < left - 2 || a.right > right + 2 || boxes.slice(0, i).some(([, b]) => !apart(a, b)))
+        .map(([text]) => text);
+}"""
+
+
+def open_study(page, name):
+    press(page, "Studies")
+    press(page, name)
+    until(page, f"s.studies?.name === '{name}'")
+
+
+def run_study(page):
+    press(page, "Run study")
+    settled(page, "!s.studies.running && (s.status.error || (s.study && !s.studies.outdated))")
+
+
+def type_in(page, name, text):
+    page.get_by_role("textbox", name=name, exact=True).fill(text)
+
+
+def test_every_study_draws_and_answers_clicks(lab):
+    page = lab.show("policy=ex.Sink(2, 30)")
+    for name in ("Compare", "Recall", "Why sinks form", "Eviction cost", "Sweep"):
+        open_study(page, name)
+        if name == "Compare":
+            set_slider(page, "Tokens", 256)
+        if name == "Recall":
+            type_in(page, "Distances", "16, 40")
+        if name == "Sweep":
+            type_in(page, "Within % of dense", "500")
+        run_study(page)
+        expect(page.locator(".sx-study .trace").first).to_be_attached()
+        if name == "Compare":
+            expect(page.locator(".sx-study td:first-child")).to_have_text(
+                ["Sink(2, 30)", "Window(32)", "Dense", "Recompute(32)"]
+            )
+        if name == "Recall":
+            bars = page.locator(".sx-study .subplot.x2y2 .point").evaluate_all(
+                "(all) => all.map((e) => Math.round(e.getBoundingClientRect().x))"
+            )
+            assert len(set(bars)) == 8
+        if name == "Eviction cost":
+            page.locator('.sx-harmed [data-index="150"]').click()
+            cost = ex.eviction_cost(
+                tiny.speaker(), ex.sample_text(), ex.Sink(2, 30), max_tokens=256
+            )
+            boxed = page.locator(".sx-missed").evaluate_all(
+                "(all) => all.map((e) => +e.dataset.index)"
+            )
+            assert boxed == sorted(cost.missed(150)["token"])
+
+    assert pd.read_csv(download(page, "Download the table").path()).shape[0] == 9
+    expect(page.locator(".sx-finding")).to_contain_text("The smallest cache")
+    expect(page.locator(".sx-study .shapelayer path")).to_have_count(1)
+    cells = page.locator(".sx-study .nsewdrag").first
+    cells.hover()
+    expect(page.locator(".sx-study .hovertext")).to_contain_text("1 sinks, window 64")
+    cells.click()
+    expect(number_of(page, "Window")).to_have_value("64")
+    expect(number_of(page, "Sinks")).to_have_value("1")
+
+    page.locator(".sx-page").evaluate("(page) => (page.style.width = '390px')")
+    plot = page.locator(".sx-study .js-plotly-plot")
+    for name in ("Compare", "Recall", "Why sinks form", "Eviction cost", "Sweep"):
+        open_study(page, name)
+        until(
+            page,
+            "document.querySelector('.sx-study .plotly').offsetHeight === s.study.narrow.layout.height",
+        )
+        assert plot.evaluate(OVERPRINTED) == [], name
+
+
+def test_a_result_belongs_to_its_inputs(lab):
+    page, text = lab.show(), ex.sample_text("essay")[:900]
+    open_study(page, "Sweep")
+    choose(page, "Text", "Paste a text…")
+    page.get_by_placeholder("Paste a text here").fill(text)
+    run_study(page)
+    expected = ex.sweep(tiny.speaker(), text, [0, 1, 4], [32, 64, 128]).to_frame()["perplexity"]
+    table = pd.read_csv(download(page, "Download the table").path())
+    assert table["perplexity"].tolist() == pytest.approx(expected.tolist(), rel=1e-3)
+    caption, finding = page.locator(".sx-caption"), page.locator(".sx-finding")
+    expect(caption).to_have_text(f"{tiny.speaker().name} · Pasted text")
+
+    set_slider(page, "Window", 20)  # which a sweep does not depend on
+    settled(page, "s.run.budget === 24")
+    assert opacity(finding) == 1
+    choose(page, "Text", "The tide clerk (story)")
+    expect(page.locator(".sx-outdated")).to_have_css("opacity", "0.45")
+    expect(caption).to_contain_text("Pasted text")
+    expect(page.locator(".sx-state")).to_contain_text("out of date")
+    choose(page, "Text", "Pasted text")
+    expect(page.locator(".sx-outdated")).to_have_count(0)
+
+
+def test_a_study_says_what_it_runs_and_what_cut_its_text(lab):
+    page = lab.show("policy=ex.Sink(0, 300)")
+    open_study(page, "Sweep")
+    type_in(page, "Window sizes", "256, 1024")
+    run_study(page)
+    expect(page.locator(".sx-error")).to_contain_text("The Tokens control cut it to the first 768")
+    open_study(page, "Compare")
+    set_slider(page, "Tokens", 256)
+    page.get_by_role("checkbox", name="Recompute").uncheck()
+    run_study(page)
+    expect(page.locator(".sx-finding")).to_contain_text(
+        "The Tokens control cut it to the first 256"
+    )
+
+    set_slider(page, "Window", 32)
+    open_study(page, "Why sinks form")
+    run_study(page)
+    expect(page.locator(".sx-caption")).to_contain_text("Sink(4, 28) instead of Sink(0, 32)")
+
+    open_study(page, "Recall")
+    type_in(page, "Distances", " ".join(map(str, range(900, 1900, 50))))
+    press(page, "Run study")
+    open_study(page, "Eviction cost")
+    expect(page.locator(".sx-state")).to_contain_text("Running Recall")
+    press(page, "Cancel")
+    expect(page.locator(".sx-state")).to_have_text("Press Run study to find out.")
+
+
+def test_parts_of_characters_show_as_bytes(lab):
+    text = "今天天气很好，我们去公园散步。" * 4
+    page, trace = lab.show(repr(text)), tiny.run(tiny.speaker(), ex.Dense(), text).trace
+    step = next(step for step in trace[20:] if not step.text)
+    page.get_by_label("Timeline").fill(str(step.index))
+    settled(page, f"s.step.index === {step.index}")
+    query = page.locator(".sx-text .sx-tokens .sx-is-query")
+    assert query.evaluate("(e) => getComputedStyle(e, ':after').content") == f'"{step.label}"'
+    open_study(page, "Eviction cost")
+    run_study(page)
+    token = page.locator(f'.sx-harmed [data-index="{step.index}"]')
+    expect(token).to_have_text(step.label)
+    token.click()
+    expect(page.locator(".sx-study h4")).to_contain_text(step.label)
+    assert read(page, "s.study.cost.text.join('')") == text
