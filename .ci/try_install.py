@@ -18,4 +18,5 @@ with (
     page = browser.new_page()
     page.goto(url)
     driver.until(page, "s.step?.index === 199 && s.plotly", seconds=300)
-    print("Installed, and showing:", page.locator(".sx-tile-perplexity").inner_text().split("\n"))
+    tile = page.locator(".sx-tile-perplexity").first
+    print("Installed, and showing:", tile.inner_text().split("\n"))

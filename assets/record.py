@@ -20,15 +20,13 @@ def capture(page, milliseconds):
 
 
 with driver.serving(driver.DASHBOARD) as (url, _), driver.chromium() as browser:
-    page = browser.new_page(viewport={"width": 1440, "height": 1172})
+    page = browser.new_page(viewport={"width": 1440, "height": 900})
     page.goto(url)
     driver.settled(page)
-    page.add_style_tag(content=".sx-map { height: 448px !important }")
     capture(page, 0)
     frames.pop().save(HERE / "screenshot.png", optimize=True)
     durations.clear()
 
-    page.set_viewport_size({"width": 1440, "height": 844})
     capture(page, 1500)
     for index in range(202, 232, 3):
         page.get_by_label("Timeline").fill(str(index))

@@ -46,6 +46,7 @@ def dashboard(model: str, device: str) -> Iterator[Row]:
             page.goto(url)
             yield from _recomputation(page, model, device, text)
             yield from _playing(page)
+            yield from _side_by_side(page)
 
 
 def _first_paint(browser: Any, url: str, blank: str) -> Row:
@@ -142,6 +143,29 @@ def _playing(page: Any) -> Iterator[Row]:
     yield _prompt("Pause, during play", pauses)
     yield _prompt("Picking another head, during play", heads)
     yield _prompt("A slider's effect on the cache strip, during play", strips)
+
+
+def _side_by_side(page: Any) -> Iterator[Row]:
+    work = "Two policies side by side"
+    driver.press(page, "Pause")
+    driver.set_slider(page, "Window", 512)
+    driver.choose(page, "Compare with", "Window")
+    page.get_by_label("Timeline").fill("600")
+    driver.settled(page, "s.step.index === 600 && s.beside.run?.budget === 516")
+    _at_rest(page)
+    driver.press(page, "Play")
+    page.evaluate("bench.reset()")
+    page.wait_for_timeout(60_000)
+    minute = page.evaluate("bench.read()")
+    rate, size = minute["frames"] / minute["seconds"], minute["bytes"] / minute["frames"] / 1000
+    figures = f"{rate:.1f} painted frames/s; {size:.1f} kB a frame"
+    yield Row(f"{work}, playing a minute, window 512", figures, "at least 10", rate >= 10)
+    pauses = []
+    for _ in range(9):
+        pauses.append(_latency(page, "bench.press('Pause')", "!s.status.playing"))
+        driver.press(page, "Play")
+        page.wait_for_timeout(1300)
+    yield _prompt(f"{work}: pause, during play", pauses)
 
 
 def _prompt(work: str, times: list[float]) -> Row:

@@ -137,7 +137,7 @@ def test_a_reload_gets_the_settings_that_its_tab_kept(show):
 )
 def test_numbers_as_they_are_typed(read, text, expected):
     if expected is None:
-        with pytest.raises(ValueError, match="^Window"):
+        with pytest.raises(ValueError, match=r"^Window"):
             read("Window", text)
     else:
         assert read("Window", text) == expected

@@ -55,7 +55,8 @@ class Notebook:
             const cells = {_WIDGET}.content.model.sharedModel;
             cells.deleteCellRange(0, cells.cells.length);
             const metadata = {{ trusted: true }};
-            cells.insertCells(0, sources.map((source) => ({{ cell_type: "code", source, metadata }})));
+            const cell = (source) => ({{ cell_type: "code", source, metadata }});
+            cells.insertCells(0, sources.map(cell));
         }}"""
         self.page.evaluate(script, sources)
 
@@ -71,7 +72,8 @@ class Notebook:
     def ask(self, expression):
         script = f"""async (value) => {{
             const request = {{ code: "", silent: true, user_expressions: {{ value }} }};
-            const reply = await {_WIDGET}.sessionContext.session.kernel.requestExecute(request).done;
+            const {{ kernel }} = {_WIDGET}.sessionContext.session;
+            const reply = await kernel.requestExecute(request).done;
             return reply.content.user_expressions.value;
         }}"""
         answer = self.page.evaluate(script, expression)

@@ -59,9 +59,10 @@ def written(page, name):
     script = """async (canvas) => {
         const [pen, words] = [canvas.getContext("2d"), []];
         pen.fillText = (text, x, y) => {
-            const { actualBoundingBoxLeft: before, actualBoundingBoxRight: after } = pen.measureText(text);
-            const ends = [x - before, x + after].map((at) => pen.getTransform().transformPoint({ x: at, y }));
-            const within = ends.every((at) => Math.min(at.x, at.y) >= -1 && at.x <= canvas.width + 1 && at.y <= canvas.height + 1);
+            const size = pen.measureText(text);
+            const within = [x - size.actualBoundingBoxLeft, x + size.actualBoundingBoxRight]
+                .map((x) => pen.getTransform().transformPoint({ x, y }))
+                .every(({ x, y }) => Math.min(x, y, canvas.width - x, canvas.height - y) >= -1);
             words.push([String(text), within]);
         };
         for (const last of [false, true]) {
@@ -72,7 +73,7 @@ def written(page, name):
         return words;
     }"""
     words = panel(page, name).locator("canvas").evaluate(script)
-    assert [text for text, within in words if not within] == []
+    assert [text for text, within in words if not within] == [], name
     return [text for text, _ in words]
 
 

@@ -6,7 +6,6 @@ from playwright.sync_api import expect
 import explorer as ex
 from explorer.bench.driver import choose, number_of, press, set_slider, settled, until
 from tests import tiny
-from tests.browser import screen
 from tests.browser.screen import fresh, panel, read, tooltip
 
 
@@ -168,7 +167,8 @@ def test_a_placeholder_can_be_read_in_the_dark(lab):
     page = lab.show()
     press(page, "Switch theme")
     press(page, "Chat")
-    script = """(box) => [getComputedStyle(box, "::placeholder").color, getComputedStyle(box).backgroundColor]
+    script = """(box) =>
+        [getComputedStyle(box, "::placeholder").color, getComputedStyle(box).backgroundColor]
         .map((colour) => +colour.match(/\\d+/g)[1])"""
     words, ground = page.get_by_role("textbox", name="Message").evaluate(script)
     assert words - ground > 100

@@ -7,8 +7,8 @@ import explorer as ex
 from explorer.bench.driver import choose, press, set_slider, settled, until
 from tests import own, tiny
 from tests.browser import screen
-from tests.browser.screen import assert_all_change, fresh, looks, panel, read
 from tests.browser.notebook import IMPORTS
+from tests.browser.screen import assert_all_change, fresh, looks, panel, read
 from tests.test_examples import ROOT
 
 GREEN = [0, 158, 115]

@@ -10,10 +10,12 @@ from tests.browser.screen import download, opacity, read
 OVERPRINTED = """(plot) => {
     const boxes = [...plot.querySelectorAll(".main-svg text")]
         .map((text) => [text.textContent, text.getBoundingClientRect()]).filter(([text]) => text);
-    const apart = (a, b) => Math.max(a.left - b.right, b.left - a.right, a.top - b.bottom, b.top - a.bottom) > -3;
+    const apart = (a, b) =>
+        Math.max(a.left - b.right, b.left - a.right, a.top - b.bottom, b.top - a.bottom) > -3;
     const { left, right } = plot.getBoundingClientRect();
-    return boxes.filter(([, a], i) => a.left < left - 2 || a.right > right + 2 || boxes.slice(0, i).some(([, b]) => !apart(a, b)))
-        .map(([text]) => text);
+    const spoilt = ([, a], i) =>
+        a.left < left - 2 || a.right > right + 2 || boxes.slice(0, i).some(([, b]) => !apart(a, b));
+    return boxes.filter(spoilt).map(([text]) => text);
 }"""
 
 
@@ -41,6 +43,7 @@ def test_every_study_draws_and_answers_clicks(lab):
         if name == "Recall":
             type_in(page, "Distances", "16, 40")
         if name == "Sweep":
+            set_slider(page, "Tokens", 768)
             type_in(page, "Within % of dense", "500")
         run_study(page)
         expect(page.locator(".sx-study .trace").first).to_be_attached()
@@ -77,10 +80,8 @@ def test_every_study_draws_and_answers_clicks(lab):
     plot = page.locator(".sx-study .js-plotly-plot")
     for name in ("Compare", "Recall", "Why sinks form", "Eviction cost", "Sweep"):
         open_study(page, name)
-        until(
-            page,
-            "document.querySelector('.sx-study .plotly').offsetHeight === s.study.narrow.layout.height",
-        )
+        height = "document.querySelector('.sx-study .plotly').offsetHeight"
+        until(page, f"{height} === s.study.narrow.layout.height")
         assert plot.evaluate(OVERPRINTED) == [], name
 
 

@@ -206,6 +206,9 @@ def test_the_sweep_command(model_folder, tmp_path, capsys):
         (["--text", "no-such-file"], "cannot read"),
         (["--token", ""], "never served without one"),
         (["--port", "99999"], "--port must be"),
+        (["--memory-mb", "0"], "--memory-mb must be"),
+        (["--memory-mb", "64", "bench"], "--memory-mb applies only to the dashboard"),
+        (["bench", "--dtype", "float16"], "--dtype does not apply to bench"),
         (["bench", "everything"], "must be one of 'reading'"),
     ],
 )

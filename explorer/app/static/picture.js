@@ -4,7 +4,8 @@
 import { el, saveFile } from "./dom.js";
 
 const PICTURE_SCALE = 2;
-const PICTURE_STYLE = "* { scrollbar-width: none !important } .sx-save { display: none } .sx-paragraph { content-visibility: visible !important }";
+const PICTURE_STYLE =
+  "* { scrollbar-width: none !important } .sx-save { display: none } .sx-paragraph { content-visibility: visible !important }";
 
 function ourRules() {
   return [...document.styleSheets]
