@@ -11,12 +11,12 @@ def keys_of(step, layer, head):
 
 
 def assert_gallery(gallery, trace, index, lead, places=slice(None)):
-    steps, heads = trace[index - 31 : index + 1], trace.info.heads
-    levels = np.reshape(gallery["levels"], (len(gallery["heads"]), 32, 32))
-    oldest = steps[0].origins[steps[0].origins >= lead].min()
+    steps, heads = trace[max(0, index - 31) : index + 1], trace.info.heads
+    levels = np.reshape(gallery["levels"], (len(gallery["heads"]), len(steps), 32))
+    oldest = min(at for step in steps for at in np.unique(step.origins) if at >= lead)
     for place in range(len(levels))[places]:
         head = divmod(int(gallery["heads"][place]), heads)
-        expected, weights, distances = np.zeros((32, 32)), [], []
+        expected, weights, distances = np.zeros((len(steps), 32)), [], []
         for line, step in enumerate(steps):
             for origin, share in keys_of(step, *head).items():
                 later = 4 + (origin - oldest) * 28 // max(28, index + 1 - oldest)

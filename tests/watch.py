@@ -63,6 +63,11 @@ class Tape(Rehearsal):
         super().__init__()
         self.calls = []
 
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.matmul.default:  # taken apart, it may pick another kernel
+            return self.run(func, args, {})
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
     def run(self, func, args, kwargs):
         result = func(*args, **kwargs)
         if not func.is_view:

@@ -114,6 +114,7 @@ class Screen(anywidget.AnyWidget):
             case "fetch", [kind]:
                 self._errands.append((view, kind))
             case "use", [control, value]:
+                session.failure = ""  # whoever uses the page has seen it
                 bar.use(session, control, value)
             case "piece", [offset]:  # of a file; one large message would drop the connection
                 self._uploads.setdefault(view, bytearray())[offset:] = buffers[0]

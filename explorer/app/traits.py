@@ -30,7 +30,7 @@ class SessionTrait(traitlets.Any):
 
     def set(self, obj: Any, value: Any) -> None:
         session = obj.session
-        if self._needs_run and (session.shown is None or session.playhead.opening):
+        if self._needs_run and (session.shown is None or session.stale or session.playhead.opening):
             obj.wait()
         with session.changing():
             if value != self.read(session):

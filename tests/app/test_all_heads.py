@@ -33,6 +33,13 @@ def test_the_gallery_and_the_sink_tokens(show, policy):
     assert_allclose(ours, stock[:, sinks["origins"][early] - start], rtol=1e-3)
 
 
+@pytest.mark.parametrize("index", [9, 27, 33])
+def test_the_gallery_at_the_start_of_a_run(view, index):
+    view.use("Tab", "All heads").do("seek", index)
+    trace = view.assert_equals_fresh_run(tiny.speaker()).trace
+    naive_views.assert_gallery(view.parts["gallery"], trace, index, lead=4)
+
+
 def test_a_large_model_sends_a_page_of_thumbnails_at_a_time(show):
     model = tiny.speaker(num_hidden_layers=10, num_attention_heads=32, hidden_size=64, head_dim=2)
     view = show(model=model).use("Tab", "All heads")

@@ -11,6 +11,7 @@ from explorer.app.serve import models
 from explorer.core.policies import POLICIES
 from explorer.core.runtime import attention
 from explorer.core.runtime.replay import Replayer
+from explorer.core.text import chat
 from tests import tiny
 from tests.app.view import View
 
@@ -122,6 +123,40 @@ def test_changing_the_model_frees_the_old_one(view, monkeypatch):
     old = weakref.ref(view.rest().session.shown.main.model)
     view.use("Model", tiny.SMOL)
     assert view.rest().session.shown.main.model is not old() is None
+
+
+def test_a_study_never_runs_on_another_model_than_it_names(view, monkeypatch):
+    loading, given_up = threading.Event(), threading.Event()
+
+    def open_model(*_):
+        loading.set()
+        given_up.wait(30)
+        return tiny.terse()
+
+    monkeypatch.setattr(models, "open_model", open_model)
+    view.use("Tab", "Studies").use("Study", "Eviction cost").use("Model", tiny.PYTHIA)
+    assert loading.wait(30)
+    view.use("Run study").use("Model", tiny.speaker().name)
+    assert view.session.studies.running.model == tiny.PYTHIA
+    given_up.set()
+    assert view.rest().session.studies.findings == {}
+    assert view.parts["studies"]["running"] is None
+
+
+def test_a_message_that_fails_returns_to_its_box(view, monkeypatch):
+    def turn(*_):
+        raise ValueError("no template")
+
+    view.use("Mode", "Chat").until(lambda: view.parts["status"]["mode"] == "Chat")
+    monkeypatch.setattr(chat, "turn", turn)
+    assert view.use("Send", "Hello").error == "no template"
+    assert view.control("Message")["value"] == "Hello"
+
+
+def test_a_second_policy_is_named_on_every_tab(view):
+    view.use("Compare with", "H2O").use("Tab", "All heads")
+    assert view.control("On the Live tab, against")["value"] == "H2O(32, 32)"
+    assert view.use("Stop comparing").rest().explorer.compare_with is None
 
 
 def test_failures_appear_in_the_page_and_the_run_stays(view, monkeypatch):

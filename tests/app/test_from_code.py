@@ -1,6 +1,8 @@
 """An Explorer as a notebook drives it, with no view."""
 
 import gc
+import subprocess
+import sys
 import weakref
 
 import ipywidgets
@@ -74,6 +76,42 @@ def test_wait_raises_what_the_page_would_show(explorer):
     assert explorer.policy == ex.Sink(4, 60)
 
 
+def test_a_refusal_is_raised_unless_that_setting_was_set_again(explorer):
+    def refuse():
+        explorer.policy = ex.SnapKV((8, 8, 8), 4)
+        assert explorer._worker.loop.wait(30)
+
+    explorer.wait()
+    refuse()
+    explorer.compare_with = ex.Window(8)
+    with pytest.raises(ValueError, match="layers"):
+        explorer.wait()
+    refuse()
+    explorer.policy = ex.Sink(1, 7)
+    explorer.wait()
+
+
+def test_a_step_is_checked_against_the_policy_just_set():
+    hf_model = tiny.build("gpt2", vocab_size=len(tiny.speaker().tokenizer))
+    explorer = ex.Explorer(ex.wrap(hf_model, tiny.speaker().tokenizer), policy=ex.Dense())
+    with pytest.raises(ValueError, match="from 0 to 255"):
+        explorer.step = 300
+    explorer.policy, explorer.step = ex.Sink(4, 50), 300
+    explorer.wait()
+    assert explorer.step == 300
+    explorer.close()
+
+
+def test_python_ends_cleanly_while_the_model_works(model_folder):
+    script = "import sys, time, explorer as ex; e = ex.Explorer(sys.argv[1]); e.step = 1100"
+    assert (
+        subprocess.run(
+            [sys.executable, "-c", f"{script}; time.sleep(0.1)", model_folder]
+        ).returncode
+        == 0
+    )
+
+
 def test_a_loaded_models_dtype_cannot_be_changed():
     with pytest.raises(ValueError, match="was loaded in float32"):
         ex.Explorer(tiny.speaker(), dtype="bfloat16")
@@ -114,7 +152,11 @@ def test_a_reload_gets_the_settings_that_its_tab_kept(show):
     assert (new.parts["step"]["index"], new.parts["restart"]) == (120, [0, 2])
     lost = View(ex.Explorer(tiny.speaker()), kept=kept | {"text": None, "step": 1, "head": [0, 0]})
     assert "mine.txt is too long to be kept" in lost.error
-    for view in (old, new, lost):
+    old.do("fetch", "run").until(lambda: old.files)
+    kept["settings"] = old.upload("run", old.files["run.sinktrace"]).rest().parts["settings"]
+    saved = View(ex.Explorer(tiny.speaker()), kept=kept | {"step": 1, "head": [0, 0]})
+    assert "A saved run is not kept" in saved.error
+    for view in (old, new, lost, saved):
         view.explorer.close()
 
 

@@ -87,6 +87,7 @@ def test_a_first_visit(page):
         assert_in_view(page, *controls, *(panel(page, name) for name in screen.PANELS))
         healthy = perplexity(page)
         assert drag(page, "Sinks", -1) == 0
+        expect(panel(page, "text").locator("aside")).to_have_css("opacity", "0.45")
         settled(page, "s.run.sinks === 0")
         assert perplexity(page) > 3 * healthy
         set_slider(page, "Sinks", 4)

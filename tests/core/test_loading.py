@@ -120,7 +120,9 @@ def test_each_failure_says_which_it_is(hub, name, words):
 
 def test_downloads_report_progress_and_work_offline_afterwards(hub):
     reports = []
-    first = open_model("own/safe", "cpu", False, lambda text, share: reports.append((text, share)))
+    first = open_model(
+        "own/safe", "cpu", "auto", False, lambda text, share: reports.append((text, share))
+    )
     assert [share for text, share in reports if text.startswith("Downloading own/safe")][-1] == 1
     hub.shutdown()
     hub.server_close()
@@ -177,14 +179,14 @@ def test_the_users_progress_settings_count_and_stay(hub, monkeypatch, capsys, sh
 def test_the_page_loads_no_pickle_and_no_folder_that_a_visitor_names(hub, folders, monkeypatch):
     for name, trusted in (("own/pickled", False), (str(folders / "pickled"), True)):
         with pytest.raises(ValueError, match="Pickled weights can run code"):
-            open_model(name, "cpu", trusted, quiet)
+            open_model(name, "cpu", "auto", trusted, quiet)
     with pytest.raises(ValueError, match="remote code"):
-        open_model(str(folders / "remote"), "cpu", True, quiet)
+        open_model(str(folders / "remote"), "cpu", "auto", True, quiet)
     monkeypatch.chdir(folders)
     for name in (str(folders / "safe"), "safe", "./safe", f"../{folders.name}/safe", "~/safe"):
         with pytest.raises(ValueError, match="give it at launch"):
-            open_model(name, "cpu", False, quiet)
-    assert open_model("safe", "cpu", True, quiet).dtype == "float32"
+            open_model(name, "cpu", "auto", False, quiet)
+    assert open_model("safe", "cpu", "auto", True, quiet).dtype == "float32"
 
 
 def test_arguments_pass_through_and_bad_ones_are_named(folders):
@@ -246,7 +248,7 @@ def test_offline_with_only_the_config_the_weights_are_blamed(hub):
     hub.shutdown()
     hub.server_close()
     for attempt in (
-        lambda: open_model("own/safe", "cpu", False, quiet),
+        lambda: open_model("own/safe", "cpu", "auto", False, quiet),
         lambda: ex.load("own/safe"),
         lambda: ex.AutoModelForCausalLM.from_pretrained("own/safe"),
     ):
@@ -263,11 +265,13 @@ def test_an_adapter_by_name_cannot_lead_a_visitor_to_a_folder(hub, folders):
             folders / name, save_embedding_layers=False
         )
         if name == "lora":
-            stream = tiny.run(open_model("own/lora", "cpu", False, quiet), ex.Dense(), "a b")
+            stream = tiny.run(
+                open_model("own/lora", "cpu", "auto", False, quiet), ex.Dense(), "a b"
+            )
             expected = naive.stock(wrapper, stream.trace.token_ids.tolist()).logits[0, -1]
             assert_allclose(stream.logits, expected, atol=3e-4)
     with pytest.raises(ValueError, match="give it at launch"):
-        open_model("own/sly", "cpu", False, quiet)
+        open_model("own/sly", "cpu", "auto", False, quiet)
 
 
 @pytest.mark.parametrize("size", [0, 999, 99_999])

@@ -76,7 +76,7 @@ def folder(qwen2, tmp_path_factory):
 
 
 def test_the_page_loads_it_and_a_cache_past_its_length_is_refused(folder, qwen2):
-    model = open_model(str(folder), "cpu", True, lambda *_: None)
+    model = open_model(str(folder), "cpu", "auto", True, lambda *_: None)
     stream = tiny.run(model, ex.Dense(), "abc abd 12e\u0301<|im_end|><|extra_204|>")
     ids = [258, 32, 257, 100, 32, 49, 50, 195, 169, EOD + 2, EOD + 207]
     assert stream.trace.token_ids.tolist() == ids

@@ -48,11 +48,15 @@ def policy_controls(session: Session) -> Iterator[Control]:
 
 
 def rival_controls(session: Session) -> Iterator[Control]:
-    if (rival := session.setup.rival) and session.desk.tab == LIVE:
+    if (rival := session.setup.rival) is None:
+        return
+    if session.desk.tab == LIVE:
         picker, *others = _controls(session, "rival", rival)
         yield replace(picker, id="rival.against", label="Against")
         yield from (replace(each, name=f"{each.label}, second policy") for each in others)
-        yield button("Stop comparing", partial(session.change, rival=None), look="quiet")
+    else:
+        yield Control("label", "rival.elsewhere", "On the Live tab, against", value=rival.label)
+    yield button("Stop comparing", partial(session.change, rival=None), look="quiet")
 
 
 def _set_prompt(session: Session, tokens: int) -> None:

@@ -69,8 +69,8 @@ def entry_rows(session: Session) -> dict[str, list[Control]]:
         hint, write = "The start of a text", partial(_generate, session)
         row = _entry("start", "Prompt", hint, "Write", write, value=setup.prompt)
     else:
-        hint = "Say something, and press Enter"
-        row = _entry("message", "Message", hint, "Send", partial(_say, session), look="spent")
+        hint, say = "Say something, and press Enter", partial(_say, session)
+        row = _entry("message", "Message", hint, "Send", say, value=desk.unsent, look="spent")
         row.append(button("New chat", partial(session.change, messages=())))
     return {**rows, "say": [*row, *_decoder_controls(session)]}
 
@@ -100,6 +100,7 @@ def _generate(session: Session, prompt: str) -> None:
 
 def _say(session: Session, message: str) -> None:
     if message.strip():
+        session.desk.unsent = ""
         session.change(messages=(*session.setup.messages, message))
 
 

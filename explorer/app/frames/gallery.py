@@ -70,8 +70,9 @@ def _thumbnails(
 ) -> np.ndarray:
     """The first tokens, then the text from the oldest other key on. The strongest key shows."""
     layer, head = np.divmod(heads, info.heads)
-    (_, first), index = next(iter(details.items())), max(details)
-    oldest = first.origins[first.origins >= lead].min(initial=max(index, lead))
+    index = max(details)
+    later_keys = (each.origins[each.origins >= lead] for each in details.values())
+    oldest = min(keys.min(initial=max(index, lead)) for keys in later_keys)
     leading = min(lead, _MOST_LEADING)
     span = max(index + 1 - oldest, _COLUMNS - leading)
     levels = np.zeros((len(heads), len(details), _COLUMNS), np.uint8)

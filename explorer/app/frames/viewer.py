@@ -75,7 +75,9 @@ class Viewer:
         offer("controls", bar.records(session))
         if session.desk.tab == STUDIES_TAB:
             offer("studies", studies_record(session))
-        if self._remembers and (setup := session.answered):
+        if self._remembers and session.replaying:
+            offer("settings", memento.SAVED_RUN)
+        elif self._remembers and (setup := session.answered):
             offer("settings", memento.settings_of(setup, session.desk.tab))
             offer("ownText", memento.text_of(setup.document))
 
@@ -91,6 +93,7 @@ class Viewer:
             make = partial(sinks_record, shown, place.index)
         else:
             return
-        key = shown, place.index, len(shown.recent_details(place.index)), known
+        steps = len(shown.recent_details(place.index))
+        key = shown, place.index, steps, known, place.playing and not steps
         if "restart" in frame or self._sent.is_due(name, key, place.playing):
             self._sent.offer(frame, name, key, make)

@@ -74,6 +74,7 @@ FIELDS: dict[str, tuple[str, Any]] = {
 @dataclass(frozen=True, eq=False)
 class StudyRequest:
     name: str
+    model: str
     inputs: tuple[Any, ...] = field(repr=False)  # see `inputs_of`
     caption: str
     arguments: dict[str, Any] = field(repr=False)
@@ -147,4 +148,5 @@ def request(
     if study.reads_text:
         arguments["text"] = setup.document.text
         named.append(setup.document.name)
-    return StudyRequest(name, inputs_of(name, setup, form), " · ".join(named), arguments)
+    inputs = inputs_of(name, setup, form)
+    return StudyRequest(name, setup.model, inputs, " · ".join(named), arguments)

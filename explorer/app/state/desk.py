@@ -19,6 +19,7 @@ class Desk:
         self.models = list(dict.fromkeys([model, *MODELS]))
         self.documents = {title: Document.sample(name) for name, title in SAMPLES.items()}
         self.naming_model = self.pasting = self.more = False  # controls that are folded away
+        self.unsent = ""  # a chat's message that failed, which goes back into its box
         self.order, self.page = ORDERS[0], 0  # of the gallery
         self.head: Head | None = None
         self._shape: tuple[int, int] | None = None  # of the model in which it was chosen

@@ -11,6 +11,7 @@ from explorer.core.decoders import DECODERS
 from explorer.core.policies.describing import built_in
 
 _LONGEST_TEXT = 300_000  # characters; a browser lets a tab keep about five million bytes
+SAVED_RUN = {"saved": True}  # in place of the settings
 
 
 def settings_of(setup: Setup, tab: str) -> dict[str, Any]:
@@ -32,6 +33,9 @@ def text_of(document: Document) -> str | None:
 def restore(session: Session, kept: dict[str, Any]) -> None:
     """`kept` has those two as "settings" and "text", and the "step" and "head" on show."""
     given, desk = dict(kept["settings"]), session.desk
+    if given == SAVED_RUN:
+        session.error = "A saved run is not kept over a reload. Open its file again"
+        return
     name, tab, decoder = given.pop("document"), given.pop("tab"), dict(given.pop("decoder"))
     policy, rival, *_ = [*map(built_in, given.pop("policies")), None]
     document = desk.file(Document(name, kept["text"])) if kept["text"] else desk.documents.get(name)

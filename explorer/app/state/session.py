@@ -44,6 +44,7 @@ class Session:
         self.activity: Activity | None = Activity(f"Loading {setup.model}")
         self.error = ""
         self.failure = ""  # the last error of the worker's, until `wait` has raised it
+        self._undone: set[str] = set()  # the fields of the setup that it set back
         self.halted = False  # after a failure that would only repeat, until the next command
         self._size = setup.policy.size or 64
 
@@ -100,7 +101,9 @@ class Session:
 
     def change(self, **fields: Any) -> None:
         self._size, before = self.size, self.setup
-        self.error, self.failure, self.halted = "", "", False
+        self.error, self.halted = "", False
+        if not fields or self._undone <= fields.keys():
+            self.failure = ""
         setup = self.setup = self._as_defined(_consistent(replace(before, **fields), before))
         rewritten = setup.mode == "Chat" and setup.key != before.key  # and so of another length
         if setup.source != before.source or rewritten or self.replaying:
@@ -172,7 +175,11 @@ class Session:
         """What was asked for cannot be had, so go back to the run on show."""
         answered = self.answered
         self.halted = answered is None or not self.stale
+        asked, self._undone = self.setup, set()
         if answered is not None:
+            self._undone = {x for x, value in vars(asked).items() if value != getattr(answered, x)}
+            if unsent := asked.messages[len(answered.messages) :]:
+                self.desk.unsent = " ".join(unsent)
             self.setup = answered
             self.playhead.stand_at(self.index)
         self.playhead.play(False)

@@ -1,5 +1,6 @@
 """Does all of a session's model work on one thread, always the most urgent piece first."""
 
+import atexit
 import sys
 import time
 import traceback
@@ -7,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 from explorer.app.state.catalogue import StudyRequest
 from explorer.app.state.desk import ALL_HEADS, SINK_TOKENS
@@ -42,6 +44,7 @@ class Worker:
         self._model: Model | None = None  # the last to be shown, which outlives its runs
         self._runs: list[Run] = []  # the most recently wanted comes last
         self.loop = Loop("sink-explorer-worker", self._turn)
+        _WORKERS.add(self)
 
     def forget(self) -> None:
         """Free the runs that are not on show."""
@@ -51,6 +54,12 @@ class Worker:
     def close(self) -> None:
         self.forget()
         self._given = self._model = None
+
+    def stop(self) -> None:
+        """Abandon the work in hand, and wait until that has happened."""
+        with self._session.lock:
+            self._session.rest()
+        self.loop.wait(30)
 
     def _is_shown(self, run: "Run") -> bool:
         shown = self._session.shown
@@ -105,8 +114,13 @@ class Worker:
             return self.forget
         task, doing = self._task_for_the_tab(runs)
         self._report(doing)
-        if task is None and session.studies.running:
-            return partial(self._study, main.model, session.studies.running) if with_study else None
+        if task is None and (study := session.studies.running):
+            if not with_study:
+                return None
+            if study.model == setup.model:
+                return partial(self._study, main.model, study)
+            with session.changing():  # its model was given up before it had loaded
+                session.studies.cancel()
         return task or self._spare_task(runs)
 
     def _task_for_the_tab(self, runs: list["Run"]) -> tuple[Task | None, Activity | None]:
@@ -258,6 +272,16 @@ class Worker:
             with session.changing():
                 if studies.running is request:
                     studies.cancel()
+
+
+_WORKERS: WeakSet[Worker] = WeakSet()
+
+
+@atexit.register
+def _stop_workers() -> None:
+    """A thread that is still inside torch when Python ends aborts the process."""
+    for worker in list(_WORKERS):
+        worker.stop()
 
 
 def _explain(error: Exception) -> str:

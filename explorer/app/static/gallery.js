@@ -3,6 +3,7 @@
 
 /** @import { Gallery, Page, Palette } from "./types" */
 import { card, el, percent, setText, whole } from "./dom.js";
+import { absenceOfAll } from "./store.js";
 
 /** @type {Record<string, (gallery: Gallery, i: number) => string>} */
 const GALLERY_FIGURES = {
@@ -33,8 +34,7 @@ export function galleryPanel({ store, send, row }) {
   function draw(palette) {
     const { gallery, run } = store;
     grid.hidden = !gallery;
-    if (!gallery)
-      return setText(element.hint, run.live ? "Recomputing this step…" : "This step's attention was not saved.");
+    if (!gallery) return setText(element.hint, absenceOfAll(store));
     const { index, queries, columns, order, heads, levels } = gallery;
     setText(
       element.hint,

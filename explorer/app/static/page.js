@@ -21,6 +21,7 @@ export function createPage(post, downloads) {
   const pointer = createPointer(store, redraw);
   const footer = [
     ...downloads.map(([kind, name, about]) => button(name, () => send("fetch", kind), about)),
+    el("span.hint.when-paired", "of the first policy"),
     el("span.hint", "← and → step, the space bar plays"),
     button("Switch theme", switchTheme),
   ];

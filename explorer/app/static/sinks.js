@@ -4,6 +4,7 @@
 /** @import { Page, Palette, Reading, Sinks } from "./types" */
 import { card, el, exact, percent, setText, visible, whole } from "./dom.js";
 import { box, fitted, gradient, niceStep, shade, surface, write, writeUp } from "./paint.js";
+import { absenceOfAll } from "./store.js";
 
 /** @type {["received" | "keyNorms" | "valueNorms" | "hiddenSizes", string][]} */
 const MEASURES = [
@@ -91,8 +92,7 @@ export function sinksPanel({ store, point }) {
   function draw(palette) {
     const { sinks, run } = store;
     body.hidden = !sinks?.origins.length;
-    if (!sinks)
-      return setText(element.hint, run.live ? "Recomputing this step…" : "This step's attention was not saved.");
+    if (!sinks) return setText(element.hint, absenceOfAll(store));
     const { origins, labels, index, queries, near, held } = sinks;
     const count = origins.length;
     if (!count) return setText(element.hint, `No cached token is ${near} steps old yet.`);

@@ -35,6 +35,9 @@ export const currentCache = (store) => store.plan ?? currentRow(store);
 /** Why a step's attention is not at hand. */
 export const absence = ({ run }) => (run.live ? "Recomputing…" : "The attention of older steps was not saved.");
 
+/** The same for all heads at once, which are not recomputed during play. */
+export const absenceOfAll = (store) => (store.run.live && store.status.playing ? "Pause to recompute this older step." : absence(store));
+
 /** The chosen head's place among the key-value heads of all layers. */
 export const groupLine = ({ layer, head, run }) => layer * run.groups + Math.floor((head * run.groups) / run.heads);
 

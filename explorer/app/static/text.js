@@ -81,7 +81,7 @@ export function textPanel({ store, point }) {
       const slot = cache ? slotOf(cache, index) : -1;
       const kind = !cache ? "unknown" : slot < 0 ? "evicted" : kindOf(store, index, cache);
       const share = slot < 0 || !cache.attention ? 0 : Math.min(1, cache.attention[slot] / strongest);
-      const gain = judged && (other.tokens.get(index)?.loss - store.tokens.get(index).loss || 0);
+      const gain = judged && !plan && (other.tokens.get(index)?.loss - store.tokens.get(index).loss || 0);
       const level = Math.round(5 * Math.sqrt(judged ? Math.max(0, Math.min(1, gain / CLEAR_WIN)) : share));
       const marks = `${span.token.generated ? " sx-generated" : ""}${index === store.pointed ? " sx-pointed" : ""}`;
       const name = `sx-is-${kind} sx-level-${level}${marks}`;
