@@ -147,7 +147,7 @@ def test_a_message_that_fails_returns_to_its_box(view, monkeypatch):
     def turn(*_):
         raise ValueError("no template")
 
-    view.use("Mode", "Chat").until(lambda: view.parts["status"]["mode"] == "Chat")
+    view.use("Mode", "Chat").rest()
     monkeypatch.setattr(chat, "turn", turn)
     assert view.use("Send", "Hello").error == "no template"
     assert view.control("Message")["value"] == "Hello"

@@ -105,7 +105,8 @@ class Worker:
             self._report_reading(runs, goal)
             return partial(self._advance, run, 2**31 if goal is None else goal)
         shown = Shown(tuple(runs), setup)
-        if session.shown != shown or playhead.opening or playhead.goal >= shown.computed:
+        beyond = playhead.goal >= max(shown.computed, 1)  # a new chat has no step at all
+        if session.shown != shown or playhead.opening or beyond:
             with session.changing():
                 main.begin_baselines()
                 session.show(shown, goal or 0)
