@@ -6,6 +6,7 @@ It uses nothing of ours. Stock transformers rotates each token at its stream ind
 import copy
 import math
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 import torch
@@ -50,7 +51,7 @@ class Run:
         self.layers = [[[] for _ in range(groups)] for _ in layers]
         self.queries, self.windows = [[] for _ in layers], {}
         self.round = (lambda vector: rounded(vector, bits)) if bits else lambda vector: vector
-        self.origins, logits = [], []
+        self.origins, logits, self.rotation = [], [], cache(self._rotation)
         for layer in layers:
             layer.self_attn.run = self
         for self.index, token in enumerate(ids):
@@ -65,7 +66,7 @@ class Run:
                     evict(self, number)
         self.nll = naive.losses(torch.stack(logits), ids)
 
-    def rotation(self, position):
+    def _rotation(self, position):
         """[channels, channels], from the model's own rotary embedding."""
         cos, sin = self.model.model.rotary_emb(torch.zeros(1), torch.tensor([[position]]))
         half = torch.eye(cos.shape[-1] // 2)
