@@ -46,7 +46,7 @@ def assert_nothing_is_clipped(page):
     page.wait_for_function(
         """[...document.querySelectorAll('.sx-root, .sx-card, .sx-tile *, #rendered_cells')]
         .every((e) => e.scrollWidth <= e.clientWidth + 1 &&
-            (!e.matches('.sx-tile') || e.scrollHeight <= e.clientHeight))"""
+            (!e.matches('.sx-tile, .sx-text') || e.scrollHeight <= e.clientHeight))"""
     )
     for name in ("map", "cache", "positions", "heads"):
         assert screen.written(page, name)

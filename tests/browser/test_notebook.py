@@ -8,7 +8,12 @@ from tests import tiny
 from tests.browser import screen
 from tests.browser.notebook import IMPORTS
 from tests.browser.screen import fresh, read
-from tests.browser.test_dashboard import assert_in_view, assert_is_not_live, work_the_controls
+from tests.browser.test_dashboard import (
+    assert_in_view,
+    assert_is_not_live,
+    assert_nothing_is_clipped,
+    work_the_controls,
+)
 
 SHOW = f"{IMPORTS}explorer = ex.Explorer(tiny.speaker())\nexplorer"
 TALL = "pass" + "\n" * 150
@@ -19,6 +24,10 @@ def test_the_controls_work_and_stay_in_view(lab):
     work_the_controls(page, tiny.speaker())
     page.get_by_role("button", name="Switch theme").scroll_into_view_if_needed()
     assert_in_view(page, page.locator("fieldset.sx-bar"), page.locator(".sx-footer"))
+    page.set_viewport_size({"width": 1200, "height": 900})
+    choose(page, "Policy", "SnapKV")  # whose words are among the longest
+    settled(page, "s.run.policy.startsWith('SnapKV')")
+    assert_nothing_is_clipped(page)
 
 
 def test_code_drives_it_under_run_all_even_if_anywidget_starts_slowly(lab):

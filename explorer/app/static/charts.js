@@ -54,7 +54,7 @@ export function chartsPanel({ store }) {
       showlegend: false,
       xaxis: { anchor: "y2", showgrid: false, zeroline: false, fixedrange: true },
       yaxis: axis("mass", domains[0], { range: [0, 1.02], tickformat: ".0%", dtick: plot.offsetHeight < 130 ? 1 : 0.5 }),
-      yaxis2: axis("loss", domains[1]),
+      yaxis2: axis("loss", domains[1], { nticks: plot.offsetHeight < 130 ? 2 : 4 }),
       ...(series.megabytes && { yaxis3: axis("MB", domains[1], { overlaying: "y2", side: "right", showgrid: false, tickmode: "auto", nticks: 3 }) }),
       shapes: marks.map(([at]) => ({
         type: "line", x0: at, x1: at, y0: 0, y1: 1, yref: "paper", line: { color: palette.muted, width: 1, dash: "dot" },
