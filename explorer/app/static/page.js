@@ -48,6 +48,7 @@ export function createPage(post, downloads) {
   function applyTheme() {
     const hostIsDark = document.body.dataset.jpThemeLight === "false" || (alone && matchMedia("(prefers-color-scheme: dark)").matches);
     element.dataset.theme = theme ?? (hostIsDark ? "dark" : "light");
+    if (alone) document.body.dataset.sxTheme = element.dataset.theme;
     palette = null;
     redraw("everything");
   }
