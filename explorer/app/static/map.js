@@ -148,8 +148,9 @@ function rasterize(rows, axis, area, scale, bySlot) {
     const [values, offset, gain, { origins }, { lead }] = [scale.values(row), scale.offset(row), 255 / scale.span, row, axis];
     for (let slot = 0; slot < values.length; slot++) {
       const i = bySlot ? slot : origins[slot] < lead ? origins[slot] : origins[slot] - skipped;
-      const level = Math.max(0, Math.min(255, (values[slot] + offset) * gain + 0.5)) | 0;
-      for (let at = line * width + starts[i]; at < line * width + ends[i]; at++) if (level > levels[at]) levels[at] = level;
+      const exact = (values[slot] + offset) * gain + 0.5;
+      const level = exact > 255 ? 255 : exact > 0 ? exact | 0 : 0;
+      for (let at = line * width + starts[i], end = line * width + ends[i]; at < end; at++) if (level > levels[at]) levels[at] = level;
     }
   });
   return levels;

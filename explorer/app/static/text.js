@@ -21,6 +21,11 @@ export function textPanel({ store, point }) {
   const raw = checkbox("Raw tokens", false, (on) => reading.classList.toggle("sx-raw", on));
   element.firstChild.append(raw);
   const spans = new Map();
+  // The browser paints what lies near the window, even where it is scrolled out of its box.
+  const sight = new IntersectionObserver(
+    (changes) => changes.forEach(({ target, isIntersecting }) => target.classList.toggle("sx-unseen", !isIntersecting)),
+    { root: flow.parentNode, rootMargin: "24px" },
+  );
 
   function describe(index) {
     const found = describeKey(store, index, currentCache(store));
@@ -37,7 +42,9 @@ export function textPanel({ store, point }) {
     const moved = first < (flow.firstChild?.firstChild.index ?? 0) || [...spans.values()].some((span) => wanted(span.index) && outdated(span));
     for (const [index, span] of spans) {
       if (wanted(index) && !moved) continue;
-      (span.parentNode !== opening && span.parentNode.childNodes.length === 1 ? span.parentNode : span).remove();
+      const gone = span.parentNode !== opening && span.parentNode.childNodes.length === 1 ? span.parentNode : span;
+      sight.unobserve(gone);
+      gone.remove();
       spans.delete(index);
     }
     for (let index = opening.childNodes.length; index < lead; index++) opening.append(makeSpan(index, true));
@@ -48,7 +55,7 @@ export function textPanel({ store, point }) {
       const afterBreak = block?.lastChild.token.text.includes("\n") && !text.includes("\n");
       if (speaker !== undefined) {
         if (block?.lastChild.token.speaker !== speaker) flow.append(el(`.turn.by-${SPEAKERS[speaker]}`));
-      } else if (!block || (size > 80 && afterBreak) || (size > 240 && text.startsWith(" "))) flow.append(el(".paragraph"));
+      } else if (!block || (size > 80 && afterBreak) || (size > 240 && text.startsWith(" "))) sight.observe(flow.appendChild(el(".paragraph")));
       flow.lastChild.append(makeSpan(index, false));
     }
   }
@@ -96,7 +103,8 @@ export function textPanel({ store, point }) {
     setText(element.hint, other ? shading : `${(plan ?? run).summary} ${shading}`);
     setText(legend.children[1].lastChild, (plan ? plan.scheme : run.positions) ? "window" : "kept");
     legend.firstChild.hidden = !(plan ?? run).sinks;
+    flow.classList.toggle("sx-playing", status.playing);
     raw.hidden = status.mode !== "Chat";
   }
-  return { element, needs: ["step", "rows", "tokens", "plan", "pointer"], draw };
+  return { element, needs: ["status", "step", "rows", "tokens", "plan", "pointer"], draw };
 }
