@@ -121,7 +121,11 @@ export function createPage(post, downloads) {
       applyFrame(store.beside, frame.beside ?? {});
       if ("heard" in frame) outbox.heard(frame.heard);
       unpainted = frame;
-      redraw(...Object.keys(frame), ...Object.keys(frame.beside ?? {}));
+      const parts = [...Object.keys(frame), ...Object.keys(frame.beside ?? {})];
+      if ("heard" in frame || !outbox.awaits()) return redraw(...parts);
+      // It is older than the user's command, and painting it would only hold up the answer.
+      parts.forEach((part) => changed.add(part));
+      post("painted", [frame.number]);
     },
     usePlotly(plotly) {
       store.plotly = plotly;
