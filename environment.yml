@@ -7,7 +7,9 @@ dependencies:
   - python>=3.11,<3.14
   - accelerate>=1.10
   - anywidget>=0.11
+  - beautifulsoup4>=4.13
   - chardet>=7.4
+  - filelock>=3.13
   - filetype>=1.2
   - huggingface_hub>=1.5
   - ipykernel>=6.29
@@ -20,9 +22,8 @@ dependencies:
   - plotly>=7.1
   - psutil>=6
   - pytorch>=2.10
-  - rapidfuzz>=3
-  - rouge-score>=0.1.2
   - safetensors>=0.6
+  - scipy>=1.13
   - tqdm>=4.66
   - transformers>=5.17,<6
   - voila>=0.5.11

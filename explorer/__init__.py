@@ -25,6 +25,8 @@ _HOMES = {
     "plots.views": ["plot"],
     "reader": ["read_text"],
     "bundle": ["sample_text"],
+    "core.policies.serving": ["serving_options"],
+    "studies.choosing.choice": ["choose"],
     "studies.compare": ["compare"],
     "studies.eviction": ["eviction_cost"],
     "studies.sweep": ["sweep"],

@@ -28,6 +28,7 @@ from explorer.core.policies import Scorer as Scorer
 from explorer.core.policies import Sink as Sink
 from explorer.core.policies import SnapKV as SnapKV
 from explorer.core.policies import Window as Window
+from explorer.core.policies.serving import serving_options as serving_options
 from explorer.core.runtime.load import load as load
 from explorer.core.runtime.model import Model as Model
 from explorer.core.runtime.model import wrap as wrap
@@ -39,6 +40,7 @@ from explorer.reader import read_text as read_text
 from explorer.record.step import Step as Step
 from explorer.record.trace import Trace as Trace
 from explorer.record.trace import open_trace as open_trace
+from explorer.studies.choosing.choice import choose as choose
 from explorer.studies.compare import compare as compare
 from explorer.studies.eviction import eviction_cost as eviction_cost
 from explorer.studies.profile import sink_profile as sink_profile

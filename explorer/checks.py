@@ -1,4 +1,4 @@
-"""Checks of arguments, and the wording of sizes in messages."""
+"""Checks of arguments."""
 
 import functools
 import inspect
@@ -20,6 +20,14 @@ def whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
     if not integral or not least <= value <= most:
         raise ValueError(f"{name} must be a whole number {_range(least, most)}, not {value!r}")
     return int(value)
+
+
+def wholes(name: str, values: Any, least: int) -> list[int]:
+    """In order, each once."""
+    listed = list(values) if isinstance(values, Collection) and not isinstance(values, str) else []
+    if not listed:
+        raise ValueError(f"{name} must be a list of whole numbers, not {values!r}")
+    return sorted({whole(name, value, least) for value in listed})
 
 
 def number(name: str, value: Any, least: float, most: float = math.inf) -> float:
@@ -58,8 +66,6 @@ def known_keywords(function: Callable[P, T]) -> Callable[P, T]:
     return checked
 
 
-def size_text(size: float) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= scale:
-            return f"{size / scale:.1f} {unit}"
-    return f"{size:.0f} bytes"
+def progress(value: Any) -> None:
+    if value is not None and not callable(value):
+        raise ValueError(f"progress must be a function of one number, not {value!r}")

@@ -1,28 +1,32 @@
 """The one place where a user's file becomes text."""
 
-import codecs
 import csv
+import io
 import json
 import math
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from explorer.checks import size_text
+from explorer.checks import known_keywords
+from explorer.words import over_limit
 
 TEXT_LIMIT = 10_000_000  # bytes of a file, and characters of a string; a long novel has 3 million
 ROWS_LIMIT = 500_000_000  # bytes of a JSON Lines file, which holds many texts
+Rows = Iterator[tuple[str, dict[str, Any]]]  # each with its place, such as "line 3"
 
-_MARKS = (  # UTF-32 comes first, because its mark begins with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_SAMPLE = 1_000_000  # bytes of a JSON Lines file, by which its encoding is told
+# With an accent or two, chardet takes Windows-1252 for one of these, which few files are in.
+_UNLIKELY = [
+    *(f"iso8859-{number}" for number in (3, 4, 10, 13, 14, 16)),
+    *("iso-8859-8", "macturkish", "maclatin2", "maciceland", "hp-roman8", "hz-gb-2312", "utf-7"),
+]
 _KINDS = {
     "pdf": "a PDF",
     "doc": "a Word document",
@@ -42,43 +46,69 @@ class Decoded:
     note: str = ""  # names the encoding, if it had to be guessed
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
+@known_keywords
+def read_text(path: str | os.PathLike[str], *, encoding: str | None = None) -> str:
     """A plain-text file in any common encoding, with "\\n" line ends and no byte-order mark.
 
-    It warns with the encoding's name if that had to be guessed.
+    It warns with the encoding's name if that had to be guessed. `encoding` overrules the guess.
     """
-    return _announce(read_file(path))
+    decoded = read_file(path, encoding)
+    if decoded.note:
+        warnings.warn(decoded.note, stacklevel=3)
+    return decoded.text
 
 
-def read_file(path: str | os.PathLike[str], limit: int = TEXT_LIMIT) -> Decoded:
-    try:
-        with Path(path).open("rb") as file:
-            _check_size(str(path), os.fstat(file.fileno()).st_size, limit)
-            data = file.read(limit + 1)  # a pipe has no size to ask for
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from error
-    return decode(data, str(path), limit)
+def read_file(path: str | os.PathLike[str], encoding: str | None = None) -> Decoded:
+    with _opened(path, TEXT_LIMIT) as file:
+        data = file.read(TEXT_LIMIT + 1)  # a pipe has no size to ask for
+    return decode(data, str(path), encoding)
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
-    try:
-        return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from error
+    return _parsed(read_text(path), str(path), 1)
 
 
-def read_rows(path: str | os.PathLike[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The objects of a JSON Lines file, each with its line number. Blank lines are skipped."""
-    for number, line in enumerate(_announce(read_file(path, ROWS_LIMIT)).split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line.lstrip("\ufeff"))  # joined files have a mark in the middle
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{path}, line {number}: not valid JSON ({error.msg})") from error
+def read_rows(path: str | os.PathLike[str], encoding: str | None = None) -> Rows:
+    """The objects of a JSON Lines file, read one at a time, or of a file with one JSON array."""
+    from bs4.dammit import EncodingDetector
+
+    with _opened(path, ROWS_LIMIT) as file:
+        _refuse_other_formats(sample := file.peek(_SAMPLE), str(path))
+        if encoding is None:
+            detector = EncodingDetector(sample, exclude_encodings=["ascii", *_UNLIKELY])
+            encoding = next(detector.encodings)
+            if note := _note(str(path), encoding, detector.sniffed_encoding):
+                warnings.warn(note, stacklevel=2)
+        with _decoding(str(path), encoding):
+            yield from rows_in(io.TextIOWrapper(file, encoding), str(path))
+
+
+def rows_in(lines: Iterable[str], name: str) -> Rows:
+    # Files that were joined have a byte-order mark in the middle.
+    numbered = enumerate((line.lstrip("\ufeff") for line in lines), 1)
+    filled = ((number, line) for number, line in numbered if line.strip())
+    if (first := next(filled, None)) is None:
+        raise ValueError(f"{name} is empty, or holds only spaces")
+    found: Iterable[tuple[str, Any]]
+    if first[1].lstrip().startswith("["):
+        whole = _parsed("".join(line for _, line in chain([first], numbered)), name, first[0])
+        found = ((f"row {number}", row) for number, row in enumerate(whole or [None], 1))
+    else:
+        found = (
+            (f"line {n}", _parsed(line.rstrip(), name, n)) for n, line in chain([first], filled)
+        )
+    for place, row in found:
         if not isinstance(row, dict):
-            raise ValueError(f"{path}, line {number}: expected one JSON object on each line")
-        yield number, row
+            raise ValueError(f"{name}, {place}: expected a JSON object")
+        yield place, row
+
+
+def _parsed(text: str, name: str, line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        place = f"{name}, line {line + error.lineno - 1}"
+        raise ValueError(f"{place}: not valid JSON ({error.msg})") from error
 
 
 def read_numbers(path: str | os.PathLike[str]) -> list[list[float]]:
@@ -114,17 +144,28 @@ def _number(cell: str, where: str) -> float:
     return number
 
 
-def decode(data: bytes, name: str, limit: int = TEXT_LIMIT) -> Decoded:
-    _check_size(name, len(data), limit)
-    encoding, guessed = _encoding(data, name)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{name} is cut off or damaged at byte {error.start}") from error
+def decode(data: bytes, name: str, encoding: str | None = None) -> Decoded:
+    from bs4.dammit import UnicodeDammit
+
+    _check_size(name, len(data), TEXT_LIMIT)
+    _refuse_other_formats(data, name)
+    if encoding is not None:
+        with _decoding(name, encoding):
+            return Decoded(_plain(data.decode(encoding), name))
+    found = UnicodeDammit(data, exclude_encodings=_UNLIKELY)
+    text, marked = _plain(found.unicode_markup or "", name), found.detector.sniffed_encoding
+    # It would read broken Unicode as something else, or with characters replaced.
+    meant = marked or found.detector.chardet_encoding or ""
+    broken = meant.startswith("utf") and meant not in (*_UNLIKELY, found.original_encoding)
+    if broken or found.contains_replacement_characters:
+        raise ValueError(f"{name} is cut off or damaged; save it again as UTF-8")
+    return Decoded(text, _note(name, found.original_encoding, marked))
+
+
+def _plain(text: str, name: str) -> str:
     if len(_CONTROLS.findall(text[:10_000])) > len(text[:10_000]) / 50:
         raise _not_text(name, "a binary file")
-    note = f"{name} is not UTF-8. It was read as {encoding}, which is a guess." if guessed else ""
-    return Decoded(clean(text, name), note)
+    return clean(text, name)
 
 
 def clean(text: str, name: str) -> str:
@@ -143,55 +184,48 @@ def check_length(text: str) -> None:
         raise ValueError(f"text holds half of a character at place {lone.start()}")
 
 
-def _encoding(data: bytes, name: str) -> tuple[str, bool]:
-    """The encoding, and whether it is a guess."""
+@contextmanager
+def _opened(path: str | os.PathLike[str], limit: int) -> Iterator["io.BufferedReader[io.FileIO]"]:
+    try:
+        with io.BufferedReader(io.FileIO(Path(path)), _SAMPLE) as file:
+            _check_size(str(path), os.fstat(file.fileno()).st_size, limit)
+            yield file
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+
+
+@contextmanager
+def _decoding(name: str, encoding: str) -> Iterator[None]:
+    try:
+        yield
+    except LookupError:
+        raise ValueError(
+            f"encoding must be one such as 'utf-8' or 'cp1252', not {encoding!r}"
+        ) from None
+    except UnicodeError as error:
+        raise ValueError(
+            f"{name} is damaged, or not in {encoding}: give the right one, or save it as UTF-8"
+        ) from error
+
+
+def _note(name: str, encoding: str | None, by_mark: str | None) -> str:
+    if encoding in ("ascii", "utf-8", by_mark):
+        return ""
+    return f"{name} is not UTF-8. It was read as {encoding}, which is a guess."
+
+
+def _refuse_other_formats(data: bytes, name: str) -> None:
     import filetype
 
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding, False
-    try:
-        plain = data.decode("utf-8").count("\0") <= len(data) // 50  # UTF-16 is full of them
-    except UnicodeDecodeError as error:
-        # Only the last character is broken, after others that only UTF-8 explains.
-        plain = error.reason == "unexpected end of data" and not data[: error.start].isascii()
     kind = filetype.guess(data) if data else None
-    # Short signatures such as "BM" also begin ordinary sentences, so text wins over them.
-    if kind and (kind.extension in _KINDS or (not plain and b"\0" in data)):
+    # Short signatures such as "BM" also begin ordinary sentences.
+    if kind and (kind.extension in _KINDS or b"\0\0" in data):
         raise _not_text(name, _KINDS.get(kind.extension, f"a binary file ({kind.mime})"))
-    if plain:
-        return "utf-8", False
-    return _guess(data, name), True
-
-
-def _guess(data: bytes, name: str) -> str:
-    import chardet
-
-    # Only the start of its input is looked at, so begin near the first byte that is not ASCII.
-    foreign = None if b"\0" in data else re.search(rb"[\x80-\xff]", data)
-    start = max(0, foreign.start() - 1000) if foreign else 0
-    guesses = chardet.detect_all(
-        data[start:], ignore_threshold=True, encoding_era=chardet.EncodingEra.MODERN_WEB
-    )
-    best = guesses[0]
-    if best["encoding"] is None:
-        raise _not_text(name, "a binary file")
-    for guess in guesses:
-        # An accent or two fit many code pages about as well. Most such files are in this one.
-        if guess["encoding"] == "Windows-1252" and guess["confidence"] >= 0.8 * best["confidence"]:
-            return "windows-1252"
-    return best["encoding"].lower()
-
-
-def _announce(decoded: Decoded) -> str:
-    if decoded.note:
-        warnings.warn(decoded.note, stacklevel=3)
-    return decoded.text
 
 
 def _check_size(name: str, size: int, limit: int) -> None:
     if size > limit:
-        raise ValueError(f"{name} has {size_text(size)}, and the limit is {size_text(limit)}")
+        raise ValueError(over_limit(name, size, limit))
 
 
 def _not_text(name: str, kind: str) -> ValueError:

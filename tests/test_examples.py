@@ -22,7 +22,8 @@ def test_notebook(path, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     notebook = nbformat.read(path, 4)
     NotebookClient(notebook, timeout=300, store_widget_state=False).execute(cwd=tmp_path)
-    shown = [kind for output in notebook.cells[-1].outputs for kind in output.get("data", {})]
+    last = [cell for cell in notebook.cells if cell.cell_type == "code"][-1]
+    shown = [kind for output in last.outputs for kind in output.get("data", {})]
     assert {"application/vnd.jupyter.widget-view+json", "application/vnd.plotly.v1+json"} & set(
         shown
     )
@@ -31,12 +32,18 @@ def test_notebook(path, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if examples(page)], ids=lambda page: page.stem
 )
-def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, capsys):
+def test_a_pages_examples_print_what_it_says(page, tmp_path, monkeypatch, capsys):
+    """A comment after `print` is its output, with … for anything."""
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": __name__}
-    for example in examples(page):
+    names, code = {"__name__": __name__}, examples(page)
+    for example in code:
         exec(example, names)
-    assert capsys.readouterr().out.strip()
+    promised = re.findall(r"^ *print\(.*\)  # (.*)", "".join(code), re.MULTILINE)
+    assert promised
+    lines = iter(capsys.readouterr().out.splitlines())
+    for line in promised:
+        pattern = ".*".join(map(re.escape, line.split("…")))
+        assert any(re.fullmatch(pattern, each) for each in lines), line
 
 
 def test_every_public_name_exists_and_is_documented():

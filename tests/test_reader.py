@@ -7,6 +7,7 @@ from PIL import Image
 
 import explorer as ex
 from explorer import reader
+from explorer.cli import main
 from tests import tiny
 
 WESTERN = "“Déjà vu,” said the café’s owner – it costs €5.\nA naïve façade, señor.\n" * 3
@@ -27,6 +28,10 @@ CHINESE = "今天天气很好，我们一起去公园散步。\n河边有很多�
         ("It was a naïve plan.\n", "cp1252", b"", "windows-1252"),
         ("We met at the café", "cp1252", b"", "windows-1252"),
         pytest.param("Plain words.\n" * 20_000 + WESTERN, "cp1252", b"", "1252", id="late accent"),
+        ("BMW opened a café in München.", "cp1252", b"", "windows-1252"),
+        ("Grüße aus Köln, schön daß du da bist.", "cp1252", b"", "windows-1252"),
+        ("今日は天気がいいので、公園へ散歩に行きます。\n", "iso2022_jp", b"", "iso-2022-jp"),
+        ("x ~{ab~} y", "utf-8", b"", ""),
         (CHINESE, "gb18030", b"", "gb18030"),
         ("今天天气很好 🙂\n", "gb18030", b"", "gb18030"),
         ("Сегодня хорошая погода, и мы идём гулять в парк.\n" * 3, "cp1251", b"", "1251"),
@@ -50,6 +55,15 @@ def test_a_guess_is_announced(tmp_path):
     (tmp_path / "a.txt").write_text(WESTERN, encoding="cp1252")
     with pytest.warns(UserWarning, match="windows-1252"):
         assert ex.read_text(tmp_path / "a.txt") == WESTERN
+
+
+def test_a_named_encoding_overrules_the_guess(tmp_path, capsys):
+    (path := tmp_path / "a.txt").write_text(WESTERN, encoding="mac-roman")
+    assert ex.read_text(path, encoding="mac-roman") == WESTERN
+    with pytest.raises(ValueError, match="encoding must be one such as"):
+        ex.read_text(path, encoding="roman")
+    assert main(["sweep", str(path), "--encoding", "utf-8"]) == 2
+    assert "a.txt is damaged, or not in utf-8" in capsys.readouterr().err
 
 
 def word_file():
@@ -78,8 +92,9 @@ def picture():
         (bytes(range(256)) * 9, "binary file"),
         (CHINESE.encode()[:-3], "cut off"),
         (b"a" * (reader.TEXT_LIMIT + 1_000_000), r"has 11\.0 MB, and the limit is 10\.0 MB"),
+        (b"a" * (reader.TEXT_LIMIT + 1), "has 10,000,001 bytes, and the limit is 10,000,000"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_is_not_a_text_is_refused_for_what_it_is(tmp_path, data, words):
     (tmp_path / "upload").write_bytes(data)
@@ -102,7 +117,7 @@ def test_too_long_a_string_is_refused_before_tokenizing(monkeypatch):
 def test_json_lines(tmp_path):
     path = tmp_path / "rows.jsonl"
     path.write_text('{"a": "x\u2028y"}\r\n\r\n  \r\n{"a": 2}\r\n', encoding="utf-8-sig")
-    assert list(reader.read_rows(path)) == [(1, {"a": "x\u2028y"}), (4, {"a": 2})]
+    assert list(reader.read_rows(path)) == [("line 1", {"a": "x\u2028y"}), ("line 4", {"a": 2})]
     path.write_text('{"a": 1}\n\n{"a": \n')
     with pytest.raises(ValueError, match=r"rows\.jsonl, line 3: not valid JSON"):
         list(reader.read_rows(path))

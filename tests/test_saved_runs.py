@@ -191,3 +191,15 @@ def test_csv_has_a_row_for_each_token(tmp_path):
     table = pd.read_csv(tmp_path / "run.csv", keep_default_na=False)
     assert "".join(table["text"]) == trace.text
     assert_allclose(table["loss"][1:].astype(float), trace.nll, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["stray.npy", "steps/3/stray.npy", "figures/loss.npy"])
+def test_a_stray_array_is_refused_before_anything_is_unpacked(name, monkeypatch):
+    file = io.BytesIO()
+    with zipfile.ZipFile(FIXTURE) as old, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as new:
+        for member in {*old.namelist()} - {name}:
+            new.writestr(member, old.read(member), zipfile.ZIP_STORED)
+        new.writestr(name, bytes(100 * FIXTURE.stat().st_size))
+    monkeypatch.setattr(np, "load", pytest.fail)
+    with pytest.raises(ValueError, match=f"holds {name}, which is no array of this run"):
+        ex.open_trace(file)

@@ -26,6 +26,7 @@ class Launch:
     dtype: str = "auto"
     memory_mb: float = 512
     text: str | None = None  # a path
+    encoding: str | None = None
 
     def export(self) -> None:
         os.environ[_VARIABLE] = json.dumps(asdict(self))
@@ -46,7 +47,7 @@ def dashboard() -> Explorer:
     explorer.screen.launch = repr(launch)
     if launch.text:
         try:
-            decoded = reader.read_file(launch.text)
+            decoded = reader.read_file(launch.text, launch.encoding)
         except ValueError as error:  # it was readable at launch, but may have changed since
             explorer.session.error = str(error)
         else:

@@ -17,6 +17,7 @@ from explorer.app.frames.viewer import Viewer
 from explorer.app.serve.downloads import download
 from explorer.app.state import memento
 from explorer.app.state.session import Session
+from explorer.words import over_limit
 
 _UNSEEN_SECONDS = 7  # a view that is looked at speaks every two; see static/link.js
 
@@ -135,5 +136,9 @@ class Screen(anywidget.AnyWidget):
                 session.pick_head(int(layer), int(head))
             case "cell", [sinks, window]:
                 session.choose_cell(int(sinks), int(window))
+            case "candidate", [label]:
+                session.watch_candidate(str(label))
+            case "oversize", [name, size, limit]:
+                session.error = over_limit(name, size, limit)
             case "error", [words]:
                 session.error = str(words)

@@ -2,7 +2,7 @@ import numpy as np
 from plotly.graph_objects import Figure
 
 from explorer.plots import style
-from explorer.plots.head import FIRST, Head, numbered
+from explorer.plots.head import FIRST, HeadView, numbered
 from explorer.plots.maps import HOVER, MOST_QUERIES, add_evicted
 from explorer.record.detail import of_group
 from explorer.record.info import EMPTY
@@ -11,7 +11,7 @@ _RAMP = ["#F3F0FD", "#D3C9F6", "#9C86E6", "#5B3FC4", "#21104F"]
 _POWERS = {-4: "≤ 0.0001", -3: "0.001", -2: "0.01", -1: "0.1", 0: "1"}
 
 
-def attention_figure(head: Head) -> Figure:
+def attention_figure(head: HeadView) -> Figure:
     """The first tokens have a panel of their own, or a long stream would leave them no pixel."""
     (held,) = head.keys("origins")
     queries, keys, logs = _map(head)
@@ -56,7 +56,7 @@ def attention_figure(head: Head) -> Figure:
     )
 
 
-def _map(head: Head) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _map(head: HeadView) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The stream indices of queries and keys, and log attention [queries, keys], NaN if unseen.
 
     Apart from the first tokens, a key that none of the queries sees has no column.
@@ -75,7 +75,9 @@ def _map(head: Head) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.array([*rows]), keys, logs
 
 
-def _add_strip(figure: Figure, head: Head, held: np.ndarray, keys: np.ndarray, col: int) -> None:
+def _add_strip(
+    figure: Figure, head: HeadView, held: np.ndarray, keys: np.ndarray, col: int
+) -> None:
     """Under the map: what each key is to the last query."""
     for name, colour, which in head.kinds(held):
         if len(own := np.intersect1d(held[which], keys)):

@@ -2,7 +2,7 @@ import numpy as np
 from plotly.graph_objects import Figure
 
 from explorer.plots import style
-from explorer.plots.head import FIRST, Head, labels
+from explorer.plots.head import FIRST, HeadView, labels
 
 _BARS = {"attention": "attention", "key_norms": "key norm", "value_norms": "value norm"}
 _HOVER = (
@@ -11,7 +11,7 @@ _HOVER = (
 )
 
 
-def cache_figure(head: Head) -> Figure:
+def cache_figure(head: HeadView) -> Figure:
     origins, positions, *heights = head.keys("origins", "positions", *_BARS)
     slots, tokens = np.arange(len(origins)), np.array(labels(head.trace, origins))
     facts = np.column_stack([slots, origins, positions])

@@ -22,7 +22,8 @@ def comparison_figure(
         titles, 4, 760, shared_xaxes=True, vertical_spacing=0.07, row_heights=[3, 3, 2, 2]
     )
     for label, colour in style.colours(list(tokens["policy"].unique())).items():
-        run = tokens[tokens["policy"] == label].set_index("token")
+        own = tokens[tokens["policy"] == label]
+        run = own.groupby("token")[["loss", "cache_bytes", "seconds"]].mean()  # over the texts
         sampled = len(run) < last - first_scored + 1
         curves = [
             run["loss"] if sampled else run["loss"].rolling(span, min_periods=span // 2).mean(),

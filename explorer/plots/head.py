@@ -13,7 +13,7 @@ FIRST = 4  # tokens that are drawn wide, since models attend to them under any p
 
 
 @dataclass(frozen=True)
-class Head:
+class HeadView:
     trace: Trace
     row: int  # the layer's place in an array
     number: int

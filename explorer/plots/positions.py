@@ -2,10 +2,10 @@ import numpy as np
 from plotly.graph_objects import Figure
 
 from explorer.plots import style
-from explorer.plots.head import Head, labels
+from explorer.plots.head import HeadView, labels
 
 
-def positions_figure(head: Head) -> Figure:
+def positions_figure(head: HeadView) -> Figure:
     origins, positions = head.keys("origins", "positions")
     figure = style.panels([], 1, 420)
     before = np.append(-1, origins[:-1])

@@ -2,13 +2,13 @@ import numpy as np
 from plotly.graph_objects import Figure
 
 from explorer.plots import style
-from explorer.plots.head import Head, policy_label
+from explorer.plots.head import HeadView, policy_label
 
 _RAMP = ["#FAF7F0", "#FBE3AD", "#F2B63C", "#D98700", "#9A5400"]
 _MOST_POINTS = 1500
 
 
-def sink_mass_figure(head: Head) -> Figure:
+def sink_mass_figure(head: HeadView) -> Figure:
     records = head.trace.records
     mass = records.numbers["sink_mass"][: head.index + 1]  # [steps, layers, heads]
     span = -(-len(mass) // _MOST_POINTS)

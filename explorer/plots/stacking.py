@@ -15,17 +15,20 @@ def stacked(figure: Figure) -> Figure:
     titles = list(narrow.select_annotations({"xref": "paper", "yref": "paper"}))
     lines = [textwrap.wrap(title.text, _TITLE_LETTERS) for title in titles]
     headings = [_LINE * len(each) + 8 for each in lines]
-    top = height = sum(headings[1:]) + len(titles) * (_PANEL + _AXIS) - _AXIS
+    panel = max(_PANEL, _LINE * len(narrow.layout.yaxis.ticktext or ()))
+    top = height = sum(headings[1:]) + len(titles) * (panel + _AXIS) - _AXIS
     top += headings[0]
     # make_subplots numbers the axes in the order of the titles.
     for number, (title, text, heading) in enumerate(zip(titles, lines, headings, strict=True), 1):
         top -= heading
         title.update(text="<br>".join(text), x=0.5, y=top / height)
         narrow.layout[f"xaxis{number}"].update(domain=[0, 1], showticklabels=True)
-        narrow.layout[f"yaxis{number}"].domain = [(top - _PANEL) / height, top / height]
-        top -= _PANEL + _AXIS
+        domain = [(top - panel) / height, top / height]
+        narrow.layout[f"yaxis{number}"].update(domain=domain, showticklabels=True)
+        top -= panel + _AXIS
     for line, mark in enumerate(narrow.select_annotations(lambda x: x.text and x.xref != "paper")):
         mark.yshift = -_LINE * line
+    narrow.update_xaxes(tickangle=-90, selector=lambda axis: bool(axis.ticktext))
     narrow.update_xaxes(title_font_size=12).update_yaxes(title_font_size=12)
     above = _LEGEND_ROW * _legend_entries(narrow) + 16 + headings[0]
     return narrow.update_layout(

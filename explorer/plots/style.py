@@ -23,7 +23,9 @@ def literal(text: str) -> str:
 def colours(labels: list[str]) -> dict[str, str]:
     """A policy's usual colour, or a spare one for a second policy of its kind."""
     chosen: dict[str, str] = {}
-    spare = cycle([PINK, RED, "#7B68EE", "#8C6D31", "#17BECF"])
+    spare = cycle(
+        [PINK, RED, "#7B68EE", "#8C6D31", "#17BECF", "#9BB40B", "#1F5FA8", "#B0307F", "#4FA08B"]
+    )
     for label in labels:
         usual = _OF_POLICY.get(label.partition("(")[0])
         chosen[label] = usual if usual and usual not in chosen.values() else next(spare)

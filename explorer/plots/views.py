@@ -9,7 +9,7 @@ from plotly.graph_objects import Figure
 from explorer import checks
 from explorer.plots.attention import attention_figure
 from explorer.plots.cache import cache_figure
-from explorer.plots.head import Head
+from explorer.plots.head import HeadView
 from explorer.plots.logits import logits_figure, usual_rows
 from explorer.plots.maps import MOST_QUERIES
 from explorer.plots.positions import positions_figure
@@ -52,7 +52,7 @@ def plot(
         return _logits(trace, layer, min(steps, _LOGITS_TOKENS) - 1 if step is None else step)
     row = info.showcase_layer if layer is None else info.row_of(checks.whole("layer", layer, 0))
     number = 0 if head is None else checks.whole("head", head, 0, info.heads - 1)
-    return _OF_ONE_HEAD[view](Head(trace, row, number, steps - 1 if step is None else step))
+    return _OF_ONE_HEAD[view](HeadView(trace, row, number, steps - 1 if step is None else step))
 
 
 def _logits(trace: Trace, layer: Any, last: int) -> Figure:

@@ -3,10 +3,11 @@
 import io
 import json
 import os
+import re
 import zipfile
 import zlib
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,6 +21,9 @@ from explorer.record.info import PolicyFacts, RunInfo
 FORMAT = "sink-explorer-trace"
 VERSION = 2
 _HEADER = "trace.json"
+_ARRAY = re.compile(r"(numbers|figures|baselines|steps/\d+)/\w+\.npy")
+# These cover the whole prompt, even if the run was saved from a step inside it.
+_OF_PROMPT = {f"selection/{item.name}.npy" for item in fields(Selection)}
 _MOST_EXPANSION = 200  # runs are stored uncompressed, but a user's tool may have zipped one again
 
 
@@ -118,18 +122,29 @@ def _read(file: IO[bytes]) -> Contents:
                 f"was saved by a newer Sink Explorer (format {header['version']}; this one reads "
                 f"up to {VERSION}). Upgrade to open it"
             )
+        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+        _check_directory(members, header)
         folders: dict[str, dict[str, Any]] = {}
-        for member in archive.namelist():
-            if member.endswith(".npy"):
-                folder, _, name = member.removesuffix(".npy").rpartition("/")
-                array = np.load(io.BytesIO(archive.read(member)), allow_pickle=False)
-                folders.setdefault(folder, {})[name] = array
-    # A zip has checksums for its members, but none for its list of them.
-    if (found := sum(map(len, folders.values()))) != header["arrays"]:
-        raise ValueError(f"it holds {found} of its {header['arrays']} arrays")
+        for member in members:
+            folder, _, name = member.filename.removesuffix(".npy").rpartition("/")
+            array = np.load(io.BytesIO(archive.read(member)), allow_pickle=False)
+            folders.setdefault(folder, {})[name] = array
     if header["version"] == 1:
         migrations.from_format_1(header, folders)
     return _assemble(header, folders)
+
+
+def _check_directory(members: list[zipfile.ZipInfo], header: dict[str, Any]) -> None:
+    """Before anything is unpacked. A zip has checksums for its members, but none for their list."""
+    # No array has more than 16 bytes for each token and head, beside a few for each token.
+    heads = header["info"]["layers"] * header["info"]["heads"]
+    most = 4096 + len(header["texts"]) * (16 * heads + 32)
+    for member in members:
+        fits = member.file_size <= most and _ARRAY.fullmatch(member.filename)
+        if not fits and member.filename not in _OF_PROMPT:
+            raise _RefusedError(f"holds {member.filename}, which is no array of this run")
+    if (found := len({member.filename for member in members})) != header["arrays"]:
+        raise ValueError(f"it holds {found} of its {header['arrays']} arrays")
 
 
 def _assemble(header: dict[str, Any], folders: dict[str, dict[str, Any]]) -> Contents:

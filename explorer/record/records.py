@@ -6,11 +6,11 @@ from collections.abc import Callable
 import numpy as np
 import psutil
 
-from explorer.checks import size_text
 from explorer.record.archive import Contents
 from explorer.record.detail import Detail, Selection
 from explorer.record.info import RunInfo
 from explorer.record.step import Step
+from explorer.words import size_text
 
 
 def check_room(info: RunInfo, tokens: int) -> None:

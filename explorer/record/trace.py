@@ -14,6 +14,7 @@ from explorer.record.info import EMPTY, RunInfo
 from explorer.record.records import Records
 from explorer.record.step import Step
 from explorer.record.table import write_csv
+from explorer.words import size_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -100,7 +101,7 @@ class Trace:
         steps = range(tokens)[queries]
         if (size := 4 * len(steps) * tokens) > _LARGEST_MAP:
             raise ValueError(
-                f"a map of {len(steps):,} × {tokens:,} takes {checks.size_text(size)}; "
+                f"a map of {len(steps):,} × {tokens:,} takes {size_text(size)}; "
                 "ask for fewer rows, such as queries=slice(-128, None)"
             )
         rows = np.zeros((len(steps), tokens), np.float32)

@@ -1,8 +1,9 @@
-"""Several policies on one text: the main experiment of the StreamingLLM paper."""
+"""Several policies on the same texts: the main experiment of the StreamingLLM paper."""
 
-import time
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,22 +12,27 @@ from plotly.graph_objects import Figure
 from explorer import checks
 from explorer.core.policies import Dense, Policy, Recompute, Sink, Window
 from explorer.core.runtime.model import Model
-from explorer.core.runtime.stream import Stream
 from explorer.plots.compare import comparison_figure
-from explorer.studies import base
+from explorer.studies import base, intervals, texts, trials
+from explorer.studies.given import GivenText, Text, Texts, are_several, given_texts
+from explorer.studies.texts import Tokenized
+from explorer.studies.trials import Outcome, Trial
+from explorer.words import size_text
+
+_EQUAL_BYTES = 1.02  # caches this close in size are ranked against each other
 
 
 @dataclass(repr=False, eq=False)
 class Comparison(base.Result):
     summary: str
-    tokens: pd.DataFrame  # policy, token, loss, cache_bytes, seconds: a row per predicted token
+    tokens: pd.DataFrame  # token, loss, cache_bytes, seconds, policy, document
     _table: pd.DataFrame
     _first_scored: int
     _evictions: list[int]
     _trained_length: int | None
 
     def to_frame(self) -> pd.DataFrame:
-        """One row per policy."""
+        """One row per policy. `excess` is perplexity ÷ the yardstick's − 1, with its interval."""
         return self._table.copy()
 
     def figure(self) -> Figure:
@@ -38,104 +44,165 @@ class Comparison(base.Result):
 @checks.known_keywords
 def compare(
     model: Model,
-    text: base.Text,
+    text: Text | Texts,
     policies: Sequence[Policy] = (Dense(), Window(256), Recompute(256), Sink(4, 252)),
     *,
     max_tokens: int | None = None,
     recompute_samples: int = 48,
-    progress: base.Progress = None,
+    executor: Executor | None = None,
+    progress: trials.Progress = None,
 ) -> Comparison:
     """Score all policies on the same tokens: those after the latest of their first evictions.
 
-    Recompute scores `recompute_samples` evenly spaced tokens only. Its `perplexity` is then NaN,
-    and `perplexity_on_sample` has every policy's on just those tokens.
+    `text` may also be a list of texts, or the `Path` of a folder or a JSON Lines file.
+    Recompute scores `recompute_samples` evenly spaced tokens of each text. Its `perplexity` is then
+    NaN, and `perplexity_on_sample` has every policy's on just those tokens.
     """
-    ids, policies = base.tokens_of(model, text, max_tokens), base.require_policies(policies)
+    given: Any = text
+    listed = given_texts(given) if are_several(text) else [GivenText("text", given)]
+    documents = [same[0] for same in texts.grouped(texts.tokenized(model, listed, max_tokens))]
+    policies = base.require_policies(policies)
     checks.whole("recompute_samples", recompute_samples, 1)
-    base.check_fit(model, policies, len(ids))
-    labels, windows = base.labels_of(policies), [policy.unwrapped.rereads for policy in policies]
-    samples = min(recompute_samples, len(ids) - 1)
-    meter = base.Meter(
-        progress, sum(samples * window if window else len(ids) for window in windows)
-    )
+    named = dict(zip(base.labels_of(policies), policies, strict=True))
+    tokens, starts = _measure(model, named, documents, recompute_samples, executor, progress)
 
-    whole, starts = {}, []
-    for policy, label, window in zip(policies, labels, windows, strict=True):
-        if window:
-            starts.append(window + 1 if window + 2 < len(ids) else None)
-        else:
-            whole[label], start = _whole(model, policy, ids, meter)
-            starts.append(start)
-    evictions = sorted({start for start in starts if start})
-    first = max(evictions, default=0) + 1
-    sample = np.unique(np.linspace(first, len(ids) - 1, recompute_samples).round().astype(int))
-
-    frames, rows = [], []
-    for policy, label, window in zip(policies, labels, windows, strict=True):
-        frame = _sampled(model, policy, window, ids, sample, meter) if window else whole[label]
-        frames.append(frame.assign(policy=label))
-        scored = frame[frame["token"] >= first]
-        losses, complete = scored["loss"].to_numpy(), len(scored) == len(ids) - first
+    scored = tokens[tokens.pop("scored")]
+    losses = scored.pivot(index=["document", "token"], columns="policy", values="loss")
+    yardstick = next((x for x, policy in named.items() if policy == Dense()), next(iter(named)))
+    rows = []
+    for label in named:
+        own = losses[label].to_numpy()
         rows.append(
             {
                 "policy": label,
-                "scored_tokens": len(scored),
-                "loss": losses.mean() if complete else np.nan,
-                "perplexity": base.perplexity(losses) if complete else np.nan,
-                "perplexity_on_sample": base.perplexity(losses[scored["token"].isin(sample)]),
-                "cache_bytes": frame["cache_bytes"].max(),
-                "ms_per_token": 1000 * scored["seconds"].mean(),
+                "scored_tokens": losses[label].count(),
+                "loss": own.mean(),
+                "perplexity": base.perplexity(own),
+                **intervals.excess_columns(_gap(losses, label, yardstick)),
+                "perplexity_on_sample": base.perplexity(losses.dropna()[label].to_numpy()),
+                "cache_bytes": tokens["cache_bytes"][tokens["policy"] == label].max(),
+                "ms_per_token": 1000 * scored["seconds"][scored["policy"] == label].mean(),
             }
         )
-    table, summary = pd.DataFrame(rows), _summary(policies, first, len(ids), len(sample))
-    roomy = [
-        name for name, p, at in zip(labels, policies, starts, strict=True) if p.size and not at
-    ]
-    if evictions and roomy:
-        summary += f" Nothing of this text is evicted by {', '.join(roomy)}."
-    ranked = table.dropna().sort_values("perplexity")
-    if len(ranked):
-        scores = (f"{row.policy} {row.perplexity:.1f}" for row in ranked.itertuples())
-        summary = f"Perplexity: {', '.join(scores)}. {summary}"
-    if not any(windows):
+    table = pd.DataFrame(rows)
+    summary = _ranking(table, losses) + _method(named, starts, losses, yardstick)
+    if not any(policy.unwrapped.rereads for policy in policies):
         table = table.drop(columns="perplexity_on_sample")
-    tokens = pd.concat(frames, ignore_index=True)
-    return Comparison(summary, tokens, table, first, evictions, model.trained_length)
+    evictions = sorted({min(filter(None, each)) for each in starts.values() if any(each)})
+    first = int(scored["token"].min())
+    return Comparison(" ".join(summary), tokens, table, first, evictions, model.trained_length)
 
 
-def _whole(
-    model: Model, policy: Policy, ids: list[int], meter: base.Meter
-) -> tuple[pd.DataFrame, int | None]:
-    """A row per predicted token, and the first eviction."""
-    stream = meter.read(model, policy, ids)
-    costs = {name: stream.trace.records.numbers[name][:-1] for name in ("cache_bytes", "seconds")}
-    frame = pd.DataFrame({"token": np.arange(1, len(ids)), "loss": stream.nll, **costs})
-    return frame, base.first_eviction(stream)
+def _measure(
+    model: Model,
+    policies: dict[str, Policy],
+    documents: list[Tokenized],
+    samples: int,
+    executor: Executor | None,
+    progress: trials.Progress,
+) -> tuple[pd.DataFrame, dict[str, list[int | None]]]:
+    """A row per policy and predicted token, and each policy's first eviction in each document."""
+    windows = {x: window for x, policy in policies.items() if (window := policy.unwrapped.rereads)}
+    wholes = [Trial.halved(document.ids) for document in documents]
+    jobs = {label: (policy, wholes) for label, policy in policies.items() if label not in windows}
+    reread = sum(min(samples, len(x.ids)) * size for x in documents for size in windows.values())
+    meter = trials.TokenMeter(progress, trials.tokens_in([*jobs.values()]) + reread)
+    outcomes = dict(zip(jobs, trials.run(model, [*jobs.values()], meter, executor), strict=True))
+
+    starts = {label: [each.first_eviction for each in outcomes[label]] for label in outcomes}
+    for label, size in windows.items():
+        starts[label] = [size + 1 if size + 2 < len(x.ids) else None for x in documents]
+    latest = [max(filter(None, each), default=0) for each in zip(*starts.values(), strict=True)]
+    frames = []
+    for label, policy in policies.items():
+        for at, (document, start) in enumerate(zip(documents, latest, strict=True)):
+            if label in windows:
+                places = np.linspace(start + 1, len(document.ids) - 1, samples).round()
+                sample = np.unique(places).astype(int).tolist()
+                job = policy, [_window_before(document.ids, x, windows[label]) for x in sample]
+                frame = _sampled_rows(sample, trials.run(model, [job], meter, executor)[0])
+            else:
+                frame = _rows(outcomes[label][at])
+            # Where other texts see evictions, one that sees none would only water them down.
+            scored = (frame["token"] > start) & bool(start or not any(latest))
+            frames.append(frame.assign(policy=label, document=document.name, scored=scored))
+    return pd.concat(frames, ignore_index=True), starts
 
 
-def _sampled(
-    model: Model, policy: Policy, window: int, ids: list[int], sample: np.ndarray, meter: base.Meter
-) -> pd.DataFrame:
-    rows = []
-    for token in sample.tolist():
-        began, stream = time.perf_counter(), Stream(model, policy, memory_mb=0)
-        context = ids[max(0, token - 1 - window) : token]
-        logits = meter.feed(stream, context).logits.astype(np.float64)
-        loss = np.logaddexp.reduce(logits) - logits[ids[token]]
-        rows.append((token, loss, stream.last.cache_bytes, time.perf_counter() - began))
-    return pd.DataFrame(rows, columns=["token", "loss", "cache_bytes", "seconds"])
+def _window_before(ids: list[int], token: int, window: int) -> Trial:
+    return Trial(ids[max(0, token - 1 - window) : token], 0, next_id=ids[token])
 
 
-def _summary(policies: list[Policy], first: int, length: int, samples: int) -> str:
-    when = "after the first eviction" if first > 1 else "but the text is too short for any eviction"
-    parts = [f"Tokens {first:,} to {length - 1:,} are scored, {when}."]
-    if any(policy.unwrapped.rereads for policy in policies) and samples < length - first:
+def _rows(outcome: Outcome) -> pd.DataFrame:
+    costs = {"cache_bytes": outcome.cache_bytes[:-1], "seconds": outcome.seconds[:-1]}
+    return pd.DataFrame(
+        {"token": np.arange(len(outcome.losses)) + 1, "loss": outcome.losses, **costs}
+    )
+
+
+def _sampled_rows(sample: list[int], outcomes: list[Outcome]) -> pd.DataFrame:
+    rows = [(each.losses[-1], each.cache_bytes[-1], each.seconds.sum()) for each in outcomes]
+    frame = pd.DataFrame(rows, columns=["loss", "cache_bytes", "seconds"])
+    return frame.assign(token=sample)[["token", *frame.columns]]
+
+
+def _gap(losses: pd.DataFrame, ours: str, theirs: str, tail: float = 0.025) -> intervals.Estimate:
+    """On the tokens that both have scored."""
+    by_document = (losses[ours] - losses[theirs]).dropna().groupby("document")
+    return intervals.estimate([each.to_numpy() for _, each in by_document], tail)
+
+
+def _ranking(table: pd.DataFrame, losses: pd.DataFrame) -> list[str]:
+    """A sentence for each size of cache."""
+    sizes: list[list[Any]] = []
+    for row in table.dropna(subset="perplexity").sort_values("cache_bytes").itertuples():
+        if not sizes or row.cache_bytes > _EQUAL_BYTES * sizes[-1][0].cache_bytes:
+            sizes.append([])
+        sizes[-1].append(row)
+    sentences = []
+    for rows in sizes:
+        size = size_text(rows[-1].cache_bytes)
+        leader, *others = rows = sorted(rows, key=lambda row: row.perplexity)
+        tail = intervals.rival_tail(len(rows))
+        gaps = {row.policy: _gap(losses, row.policy, leader.policy, tail) for row in others}
+        ties = [label for label, gap in gaps.items() if not intervals.excludes_zero(gap)]
+        scores = ", ".join(f"{row.policy} {row.perplexity:.1f}" for row in rows)
+        tied = f"; {', '.join(ties)} cannot be told apart from {leader.policy}" if ties else ""
+        sentences.append(f"Perplexity at {size}: {scores}{tied}.")
+    return sentences + ["Caches of different sizes are not ranked."] * (len(sizes) > 1)
+
+
+def _method(
+    policies: dict[str, Policy],
+    starts: dict[str, list[int | None]],
+    losses: pd.DataFrame,
+    yardstick: str,
+) -> list[str]:
+    evicts = any(map(any, starts.values()))
+    when = "after the first eviction" if evicts else "but the text is too short for any eviction"
+    documents, tokens = (losses.index.unique(level) for level in ("document", "token"))
+    if (given := len(starts[yardstick])) > 1:
+        scope = f"{len(losses):,} tokens of {len(documents)} of the {given} texts"
+    else:
+        scope = f"Tokens {tokens.min():,} to {tokens.max():,}"
+    over = "texts" if len(documents) > 1 else "blocks of this one text"
+    parts = [
+        f"{scope} are scored, {when}.",
+        f"Excess is against {yardstick}, with a 95% interval over {over}.",
+    ]
+    if len(losses) < intervals.FEWEST_TOKENS:
+        parts.append("That is too few tokens for the intervals to be trusted.")
+    if len(losses.dropna()) < len(losses):
         parts.append(
-            f"Recompute is slow, so it scores a sample of {samples} of them: compare it with the "
-            "others by perplexity on that sample."
+            f"Recompute is slow, so it scores a sample of {len(losses.dropna())} tokens: compare "
+            "it with the others by perplexity on that sample."
         )
-    if cutting := dict.fromkeys(type(p.unwrapped).__name__ for p in policies if p.cuts_prompt):
-        parts.append(f"The prompt of {', '.join(cutting)} is the first half of the text.")
-    if any(policy.unwrapped.position_scheme == "original" for policy in policies):
+    cutting = (type(x.unwrapped).__name__ for x in policies.values() if x.cuts_prompt)
+    if kinds := ", ".join(dict.fromkeys(cutting)):
+        parts.append(f"The prompt of {kinds} is the first half of the text.")
+    if any(policy.unwrapped.position_scheme == "original" for policy in policies.values()):
         parts.append("Original and shifted positions part only beyond the trained length.")
-    return " ".join([*parts, "Times are for reading in chunks."])
+    roomy = [label for label, policy in policies.items() if policy.size and not any(starts[label])]
+    if evicts and roomy:
+        parts.append(f"Nothing of this text is evicted by {', '.join(roomy)}.")
+    return [*parts, "Times are for reading in chunks."]

@@ -14,7 +14,8 @@ from explorer.core.runtime.model import Model
 from explorer.core.runtime.stream import Stream
 from explorer.plots.eviction import eviction_figure
 from explorer.record.step import Step
-from explorer.studies import base
+from explorer.studies import base, texts, trials
+from explorer.studies.given import Text
 
 _MISSED = 8  # evicted tokens remembered for each step
 _BLOCK_BYTES = 128e6  # of dense attention held at a time
@@ -40,6 +41,11 @@ class EvictionCost(base.Result):
             lost_attention=np.append(np.nan, self.lost[:-1].mean((1, 2))),
         )
 
+    def worst(self, count: int = 5) -> pd.DataFrame:
+        """The rows of the tokens whose loss lies furthest above the dense model's."""
+        frame = self.to_frame().assign(extra_loss=lambda rows: rows["loss"] - rows["dense_loss"])
+        return frame.nlargest(checks.whole("count", count, 1), "extra_loss")
+
     def heads(self) -> pd.DataFrame:
         """The heads, ranked by the attention that they lose once eviction has begun."""
         mean = self.lost[self._first :].mean(0)
@@ -62,15 +68,16 @@ class EvictionCost(base.Result):
 @checks.known_keywords
 def eviction_cost(
     model: Model,
-    text: base.Text,
+    text: Text,
     policy: Policy = Sink(),
     *,
     max_tokens: int | None = None,
-    progress: base.Progress = None,
+    progress: trials.Progress = None,
 ) -> EvictionCost:
     """Read `text` under `policy` and under Dense, side by side."""
-    ids = base.tokens_of(model, text, max_tokens)
-    base.check_fit(model, [Dense(), *base.require_policies([policy])], len(ids))
+    ids = texts.tokens_of(model, text, max_tokens)
+    for each in (Dense(), policy):
+        trials.check_fit(model, each, len(ids))
     layers, heads = len(model.anatomy.layers), model.anatomy.heads
     step_bytes = 4 * layers * heads * len(ids) + 1024
     block = int(np.clip(_BLOCK_BYTES // step_bytes, 1, 64))
@@ -78,7 +85,7 @@ def eviction_cost(
     dense, bounded = (
         Stream(model, each, memory_mb=5 * block * step_bytes / 1e6) for each in (Dense(), policy)
     )
-    meter, prompt = base.Meter(progress, 2 * len(ids)), base.prompt_length(policy, ids)
+    meter, prompt = trials.TokenMeter(progress, 2 * len(ids)), len(ids) // 2 * policy.cuts_prompt
     lost, kl = np.zeros((len(ids), layers, heads), np.float32), np.zeros(len(ids))
     missed: list[list[tuple[int, float]]] = [[] for _ in ids]
     for stream in (dense, bounded):  # a prompt gets full attention, so nothing is lost in it
@@ -103,7 +110,7 @@ def eviction_cost(
             "dense_loss": dense.trace.records.numbers["loss"],
         }
     )
-    first = base.first_eviction(bounded)
+    first = trials.first_eviction(bounded)
     summary = f"{policy.label} evicts nothing from this text."
     if policy.storage_bits:
         rounding = kl[prompt:].mean()

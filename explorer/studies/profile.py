@@ -12,7 +12,8 @@ from explorer.core.policies.wrapper import wrapped, wrappers
 from explorer.core.runtime.model import Model
 from explorer.core.runtime.stream import Stream
 from explorer.plots.profile import profile_figure
-from explorer.studies import base
+from explorer.studies import base, texts, trials
+from explorer.studies.given import Text
 
 # The sink rate as defined by sail-sg/Attention-Sink.
 _RATE_QUERIES = 64
@@ -37,11 +38,11 @@ class SinkProfile(base.Result):
 @checks.known_keywords
 def sink_profile(
     model: Model,
-    text: base.Text,
+    text: Text,
     policy: Policy = Sink(4, 124),
     *,
     max_tokens: int | None = None,
-    progress: base.Progress = None,
+    progress: trials.Progress = None,
 ) -> SinkProfile:
     """Sink mass, sink rate and norms by layer, and the paper's test with line breaks.
 
@@ -54,17 +55,18 @@ def sink_profile(
         raise ValueError(f"policy must be a Sink with at least one sink, not {policy!r}")
     size, sinks = policy.size or 0, policy.sink_count
     start = size + 1
-    ids = base.tokens_of(model, text, max_tokens, least=max(start + 2, _RATE_QUERIES))
+    ids = texts.tokens_of(model, text, max_tokens, least=max(start + 2, _RATE_QUERIES))
     line_break = model.vocabulary.encode("\n", starts_stream=False)[0][-1]
-    meter = base.Meter(progress, 3 * len(ids) + _RATE_QUERIES)
+    meter = trials.TokenMeter(progress, 3 * len(ids) + _RATE_QUERIES)
 
     opening = meter.feed(Stream(model, Dense()), ids[:_RATE_QUERIES])
     on_first = [(step.attention * (step.origins == 0)).sum(-1) for step in opening.trace]
     is_sink_head = np.mean(on_first, 0) > _RATE_THRESHOLD
+    plain, replaced = (trials.Trial(x, 0) for x in (ids, [line_break] * sinks + ids[sinks:]))
     runs = {
-        "evicted": meter.read(model, wrapped(Window(size), wrappers(policy)), ids),
-        "kept": meter.read(model, policy, ids),
-        "replaced by line breaks": meter.read(model, policy, [line_break] * sinks + ids[sinks:]),
+        "evicted": meter.read(model, wrapped(Window(size), wrappers(policy)), plain),
+        "kept": meter.read(model, policy, plain),
+        "replaced by line breaks": meter.read(model, policy, replaced),
     }
     numbers = runs["kept"].trace.records.numbers
     table = pd.DataFrame(

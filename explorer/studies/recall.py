@@ -12,12 +12,11 @@ from explorer import checks
 from explorer.bundle import sample_text
 from explorer.core.policies import Dense, Policy, Sink, Window
 from explorer.core.runtime.model import Model
-from explorer.core.runtime.stream import Stream
 from explorer.plots.recall import recall_figure
-from explorer.studies import base
+from explorer.studies import base, facts, texts
+from explorer.studies import trials as running
 
 _QUESTION = "\nThe secret password is"
-_WORDS = ("walnut", "lantern", "violet", "falcon", "marble", "pepper", "saddle", "thimble")
 _OPENING = 32  # tokens before the fact, so that it is never among the sinks
 _FLUENCY = 16  # tokens before the question on which fluency is measured
 
@@ -42,38 +41,29 @@ def recall(
     distances: Sequence[int] = (16, 48, 96, 192, 384),
     *,
     trials: int = 4,
-    progress: base.Progress = None,
+    progress: running.Progress = None,
 ) -> Recall:
     """Put `distances` tokens of the bundled essay between a password and the question for it.
 
     A trial succeeds if greedy decoding gives the password. Each has its own word and filler.
     """
     policies = base.require_policies(policies)
-    if np.ndim(distances) != 1 or not len(distances):
-        raise ValueError(f"distances must be a list of whole numbers, not {distances!r}")
-    distances = sorted({checks.whole("distances", each, _FLUENCY) for each in distances})
+    distances = checks.wholes("distances", distances, _FLUENCY)
     checks.whole("trials", trials, 1)
-    essay = base.tokens_of(model, sample_text("essay"), None)
-    meter = base.Meter(progress, len(policies) * trials * sum(d + 2 * _OPENING for d in distances))
+    essay = texts.tokens_of(model, sample_text("essay"), None)
+    cases = list(product(distances, range(trials)))
+    planted, probes, quiet = zip(*(_plant(model, essay, *case) for case in cases), strict=True)
+    jobs = [(policy, planted) for policy in policies]
+    measured = running.run(model, jobs, running.TokenMeter(progress, running.tokens_in(jobs)))
 
-    def tokens(text: str) -> list[int]:
-        return model.vocabulary.encode(text, starts_stream=False)[0]
-
-    rows, question = [], tokens(_QUESTION)
-    labelled = zip(base.labels_of(policies), policies, strict=True)
-    for (label, policy), distance, trial in product(labelled, distances, range(trials)):
-        # Tokenized together, so that the word is cut as it is after the question.
-        answer = tokens(f"{_QUESTION} {_WORDS[trial % len(_WORDS)]}")[len(question) :]
-        filler = np.resize(np.roll(essay[_OPENING:], -97 * trial), distance).tolist()
-        before = [*essay[:_OPENING], *question, *answer, *tokens(".\n"), *filler]
-        stream = Stream(model, policy, memory_mb=0)
-        # The question's last token comes in a second feed, after a prompt has been cut.
-        meter.feed(meter.feed(stream, before + question[:-1]), question[-1:] + answer)
-        chosen = stream.trace.records.numbers["likeliest_ids"][-len(answer) - 1 : -1, 0]
-        loss = stream.nll[: len(before) - 1][-_FLUENCY:].mean()
-        size = stream.trace[-len(answer) - 1].cache_bytes
-        rows.append((label, distance, chosen.tolist() == answer, loss, size))
-
+    rows = []
+    for label, outcomes in zip(base.labels_of(policies), measured, strict=True):
+        for (distance, _), probe, end, outcome in zip(cases, probes, quiet, outcomes, strict=True):
+            loss, size = (
+                outcome.losses[: end - 1][-_FLUENCY:].mean(),
+                outcome.cache_bytes[probe.asked - 1],
+            )
+            rows.append((label, distance, probe.succeeds(outcome), loss, size))
     frame = pd.DataFrame(
         rows, columns=["policy", "distance", "success", "filler_loss", "cache_bytes"]
     )
@@ -84,3 +74,16 @@ def recall(
         "measured as the question ends."
     )
     return Recall(summary, table.assign(trials=trials).astype({"cache_bytes": int}))
+
+
+def _plant(
+    model: Model, essay: list[int], distance: int, trial: int
+) -> tuple[running.Trial, facts.Probe, int]:
+    """The trial, its probe, and where its question begins."""
+    fact = facts.Fact.of(model.vocabulary, _QUESTION, facts.WORDS[trial % len(facts.WORDS)])
+    filler = np.resize(np.roll(essay[_OPENING:], -97 * trial), distance).tolist()
+    before = [*essay[:_OPENING], *fact.statement, *filler]
+    asked = len(before) + len(fact.question)
+    probe = facts.Probe(_OPENING + len(fact.question), asked, len(fact.answer))
+    # The question's last token is read after a prompt has been cut.
+    return running.Trial(before + fact.question + fact.answer, asked - 1), probe, len(before)

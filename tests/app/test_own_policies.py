@@ -125,9 +125,9 @@ def test_an_older_class_that_is_given_on_purpose_is_not_replaced(show):
 
 def test_a_study_takes_the_policy_on_show(show):
     view = show(own.Loud(24, 4))
-    view.use("Tab", "Studies").use("Study", "Recall").use("Distances", "40").use("Run study")
+    view.use("Tab", "Studies").use("Study", "Compare").use("Tokens", 60).use("Run study")
     labels = [row[0] for row in view.rest().parts["study"]["rows"]]
-    assert labels[-2:] == ["DuoAttention(25%, 4, 20)", "Loud(24, protected=4)"]
+    assert labels[-2:] == ["Recompute(24)", "Loud(24, protected=4)"]
 
 
 def test_a_saved_run_never_takes_a_users_class_for_a_built_in_one(show):

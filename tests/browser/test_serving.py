@@ -1,3 +1,4 @@
+import os
 import subprocess
 from urllib.parse import urlsplit
 
@@ -59,3 +60,18 @@ def test_serving_two_visitors(browser, page, model_folder):
     assert process.returncode == 0
     assert not psutil.wait_procs(left, timeout=10)[1]
     other.context.close()
+
+
+def test_behind_a_path_proxy_and_with_a_macs_long_temporary_folder(page, model_folder, tmp_path):
+    (long := tmp_path / ("T" * 48)).mkdir()
+    command = [*driver.DASHBOARD, "--model", str(model_folder), "--base-url", "user/me/sinks"]
+    paths = set()
+    page.on("request", lambda x: x.url.startswith("http") and paths.add(urlsplit(x.url).path))
+    page.on("websocket", lambda socket: paths.add(urlsplit(socket.url).path))
+    with driver.serving(command, env=os.environ | {"TMPDIR": str(long)}) as (url, _):
+        page.goto(url)
+        settled(page, "s.step.index === 199")
+        assert {path for path in paths if not path.startswith("/user/me/sinks/")} == set()
+        script = next(path for path in paths if path.endswith("voila.js"))
+        stripped = f"http://{urlsplit(url).netloc}{script.removeprefix('/user/me/sinks')}"
+        assert "javascript" in page.request.get(stripped).headers["content-type"]

@@ -36,12 +36,12 @@ def type_in(page, name, text):
 
 def test_every_study_draws_and_answers_clicks(lab):
     page = lab.show("policy=ex.Sink(2, 30)")
-    for name in ("Compare", "Recall", "Why sinks form", "Eviction cost", "Sweep"):
+    for name in ("Compare", "Choose", "Why sinks form", "Eviction cost", "Sweep"):
         open_study(page, name)
         if name == "Compare":
             set_slider(page, "Tokens", 256)
-        if name == "Recall":
-            type_in(page, "Distances", "16, 40")
+        if name == "Choose":
+            type_in(page, "Budgets in MB", "15 kB")
         if name == "Sweep":
             set_slider(page, "Tokens", 768)
             type_in(page, "Within % of dense", "500")
@@ -51,11 +51,6 @@ def test_every_study_draws_and_answers_clicks(lab):
             expect(page.locator(".sx-study td:first-child")).to_have_text(
                 ["Sink(2, 30)", "Window(32)", "Dense", "Recompute(32)"]
             )
-        if name == "Recall":
-            bars = page.locator(".sx-study .subplot.x2y2 .point").evaluate_all(
-                "(all) => all.map((e) => Math.round(e.getBoundingClientRect().x))"
-            )
-            assert len(set(bars)) == 8
         if name == "Eviction cost":
             page.locator('.sx-harmed [data-index="150"]').click()
             cost = ex.eviction_cost(
@@ -78,11 +73,45 @@ def test_every_study_draws_and_answers_clicks(lab):
 
     page.locator(".sx-page").evaluate("(page) => (page.style.width = '390px')")
     plot = page.locator(".sx-study .js-plotly-plot")
-    for name in ("Compare", "Recall", "Why sinks form", "Eviction cost", "Sweep"):
+    for name in ("Compare", "Choose", "Why sinks form", "Eviction cost", "Sweep"):
         open_study(page, name)
         height = "document.querySelector('.sx-study .plotly').offsetHeight"
         until(page, f"{height} === s.study.narrow.layout.height")
         assert plot.evaluate(OVERPRINTED) == [], name
+
+
+def test_from_two_uploaded_files_to_a_verdict_and_its_policy_live(lab):
+    page, texts = lab.show(), [ex.sample_text()[:1200], ex.sample_text("essay")[:1100]]
+    open_study(page, "Choose")
+    page.locator(".sx-root input[type=file]").set_input_files(
+        [
+            {"name": name, "mimeType": "text/plain", "buffer": text.encode(encoding)}
+            for name, text, encoding in zip(
+                ["<b>a.txt", "b.txt"], texts, ["utf-8", "utf-16"], strict=True
+            )
+        ]
+    )
+    expect(page.get_by_role("checkbox", name="b.txt", exact=True)).to_be_checked()
+    for name in ("SnapKV", "DuoAttention", "8 bits"):
+        page.get_by_role("checkbox", name=name, exact=True).uncheck()
+    type_in(page, "Budgets in MB", "0.01, 0.02")
+    run_study(page)
+    expected = ex.choose(tiny.speaker(), texts, [0.01, 0.02], policies=[ex.Sink, ex.H2O], bits=[])
+    expect(page.locator(".sx-finding p")).to_have_text(expected.summary.split("\n"))
+    expect(page.locator(".sx-caption")).to_contain_text("<b>a.txt, b.txt")
+    expect(page.locator(".sx-study td:first-child")).to_have_text(list(expected.policies))
+
+    point = page.locator(".sx-study .subplot.xy .trace").nth(1).locator(".point").first
+    point.scroll_into_view_if_needed()
+    point.hover(force=True)
+    label = expected.figure().data[1].customdata[0][0]
+    expect(page.locator(".sx-study .hovertext")).to_contain_text(label)
+    point.click(force=True)
+    settled(page, f"s.status.tab === 'Live' && s.run.policy === '{label}'")
+    open_study(page, "Choose")
+    expect(page.locator(".sx-outdated")).to_have_count(0)
+    page.get_by_role("button", name="Dense", exact=True).press("Enter")
+    settled(page, "s.status.tab === 'Live' && s.run.policy === 'Dense'")
 
 
 def test_a_result_belongs_to_its_inputs(lab):
@@ -127,11 +156,12 @@ def test_a_study_says_what_it_runs_and_what_cut_its_text(lab):
     run_study(page)
     expect(page.locator(".sx-caption")).to_contain_text("Sink(4, 28) instead of Sink(0, 32)")
 
-    open_study(page, "Recall")
-    type_in(page, "Distances", " ".join(map(str, range(900, 1900, 50))))
+    open_study(page, "Sweep")
+    type_in(page, "Window sizes", " ".join(map(str, range(8, 200))))
+    set_slider(page, "Tokens", 768)
     press(page, "Run study")
     open_study(page, "Eviction cost")
-    expect(page.locator(".sx-state")).to_contain_text("Running Recall")
+    expect(page.locator(".sx-state")).to_contain_text("Running Sweep")
     press(page, "Cancel")
     expect(page.locator(".sx-state")).to_have_text("Press Run study to find out.")
 

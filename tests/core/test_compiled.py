@@ -20,12 +20,14 @@ def stepped(model, policy):
 
 
 @pytest.mark.compiled
-def test_compiled_steps_agree_and_other_settings_compile_nothing_again():
+def test_compiled_steps_agree_and_other_settings_compile_nothing_again(monkeypatch):
     hf_model = tiny.build(hidden_size=256, intermediate_size=256, num_hidden_layers=3)
     with torch.no_grad():
         for weight in hf_model.model.layers.parameters():
             weight *= 0.3
     fast, plain = ex.wrap(hf_model, compile=True), ex.wrap(hf_model, compile=False)
+    step, calls = compiled._step, []
+    monkeypatch.setattr(compiled, "_step", lambda *given: calls.append(1) or step(*given))
     before = counters["stats"]["unique_graphs"]
     for policy in (
         ex.Sink(4, 40),
@@ -37,7 +39,9 @@ def test_compiled_steps_agree_and_other_settings_compile_nothing_again():
         ex.SnapKV(20, 4, 3, "avg"),
         ex.H2O(20, 20),
     ):
+        calls.clear()
         ours, theirs = stepped(fast, policy), stepped(plain, policy)
+        assert len(calls) == 40, policy
         assert fast.passes.compiled.ready
         assert_allclose(ours.nll, theirs.nll, atol=5e-4)
         assert_allclose(ours.trace.sink_mass, theirs.trace.sink_mass, atol=1e-4)

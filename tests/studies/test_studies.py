@@ -1,7 +1,8 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import pairwise
+from functools import partial
+from itertools import pairwise, product
 
 import numpy as np
 import pandas as pd
@@ -9,11 +10,13 @@ import pytest
 import torch
 from distributed import Client
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import explorer as ex
 from explorer.plots.stacking import stacked
-from explorer.studies.sweep import _verdict, block_bootstrap
+from explorer.studies.sweep import _verdict
 from tests import naive, tiny
+from tests.own import Loud
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 IDS = tiny.ids(50)
@@ -97,12 +100,13 @@ def test_eviction_cost_equals_naive(policy, make, first):
 
 
 def test_sweep_cells_equal_naive_and_trade_offs_are_unbeaten():
-    table = ex.sweep(tiny.model(), IDS, [0, 2], [4, 8, 12]).to_frame()
+    stock, table = tiny.model().hf_model, ex.sweep(tiny.model(), IDS, [0, 2], [4, 8, 10]).to_frame()
+    dense = naive.sink(stock, IDS, 0, 99).nll(IDS)[13:]
     for cell in table.itertuples():
-        assert cell.perplexity == perplexity(
-            naive.sink(tiny.model().hf_model, IDS, cell.sinks, cell.window).nll(IDS)[15:]
-        )
-        assert cell.excess_low < cell.excess < cell.excess_high
+        losses = naive.sink(stock, IDS, cell.sinks, cell.window).nll(IDS)[13:]
+        assert cell.perplexity == perplexity(losses)
+        blocks = stats.ttest_1samp((losses - dense).reshape(6, 6).mean(1), 0).confidence_interval()
+        assert_allclose([cell.excess_low, cell.excess_high], np.expm1(blocks), atol=1e-3)
         beaten = (table["cache_bytes"] <= cell.cache_bytes) & (
             table["perplexity"] < cell.perplexity
         )
@@ -130,10 +134,52 @@ def test_recall_draws_equal_scores_side_by_side():
     assert [y for each in figure.select_traces(col=2) for y in each.y] == losses
 
 
-def test_the_interval_covers_the_truth_although_neighbours_are_alike():
-    noise = np.random.default_rng(0).normal(size=(200, 250)).repeat(8, axis=1)
-    low, high = block_bootstrap(noise)
-    assert 0.88 < ((low < 0) & (high > 0)).mean() < 0.99
+def test_compare_ranks_only_caches_of_one_size():
+    policies = [ex.SnapKV(8, 2), ex.TOVA(8), ex.H2O(4, 4)]
+    small, large, *_ = ex.compare(tiny.model(), IDS, policies).summary.split(". ")
+    assert small.startswith("Perplexity at 2.0 kB: ")
+    assert ("TOVA(8)" in small, "H2O(4, 4)" in small, "SnapKV" in small) == (True, True, False)
+    assert large.startswith("Perplexity at 8.2 kB: SnapKV(8, 2, 7)")
+
+
+def test_compare_pools_several_texts_and_pairs_its_interval_over_them():
+    stock, texts = tiny.model().hf_model, [tiny.ids(30, seed) for seed in range(4)]
+    result = ex.compare(tiny.model(), [*texts, tiny.ids(9)], [ex.Sink(2, 8), ex.Dense()])
+    sink, dense = (
+        np.array([naive.sink(stock, ids, 2, window).nll(ids)[11:] for ids in texts])
+        for window in (8, 99)
+    )
+    row = result.to_frame().iloc[0]
+    expected = stats.ttest_rel(sink.mean(1), dense.mean(1)).confidence_interval()
+    assert row["perplexity"] == perplexity(sink)
+    assert_allclose([row["excess_low"], row["excess_high"]], np.expm1(expected), atol=1e-3)
+    assert "72 tokens of 4 of the 5 texts are scored" in result.summary
+
+
+def test_sweep_recommends_nothing_past_the_trained_length():
+    within, past = (ex.sweep(tiny.model(), tiny.ids(n), [0], [4], tolerance=99) for n in (256, 300))
+    assert (within.smallest, past.smallest) == (ex.Sink(0, 4), None)
+    assert "trained length of 256" in past.summary
+
+
+def test_the_worst_tokens_are_those_with_most_loss_above_dense():
+    stock = tiny.model().hf_model
+    extra = naive.sink(stock, IDS, 2, 8).nll(IDS) - naive.sink(stock, IDS, 2, 99).nll(IDS)
+    worst = ex.eviction_cost(tiny.model(), IDS, ex.Sink(2, 8)).worst(3)
+    assert worst["token"].tolist() == (np.argsort(-extra)[:3] + 1).tolist()
+
+
+@pytest.mark.parametrize("start", ["", " " * 50_000], ids=["plain", "long tokens"])
+def test_the_start_of_a_long_text_costs_no_more_than_it_needs(start, monkeypatch):
+    model, text = tiny.speaker(), start + ex.sample_text() * 9
+    expected = ex.compare(model, model.tokenizer(text)["input_ids"][:300], [ex.Sink(2, 8)])
+    encode, lengths = model.vocabulary.encode, []
+    monkeypatch.setattr(
+        model.vocabulary, "encode", lambda x, first: lengths.append(len(x)) or encode(x, first)
+    )
+    got = ex.compare(model, text + "x " * 4_900_000, [ex.Sink(2, 8)], max_tokens=300)
+    assert got.tokens["loss"].tolist() == expected.tokens["loss"].tolist()
+    assert sum(lengths) < 150_000
 
 
 @pytest.mark.parametrize(
@@ -154,15 +200,23 @@ def test_the_verdict_follows_the_interval(tolerance, scored, smallest, words):
     assert words in verdict
 
 
-def test_sweep_on_threads_and_on_a_dask_cluster(tmp_path):
+def test_studies_on_threads_and_on_a_dask_cluster(tmp_path):
     tiny.build().save_pretrained(tmp_path)
     model = ex.load(tmp_path, device="cpu")
-    expected = ex.sweep(model, IDS, [0, 2], [4, 8]).to_frame()
+    kinds, texts = [ex.Sink, ex.SnapKV, Loud], [IDS, IDS[::-1]]
+    studies = [
+        partial(ex.sweep, model, IDS, [0, 2], [4, 8]),
+        partial(ex.choose, model, texts, 0.005, policies=kinds, bits=[], new_tokens=8),
+    ]
     cluster = Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
     with cluster, ThreadPoolExecutor(2) as pool:
-        for executor in (pool, cluster.get_executor()):
-            got = ex.sweep(model, IDS, [0, 2], [4, 8], executor=executor).to_frame()
-            pd.testing.assert_frame_equal(got, expected, atol=1e-4)
+        for study, executor in product(studies, (pool, cluster.get_executor())):
+            shares = []
+            got = study(executor=executor, progress=shares.append).to_frame()
+            pd.testing.assert_frame_equal(got, study().to_frame(), atol=1e-4)
+            assert shares[0] < shares[-1] == 1
+            with pytest.raises(ZeroDivisionError):
+                study(executor=executor, progress=lambda _: 1 / 0)
 
 
 def test_sinks_keep_the_real_model_fluent_but_give_it_no_longer_memory():
@@ -199,6 +253,12 @@ def test_sink_profile_equals_stock():
 
 TEXT = "=1+1 <b>x</b> $a_b$ " * 12
 STUDIES = {
+    "choose": lambda **options: ex.choose(
+        tiny.speaker(), [TEXT * 2], 0.01, policies=[ex.Sink], **options
+    ),
+    "budgets": lambda **options: ex.choose(
+        tiny.speaker(), [TEXT * 2], [0.01, 0.02], policies=[ex.Sink], bits=[], **options
+    ),
     "compare": lambda **options: ex.compare(
         tiny.speaker(), TEXT, [ex.Sink(1, 9), ex.SnapKV(9, 3)], **options
     ),

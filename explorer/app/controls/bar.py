@@ -7,7 +7,7 @@ from typing import Any
 from explorer.app.controls.control import Control, choice, named
 from explorer.app.controls.policy import policy_controls, rival_controls
 from explorer.app.controls.source import entry_rows, source_controls
-from explorer.app.controls.study import study_controls, study_picker
+from explorer.app.controls.study import study_rows
 from explorer.app.state.desk import ALL_HEADS, ORDERS, STUDIES_TAB, TABS, THUMBNAILS
 from explorer.app.state.session import Session
 
@@ -28,7 +28,7 @@ def rows(session: Session) -> dict[str, list[Control]]:
         "rival": [*rival_controls(session)],
     }
     if desk.tab == STUDIES_TAB:
-        found |= {"studies": [study_picker(session)], "study": [*study_controls(session)]}
+        found |= study_rows(session)
     if desk.tab == ALL_HEADS:
         found["gallery"] = [*_gallery_controls(session)]
     return found

@@ -9,18 +9,21 @@ from explorer.app.controls.control import Control, choice
 from explorer.app.state import typed
 from explorer.core.settings import Knob, Settings
 
-Turn = Callable[[dict[str, Any]], object]  # given new values of fields
+SetFields = Callable[[dict[str, Any]], object]  # given new values of fields
 Wording = Callable[[str, Any], str]  # of a field's choice
 
 
 def knobs(
-    settings: Settings, turn: Turn, groups: int = 0, wording: Wording = lambda _, each: str(each)
+    settings: Settings,
+    set_fields: SetFields,
+    groups: int = 0,
+    wording: Wording = lambda _, each: str(each),
 ) -> Iterator[Control]:
     """`groups` counts the model's key-value heads, if they are known."""
     for name, knob in settings.knobs().items():
         id, value = f"{type(settings).__name__}.{name}", getattr(settings, name)
         label = knob.label or name.replace("_", " ").capitalize()
-        act = partial(_turn, turn, name)
+        act = partial(_set_field, set_fields, name)
         if knob.choices:
             texts = {each: wording(name, each) for each in knob.choices}
             yield choice("select", id, label, texts, value, act, help=knob.help)
@@ -44,8 +47,8 @@ def slider(id: str, label: str, knob: Knob, value: float, act: Callable[[Any], o
     return Control("slider", id, label, read, value, span=span, help=knob.help, look=look)
 
 
-def _turn(turn: Turn, name: str, value: Any) -> None:
-    turn({name: value})
+def _set_field(set_fields: SetFields, name: str, value: Any) -> None:
+    set_fields({name: value})
 
 
 def _reading(label: str, real: bool, act: Callable[[Any], object]) -> Callable[[Any], object]:

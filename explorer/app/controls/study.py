@@ -10,39 +10,53 @@ from explorer.app.state.catalogue import FIELDS, STUDIES
 from explorer.app.state.session import Session
 from explorer.core.settings import Knob
 
-_TOKENS = Knob("How much of the text is studied", least=2, slider=8192, step=2)
+_TOKENS = Knob("How much of a text is studied", least=2, slider=8192, step=2)
+_TICKS = {"texts": "Texts", "policies": "Policies", "bits": "Also stored in"}
 
 
-def study_picker(session: Session) -> Control:
-    pick = partial(setattr, session.studies, "chosen")
-    return choice("switch", "study", "Study", named(STUDIES), session.studies.chosen, pick)
-
-
-def study_controls(session: Session) -> Iterator[Control]:
+def study_rows(session: Session) -> dict[str, list[Control]]:
     studies = session.studies
+    fields, pick = STUDIES[studies.chosen].fields, partial(setattr, studies, "chosen")
 
-    def keep(name: str, value: str | int) -> None:
-        studies.values[name] = _TOKENS.check("Tokens", value) if name == "max_tokens" else value
+    def ticks(*names: str) -> list[Control]:
+        return [control for name in names if name in fields for control in _ticks(session, name)]
 
+    return {
+        "studies": [choice("switch", "study", "Study", named(STUDIES), studies.chosen, pick)],
+        "texts": ticks("texts"),
+        "kinds": ticks("policies", "bits"),
+        "study": [*(_field(session, x) for x in fields if x in FIELDS), *_buttons(session)],
+    }
+
+
+def _ticks(session: Session, field: str) -> Iterator[Control]:
+    yield Control("label", f"ticks.{field}", "", value=_TICKS[field])
+    for name, ticked in session.studies.ticks(field, session.setup).items():
+        act = partial(session.studies.tick, field, name)
+        yield Control("tick", f"{field}.{name}", name, act, ticked)
+
+
+def _field(session: Session, name: str) -> Control:
+    values, (label, first, options) = session.studies.values, FIELDS[name]
+
+    def keep(value: str | int) -> None:
+        values[name] = _TOKENS.check(label, value) if name == "max_tokens" else value
+
+    if name == "max_tokens":
+        return slider(name, label, _TOKENS, values[name], keep)
+    if options:
+        return choice("select", name, label, named([first, *options]), values[name], keep)
+    return Control("word", name, label, keep, values[name])
+
+
+def _buttons(session: Session) -> Iterator[Control]:
     def start(pasted: str | None) -> None:
-        if pasted is not None and STUDIES[studies.chosen].reads_text:
+        if pasted is not None:
             read_pasted(session, pasted)
         session.start_study()
 
-    for name in STUDIES[studies.chosen].fields:
-        if name == "policies":
-            for policy, ticked in studies.ticks(session.setup).items():
-                yield Control(
-                    "tick", f"tick.{policy}", policy, partial(studies.tick, policy), ticked
-                )
-            continue
-        label, value, act = FIELDS[name][0], studies.values[name], partial(keep, name)
-        if name == "max_tokens":
-            yield slider(name, label, _TOKENS, value, act)
-        else:
-            yield Control("word", name, label, act, value)
-    busy = bool(studies.running or session.study_hindrance)
+    busy = bool(session.studies.running or session.study_hindrance)
     yield Control(
         "button", "Run study", "Run study", start, look="primary", takes=PASTED, disabled=busy
     )
-    yield button("Cancel", studies.cancel, disabled=not studies.running)
+    yield button("Cancel", session.studies.cancel, disabled=not session.studies.running)

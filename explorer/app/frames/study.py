@@ -3,10 +3,7 @@
 import json
 from typing import Any, NotRequired, TypedDict
 
-from explorer.app.state.catalogue import Finding
-from explorer.checks import size_text
-
-_SHARES = ("excess", "success", "sink_mass", "sink_rate", "lost_attention")
+from explorer.app.state.request import Finding
 
 
 class StudyRecord(TypedDict):
@@ -29,26 +26,12 @@ def study_record(finding: Finding) -> StudyRecord:
         "figure": json.loads(figure.to_json()),
         "narrow": json.loads(stacked(figure).to_json()),
     }
-    frame = result.to_frame()
     if finding.request.name == "Eviction cost":
+        frame = result.to_frame()
         columns = {name: frame[name].to_numpy() for name in ("kl", "loss", "dense_loss")}
         record["cost"] = {"text": list(frame["text"]), "label": result.labels, **columns}
         record["cost"]["missed"] = result.most_missed
     else:
-        record["columns"] = [name.replace("_", " ") for name in frame.columns]
-        record["rows"] = [
-            [_cell(*item) for item in row.items()] for row in frame.to_dict("records")
-        ]
+        table = result.in_words()
+        record["columns"], record["rows"] = list(table.columns), table.to_numpy().tolist()
     return record
-
-
-def _cell(column: str, value: Any) -> str:
-    if column == "cache_bytes":
-        return size_text(value)
-    if isinstance(value, bool):
-        return "yes" if value else ""
-    if not isinstance(value, float):
-        return str(value)
-    if value != value:
-        return "–"
-    return f"{value:.1%}" if column.startswith(_SHARES) else f"{value:,.2f}"

@@ -3,12 +3,17 @@
 import io
 from dataclasses import replace
 
+from explorer.app.controls.upload import LIMITS
 from explorer.app.serve import export
+from explorer.app.state.playback import Playback
 from explorer.app.state.session import Session
 from explorer.record import archive
+from explorer.record.detail import Detail
 from explorer.record.table import csv_bytes
+from explorer.words import over_limit
 
-_RUN_ATTENTION_BYTES = 100e6  # so that the file can be uploaded again; see controls/upload.py
+_RUN_ATTENTION_BYTES = 100e6
+_STEP_OVERHEAD = 4096  # bytes: the zip's entries for a step's arrays
 
 
 def download(session: Session, kind: str) -> tuple[str, bytes]:
@@ -26,14 +31,29 @@ def download(session: Session, kind: str) -> tuple[str, bytes]:
         return "run.html", export.page(shown, index, *head)
     if kind == "csv":
         return "run.csv", csv_bytes(shown.trace.to_frame()[: index + 1])
+    return "run.sinktrace", _run_file(shown, index)
 
-    details, room = {}, _RUN_ATTENTION_BYTES
+
+def _run_file(shown: Playback, index: int) -> bytes:
+    """With as much of the newest attention as Open file will take back."""
+    baselines = {name: losses[: index + 1] for name, losses in shown.baselines().items()}
+
+    def written(details: dict[int, Detail]) -> bytes:
+        file = io.BytesIO()
+        archive.write(
+            replace(shown.records.contents(index + 1, details), baselines=baselines), file
+        )
+        return file.getvalue()
+
+    limit = LIMITS["run"]
+    if (bare := len(written({}))) > limit:
+        raise ValueError(
+            f"{over_limit('Even with no attention, the run', bare, limit)}. Download it from an "
+            "earlier step, or use trace.save in Python"
+        )
+    details, room = {}, min(_RUN_ATTENTION_BYTES, limit - bare)
     for at, detail in shown.recent_details(index, index + 1).items():
-        if (room := room - detail.nbytes) < 0:
+        if (room := room - detail.nbytes - _STEP_OVERHEAD) < 0:
             break
         details[at] = detail
-    contents = shown.records.contents(index + 1, details)
-    baselines = {name: losses[: index + 1] for name, losses in shown.baselines().items()}
-    file = io.BytesIO()
-    archive.write(replace(contents, baselines=baselines), file)
-    return "run.sinktrace", file.getvalue()
+    return written(details)

@@ -1,19 +1,12 @@
 """Loading for the page, where a visitor may type the name: no folders, pickles or remote code."""
 
-import io
-import json
 import re
 from pathlib import Path
-from typing import Any
 from weakref import WeakValueDictionary
 
-from huggingface_hub import errors, hf_hub_download
-from tqdm import tqdm
-
+from explorer.app.serve.weights import download_weights
 from explorer.app.state.worker import Report
-from explorer.checks import size_text
 from explorer.core.model import loading
-from explorer.core.model.faults import INDEX
 from explorer.core.model.finding import ADAPTER, Source, find
 from explorer.core.runtime.load import load
 from explorer.core.runtime.model import Model
@@ -37,7 +30,8 @@ def open_model(name: str, device: str, dtype: str, trusted: bool, report: Report
         base = source.base()
     loading.load_config(base, {})  # so that nothing is downloaded for a model that cannot run
     if not Path(base.name).is_dir():
-        _download(base, report)
+        if not download_weights(base, report):
+            raise _no_safetensors(base)
     elif not any(base.folder.glob("*.safetensors")):
         raise _no_safetensors(base)
     report(f"Loading and checking {name}", None)
@@ -56,35 +50,6 @@ def _require_hub_name(name: str) -> None:
             f"{name!r} is not a model's name on huggingface.co, such as EleutherAI/pythia-70m. "
             "To use a folder, give it at launch: sink-explorer --model FOLDER"
         )
-
-
-def _download(source: Source, report: Report) -> None:
-    name = source.name
-
-    class Bar(tqdm):
-        def __init__(self, total: int | None = None, initial: int = 0, **_: Any) -> None:
-            super().__init__(total=total, initial=initial, file=io.StringIO())
-
-        def update(self, n: float | None = 1) -> None:
-            super().update(n)
-            share = self.n / self.total if self.total else None
-            report(f"Downloading {name}: {size_text(self.n)}", share)
-
-    def fetch(file: str) -> str | None:
-        try:
-            return hf_hub_download(name, file, tqdm_class=Bar, **source.options)
-        except errors.EntryNotFoundError:
-            return None
-
-    if fetch("model.safetensors"):
-        return
-    index = fetch(INDEX)
-    if index is None:
-        raise _no_safetensors(source)
-    for shard in sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values())):
-        if not re.fullmatch(r"[\w.-]+\.safetensors", shard):
-            raise _no_safetensors(source)
-        fetch(shard)
 
 
 def _no_safetensors(source: Source) -> ValueError:

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import logging
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -17,12 +18,16 @@ from urllib.parse import quote
 
 from jupyter_client.kernelspec import KernelSpecManager
 from tornado.httpserver import HTTPServer
+from tornado.httputil import HTTPMessageDelegate, HTTPServerRequest
 from tornado.netutil import bind_sockets
+from tornado.routing import Router
+from tornado.web import Application
 from traitlets.config import Config
 from voila.app import Voila
 
 # Voilà's page asks a CDN for icons that we do not use, and would wait for them with no network.
 _CONTENT_POLICY = "frame-ancestors 'self'; style-src 'self' 'unsafe-inline'"
+_LONGEST_FOLDER = 36  # a socket's path may have 103 bytes on macOS, and Jupyter adds up to 66
 _IDLE_SECONDS = 120  # after which a kernel that has lost its tab is shut down
 
 
@@ -31,6 +36,18 @@ class _OwnPython(KernelSpecManager):
 
     def _kernel_dirs_default(self) -> list[str]:
         return []
+
+
+class _Prefixing(Router):
+    """Some proxies pass a request on with its whole path, and some take the base URL off."""
+
+    def __init__(self, app: Application, base_url: str) -> None:
+        self._app, self._base = app, base_url.rstrip("/")
+
+    def find_handler(self, request: HTTPServerRequest, **options: Any) -> HTTPMessageDelegate:
+        if not f"{request.path}/".startswith(f"{self._base}/"):
+            request.path, request.uri = self._base + request.path, f"{self._base}{request.uri}"
+        return self._app.find_handler(request, **options)
 
 
 class _Server(Voila):
@@ -45,11 +62,12 @@ class _Server(Voila):
                     f"port {self.port} is in use; choose another with --port, or 0 for any free one"
                 ) from error
             raise ValueError(f"cannot listen on {self.ip}:{self.port}: {error.strerror}") from error
-        HTTPServer(self.app).add_sockets(sockets)
+        HTTPServer(_Prefixing(self.app, self.base_url)).add_sockets(sockets)
         host = (
             "127.0.0.1" if self.ip == "0.0.0.0" else f"[{self.ip}]" if ":" in self.ip else self.ip
         )
-        url = f"http://{host}:{sockets[0].getsockname()[1]}/?token={quote(self.token, safe='')}"
+        url = f"http://{host}:{sockets[0].getsockname()[1]}{self.base_url}"
+        url += f"?token={quote(self.token, safe='')}"
         print(f"Sink Explorer is at {url}\nPress Ctrl-C to stop.", flush=True)
         if self.open_browser:
             threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
@@ -73,7 +91,11 @@ def _set_xsrf_cookie(request: Any, **_: Any) -> None:
     _ = request.xsrf_token
 
 
-def serve(notebook: Path, host: str, port: int, token: str | None, open_browser: bool) -> None:
+def serve(
+    notebook: Path, host: str, port: int, token: str | None, open_browser: bool, base_url: str = "/"
+) -> None:
+    if not re.fullmatch(r"[\w/@%.~-]*", base_url, re.ASCII):
+        raise ValueError(f"--base-url must be a path, such as /user/me/sinks/, not {base_url!r}")
     if token is not None and not token.strip():
         raise ValueError("--token cannot be empty: the dashboard is never served without one")
     if not host.strip():
@@ -81,6 +103,7 @@ def serve(notebook: Path, host: str, port: int, token: str | None, open_browser:
     logging.getLogger("tornado.general").setLevel(logging.ERROR)  # it warns of Jupyter's defaults
     config = Config()
     config.Voila.tornado_settings = {"headers": {"Content-Security-Policy": _CONTENT_POLICY}}
+    config.Voila.base_url = f"/{base_url.strip('/')}/".replace("//", "/")
     config.VoilaConfiguration.prelaunch_hook = _set_xsrf_cookie
     config.VoilaConfiguration.kernel_spec_manager_class = _OwnPython
     config.VoilaConfiguration.file_allowlist = []
@@ -91,6 +114,8 @@ def serve(notebook: Path, host: str, port: int, token: str | None, open_browser:
     config.MappingKernelManager.cull_busy = True
     if sys.platform != "win32":
         config.KernelManager.transport = "ipc"  # no port that other users of the machine can reach
+        if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_FOLDER:
+            config.Voila.connection_dir_root = "/tmp"  # in which Voilà makes a private folder
 
     # Kernels start in the notebook's folder. In an empty one, no model name is also a path.
     with tempfile.TemporaryDirectory(prefix="sink-explorer-") as folder:

@@ -1,12 +1,12 @@
 """What the user has open and at hand. None of it changes what a run computes."""
 
 from dataclasses import replace
-from itertools import count
 
 from explorer.app.state.row import Head
 from explorer.app.state.setup import MODELS, Document
 from explorer.bundle import SAMPLES
 from explorer.record.info import RunInfo
+from explorer.words import numbered
 
 TABS = LIVE, ALL_HEADS, SINK_TOKENS, STUDIES_TAB = "Live", "All heads", "Sink tokens", "Studies"
 ORDERS = ("layer", "sink mass", "how far back they look", "copying score")
@@ -36,7 +36,7 @@ class Desk:
 
     def file(self, document: Document) -> Document:
         """List a text, under a name that no other has."""
-        names = (f"{document.name} ({n})" if n > 1 else document.name for n in count(1))
+        names = numbered(document.name)
         name = next(x for x in names if self.documents.get(x, document).text == document.text)
         self.documents[name] = filed = replace(document, name=name)
         return filed

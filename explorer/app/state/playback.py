@@ -99,7 +99,7 @@ class Playback:
 
 
 @dataclass(frozen=True)
-class Shown:
+class RunsOnShow:
     """The runs on the screen: one, or two side by side."""
 
     lanes: tuple[Playback, ...]

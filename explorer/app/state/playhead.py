@@ -2,7 +2,7 @@
 
 import time
 
-from explorer.app.state.playback import Shown
+from explorer.app.state.playback import RunsOnShow
 from explorer.app.state.row import Head
 
 
@@ -24,7 +24,7 @@ class Playhead:
     def play(self, playing: bool) -> None:
         self.playing, self._due = playing, time.monotonic()
 
-    def tick(self, shown: Shown, head: Head) -> float | None:
+    def tick(self, shown: RunsOnShow, head: Head) -> float | None:
         """Move on by the clock. Returns the seconds to the next step, unless that must wait."""
         now, last = time.monotonic(), shown.computed - 1
 

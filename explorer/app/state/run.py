@@ -8,7 +8,6 @@ import numpy as np
 
 from explorer.app.state.playback import MOST_KEYS, Losses, Playback
 from explorer.app.state.setup import Setup
-from explorer.checks import size_text
 from explorer.core.decoders import Greedy, Lookahead
 from explorer.core.decoders.base import require_decoder
 from explorer.core.model.guards import TURN
@@ -19,6 +18,7 @@ from explorer.core.runtime.model import Model
 from explorer.core.runtime.stream import Stream
 from explorer.core.text import chat
 from explorer.record.step import Step
+from explorer.words import size_text
 
 _DENSE_BASELINE = 4096
 _GREEDY_BASELINE = 64  # generated tokens on which Lookahead is timed against greedy

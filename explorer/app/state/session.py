@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from explorer.app.state.choices import PolicyChoices
-from explorer.app.state.desk import Desk
-from explorer.app.state.playback import Playback, Shown
+from explorer.app.state.desk import LIVE, Desk
+from explorer.app.state.playback import Playback, RunsOnShow
 from explorer.app.state.playhead import Playhead
 from explorer.app.state.row import Head
 from explorer.app.state.setup import MODELS, SAMPLING, Document, Setup
@@ -32,13 +32,10 @@ class Session:
         self.lock = threading.RLock()
         self.listeners: list[Callable[[], None]] = []
         self.choices = PolicyChoices(setup.policy)
-        self.playhead, self.desk, self.studies = (
-            Playhead(),
-            Desk(setup.model),
-            Studies(self.choices),
-        )
+        self.playhead, self.desk = Playhead(), Desk(setup.model)
+        self.studies = Studies(self.choices, self.desk)
         self.setup = replace(setup, document=self.desk.file(setup.document))  # what is asked for
-        self.shown: Shown | None = None
+        self.shown: RunsOnShow | None = None
         self.replaying = False
         self.wanted = False  # by a view or by `wait`; until then nothing is computed
         self.activity: Activity | None = Activity(f"Loading {setup.model}")
@@ -117,13 +114,21 @@ class Session:
     def choose_cell(self, sinks: int, window: int) -> None:
         self.change(policy=Sink(sinks, window))
 
+    def watch_candidate(self, label: str) -> None:
+        """Open a policy that Choose has measured."""
+        finding = self.studies.findings.get("Choose")
+        if finding and (policy := finding.result.policies.get(label)):
+            self.choices.offer(policy)
+            self.change(policy=policy)
+            self.desk.tab = LIVE
+
     def replay(self, trace: Trace) -> None:
         saved = Playback(trace)
         self.change(policy=saved.built_in_policy or self.setup.policy, rival=None, mode="Read")
         self.studies.cancel()
         self.playhead.play(False)
         self.playhead.stand_at(len(trace) - 1)
-        self.shown, self.replaying, self.activity = Shown((saved,), None), True, None
+        self.shown, self.replaying, self.activity = RunsOnShow((saved,), None), True, None
 
     def refresh_policies(self) -> None:
         """Offer the user's new policies, and run those on show again if they were redefined."""
@@ -163,7 +168,7 @@ class Session:
         self.studies.start(self.setup, self.size)
         self.error = ""
 
-    def show(self, shown: Shown, index: int) -> None:
+    def show(self, shown: RunsOnShow, index: int) -> None:
         self.shown = shown
         self.playhead.stand_at(min(index, shown.computed - 1))
         self.desk.pick(self.head, shown.info)

@@ -36,3 +36,17 @@ def wholes(name: str, text: str) -> list[int]:
     if not parts or not all(re.fullmatch(r"[0-9]{1,4}", part) for part in parts):
         raise ValueError(f"{name} must be whole numbers below 10000, such as 16, 32, 64")
     return [int(part) for part in parts]
+
+
+def megabytes(name: str, text: str) -> list[float]:
+    """Such as "0.5, 2 MB, 1 GB"."""
+    if unclear := re.search(r"\d+,\d+|\d+ 0\d\d", text):
+        raise ValueError(
+            f"{name}: “{unclear[0]}” can be read in two ways. Write 1.5 or 1500 for one number, "
+            "and a comma and a space between two"
+        )
+    size = r"(\d*\.?\d+)\s*([kmg]b|)(?:[,;\s]+|$)"
+    if not re.fullmatch(f"(?>{size})+", text := text.translate(_SPACES).strip().lower()):
+        raise ValueError(f"{name} must be numbers, such as 8, or 4, 8, 16")
+    scales = {"kb": 1e-3, "mb": 1, "": 1, "gb": 1e3}
+    return [float(number) * scales[unit] for number, unit in re.findall(size, text)]

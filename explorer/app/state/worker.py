@@ -10,10 +10,10 @@ from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
-from explorer.app.state.catalogue import StudyRequest
 from explorer.app.state.desk import ALL_HEADS, SINK_TOKENS
 from explorer.app.state.loop import Loop
-from explorer.app.state.playback import Shown
+from explorer.app.state.playback import RunsOnShow
+from explorer.app.state.request import StudyRequest
 from explorer.app.state.reserve import RECENT_STEPS
 from explorer.app.state.session import Activity, Session
 from explorer.app.state.setup import Setup
@@ -104,7 +104,7 @@ class Worker:
             run.reserve.focus(len(run.trace) if goal is None else goal, head)
             self._report_reading(runs, goal)
             return partial(self._advance, run, 2**31 if goal is None else goal)
-        shown = Shown(tuple(runs), setup)
+        shown = RunsOnShow(tuple(runs), setup)
         beyond = playhead.goal >= max(shown.computed, 1)  # a new chat has no step at all
         if session.shown != shown or playhead.opening or beyond:
             with session.changing():

@@ -3,7 +3,7 @@
 
 /** @import { Control, Outbox, Store } from "./types" */
 /** @import { Field } from "./fields.js" */
-import { bytes, el } from "./dom.js";
+import { el } from "./dom.js";
 import { FIELDS } from "./fields.js";
 
 const MOST_TYPED_BYTES = 10_000_000;
@@ -34,7 +34,7 @@ export function createControls(store, outbox) {
     function use(value) {
       const { size } = new Blob([JSON.stringify(value)]);
       if (size <= MOST_TYPED_BYTES) outbox.send("use", control.id, value);
-      else outbox.send("error", `The text has ${bytes(size)}, and the limit is ${bytes(MOST_TYPED_BYTES)}`);
+      else outbox.send("oversize", "The text", size, MOST_TYPED_BYTES);
     }
     const key = `${control.kind} ${control.id}`;
     const field = fields.get(key) ?? FIELDS[control.kind](control, { outbox, use, take });

@@ -2,7 +2,7 @@
 // An element for each kind of control. It reports its use, and `update` makes it show a record.
 
 /** @import { Control, Outbox } from "./types" */
-import { bytes, el, setText } from "./dom.js";
+import { el, setText } from "./dom.js";
 
 /**
  * @typedef {{ outbox: Outbox, use(value: unknown): void, take(id: string): string | null }} Wiring
@@ -148,14 +148,14 @@ export const FIELDS = {
   },
 
   file(control, { outbox }) {
-    const chooser = input("input", control, { type: "file", hidden: true });
+    const chooser = input("input", control, { type: "file", hidden: true, multiple: true });
     const limits = /** @type {{ text: number, run: number }} */ (control.value);
     chooser.onchange = async () => {
-      const file = chooser.files?.[0];
-      if (!file) return;
-      const limit = (await file.slice(0, 2).text()) === "PK" ? limits.run : limits.text;
-      if (file.size <= limit) await outbox.sendFile(file);
-      else outbox.send("error", `${file.name} has ${bytes(file.size)}, and the limit is ${bytes(limit)}`);
+      for (const file of [...(chooser.files ?? [])]) {
+        const limit = (await file.slice(0, 2).text()) === "PK" ? limits.run : limits.text;
+        if (file.size <= limit) await outbox.sendFile(file);
+        else outbox.send("oversize", file.name, file.size, limit);
+      }
       chooser.value = "";
     };
     const open = Object.assign(el("button.button", control.label), { type: "button", onclick: () => chooser.click() });

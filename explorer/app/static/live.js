@@ -6,7 +6,7 @@ import { createPage } from "./page.js";
 import { recall, remember } from "./storage.js";
 
 const DOWNLOADS = [
-  ["run", "Download run", "Up to this step, with the newest 100 MB of attention. Open file replays it."],
+  ["run", "Download run", "Up to this step, with up to 100 MB of attention. Open file replays it."],
   ["html", "Download HTML", "One page that replays the last 512 steps, with no Python and no network"],
   ["csv", "Download CSV", "One row per token, up to this step"],
 ];

@@ -9,10 +9,10 @@ const NARROW_PIXELS = 640;
 
 export function studyPanel(page) {
   const { store, send, redraw, row } = page;
-  const [bar, state, finding, extra, plot, table] = [el("progress"), el("span"), el("p.finding"), el(), el(), el(".table")];
+  const [bar, state, finding, extra, plot, table] = [el("progress"), el("span"), el(".finding"), el(), el(), el(".table")];
   const [caption, question, form] = [el("p.hint.caption"), el("p"), el("fieldset")];
   const result = el(".result", caption, finding, extra, plot, table, el(".tools", button("Download the table", () => send("fetch", "study"))));
-  form.append(row("studies"), question, row("study"));
+  form.append(row("studies"), question, row("texts"), row("kinds"), row("study"));
   const element = card("study", "", form, el(".state", bar, state), result);
   let drawn = [];
   new ResizeObserver(() => {
@@ -37,16 +37,18 @@ export function studyPanel(page) {
     if (!study || now.every((part, i) => part === drawn[i])) return;
     drawn = now;
 
-    setText(finding, study.summary);
+    finding.replaceChildren(...study.summary.split("\n").map((words) => el("p", words)));
     setText(caption, study.caption);
     extra.replaceChildren(...(study.cost ? [costView(study.cost, page)] : []));
     const line = (cells, tag) => el("tr", ...cells.map((cell) => el(tag, cell)));
-    table.replaceChildren(...(study.rows ? [el("table", line(study.columns, "th"), ...study.rows.map((row) => line(row, "td")))] : []));
+    const linked = ([first, ...rest]) => [name === "Choose" ? button(first, () => send("candidate", first)) : first, ...rest];
+    table.replaceChildren(...(study.rows ? [el("table", line(study.columns, "th"), ...study.rows.map((row) => line(linked(row), "td")))] : []));
     const { data, layout } = structuredClone(narrow ? study.narrow : study.figure);
     layout.font.color = palette.muted;
     layout.hoverlabel = { bgcolor: palette.card, font: { color: palette.ink } };
     plotly?.newPlot(plot, data, layout, PLOT_CONFIG).then(() => {
       if (name === "Sweep") plot.on("plotly_click", ({ points }) => send("cell", ...points[0].customdata.slice(0, 2)));
+      if (name === "Choose") plot.on("plotly_click", ({ points }) => send("candidate", points[0].customdata[0]));
     });
   }
   const applies = () => store.status?.tab === "Studies";

@@ -106,6 +106,15 @@ class Cache:
         state = 0 if self.state is None else self.state.state_bytes
         return state + sum(each.keys.nbytes + each.values.nbytes for each in self.segments)
 
+    def forecast(self, policy: Policy, length: int, prompt: int = 0) -> int:
+        """The most bytes that this empty cache would hold of a stream, after a `prompt` is cut."""
+        cuts = policy.allowances(len(self.owners), prompt) if prompt and policy.cuts_prompt else []
+        seen, total = cache(lambda table: table.most_held(length)), 0
+        for row, kv in enumerate(self.owners):
+            lost = max(0, prompt - (cuts[row].capacity or policy.size or 0)) if cuts else 0
+            total += sum(min(seen(x.table), length - lost) * x.token_bytes for x in kv.segments)
+        return total
+
     def state_to_try(self) -> Carrier | None:
         return None if self.state is None else self.state.copy()
 

@@ -85,6 +85,13 @@ class Table:
         """How many more tokens a row is expected to hold once `more` have arrived."""
         return more if self.limit is None else max(0, min(more, self.limit - self.held))
 
+    def most_held(self, length: int) -> int:
+        """How many tokens a row is expected to hold at most, in a stream of this length."""
+        if self.limit is not None or self.scores is not None or not self.rule.evicts_by_position:
+            return length if self.limit is None else min(length, self.limit)
+        origins = torch.arange(length, device=self.origins.device)
+        return int(self.sees(origins[-1:, None] + 1, origins[None]).sum())
+
     def dense_count(self, index: np.ndarray) -> np.ndarray:
         """How many tokens a row would hold after each step, if the policy evicted none."""
         if self.native_window and self.chunked:

@@ -77,6 +77,7 @@ class Policy(Settings):
     """The defaults keep every token, at its original position."""
 
     picker_group: ClassVar[str] = "By position"
+    is_slow: ClassVar[bool] = False  # too slow to read whole texts, unless that is asked for
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -91,6 +92,11 @@ class Policy(Settings):
     def sized(cls, tokens: int) -> Self:
         """Usual settings for a cache of about `tokens`, to compare policies at one size."""
         return cls()
+
+    @classmethod
+    def sized_for(cls, tokens: int, length: int) -> Self:
+        """As `sized`, for a kind whose best settings depend on the `length` of the texts."""
+        return cls.sized(tokens)
 
     @property
     def size(self) -> int | None:

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Self
 
@@ -36,6 +36,13 @@ class DuoAttention(Policy):
     def sized(cls, tokens: int) -> Self:
         sinks = min(4, tokens - 1)
         return cls(sinks=sinks, window=tokens - sinks)
+
+    @classmethod
+    def sized_for(cls, tokens: int, length: int) -> Self:
+        """A quarter of the tokens are the window. The rest pay for heads that keep everything."""
+        small = cls.sized(max(2, tokens // 4))
+        share = max(0, tokens - small.size) / max(1, length - small.size)
+        return replace(small, full_heads=round(min(share, 1), 2))
 
     @property
     def size(self) -> int:

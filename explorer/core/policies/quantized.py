@@ -3,6 +3,8 @@ from dataclasses import dataclass
 from explorer.core.policies.wrapper import Wrapper
 from explorer.core.settings import knob
 
+BITS = (8, 4)
+
 
 @dataclass(frozen=True)
 class Quantized(Wrapper):
@@ -14,7 +16,7 @@ class Quantized(Wrapper):
 
     summary = "Keys and values are stored rounded."
 
-    bits: int = knob(8, "Bits that a channel is stored in", choices=(8, 4))
+    bits: int = knob(8, "Bits that a channel is stored in", choices=BITS)
 
     @property
     def storage_bits(self) -> int:

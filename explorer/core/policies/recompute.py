@@ -14,6 +14,7 @@ class Recompute(Policy):
     """
 
     summary = "Reads the whole window afresh for every token. Good, but very slow."
+    is_slow = True
     no_guessing = "every token needs a cache of its own"
 
     window: int = knob(256, "Newest tokens that the query sees", least=1, slider=1024)

@@ -23,7 +23,8 @@ class SnapKV(PromptPolicy):
     The first feed is the prompt, and gets full attention. Nothing is evicted afterwards, so the
     cache grows again. With grouped queries a group's pooled votes are averaged and one set is
     kept per key-value head; the authors' code stores a copy per query head. Among equal votes
-    the older key wins. Each number may be a list with one entry per layer.
+    the older key wins. Each number may be a list with one entry per layer; a list of equal
+    numbers fits any depth.
     """
 
     picker_group = "By score, once after the prompt"
@@ -70,7 +71,7 @@ class SnapKV(PromptPolicy):
 
     def score(self, view: View) -> "Tensor":
         window, kernel = (
-            value[view.layer] if isinstance(value, tuple) else value
+            value[view.layer % len(value)] if isinstance(value, tuple) else value
             for value in (self.window, self.kernel)
         )
         votes = view.attention[..., :-window]  # [groups, heads of a group, older keys]
@@ -108,6 +109,6 @@ class SnapKV(PromptPolicy):
     def _per_layer(self, layers: int) -> list[np.ndarray]:
         values = {"capacity": self.capacity, "window": self.window, "kernel": self.kernel}
         for name, value in values.items():
-            if isinstance(value, tuple) and len(value) != layers:
+            if isinstance(value, tuple) and len(value) != layers and len(set(value)) > 1:
                 raise ValueError(f"{name} lists {len(value)} layers, but there are {layers}")
-        return [np.full(layers, value) for value in values.values()]
+        return [np.resize(value, layers) for value in values.values()]

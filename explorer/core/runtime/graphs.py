@@ -11,7 +11,7 @@ from torch import Tensor
 
 from explorer.core.model.guards import warn_of_plain_step
 from explorer.core.runtime.rehearsal import Rehearsal
-from explorer.core.runtime.step import Checkpoint, FixedStep, Outcome
+from explorer.core.runtime.step import Checkpoint, FixedStep, StepOutput
 
 MOST_GRAPHS = 8  # per model
 _PATIENCE = 4  # steps before a capture, which costs about as much as they did
@@ -25,7 +25,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _capture_cuda(step: FixedStep) -> Callable[[], Outcome]:
+def _capture_cuda(step: FixedStep) -> Callable[[], StepOutput]:
     graph, side, collecting = torch.cuda.CUDAGraph(), _side_stream(step.device), gc.isenabled()
     side.wait_stream(torch.cuda.current_stream(step.device))
     # The stream is set here too, because `graph` does not set it back if a capture fails.
@@ -43,7 +43,7 @@ def _capture_cuda(step: FixedStep) -> Callable[[], Outcome]:
             if collecting:
                 gc.enable()
 
-    def replay() -> Outcome:
+    def replay() -> StepOutput:
         graph.replay()
         return outcome
 
@@ -51,7 +51,7 @@ def _capture_cuda(step: FixedStep) -> Callable[[], Outcome]:
 
 
 # What is returned must not refer to the step, which would keep it alive.
-Capture = Callable[[FixedStep], Callable[[], Outcome]]
+Capture = Callable[[FixedStep], Callable[[], StepOutput]]
 CAPTURES: dict[str, Capture] = {"cuda": _capture_cuda}
 
 
@@ -59,7 +59,7 @@ CAPTURES: dict[str, Capture] = {"cuda": _capture_cuda}
 class _State:
     steps: int = 0  # plain ones, with steady shapes
     used: int = 0  # the model's count of steps, at this one's last
-    replay: Callable[[], Outcome] | None = None
+    replay: Callable[[], StepOutput] | None = None
     replays: int = 0
 
 
@@ -74,7 +74,7 @@ class Graphs:
     def __len__(self) -> int:
         return sum(state.replay is not None for state in self._states.values())
 
-    def run(self, step: FixedStep, index: int, checkpoint: Checkpoint) -> Outcome:
+    def run(self, step: FixedStep, index: int, checkpoint: Checkpoint) -> StepOutput:
         if (addresses := [weight.data_ptr() for weight in self._weights]) != self._addresses:
             self._states.clear()  # or the graphs would read memory that has been freed
             self._addresses = addresses
@@ -125,7 +125,7 @@ def _is_checked(replay: int, step: FixedStep) -> bool:
     return replay == 1 or (step.runs_users_code and replay % _CHECK_EVERY == 0)
 
 
-def _bits(outcome: Outcome) -> list[Tensor]:
+def _bits(outcome: StepOutput) -> list[Tensor]:
     tables = [part for contents in outcome.after for part in contents if part is not None]
     state = [] if outcome.state is None else outcome.state.tensors
     tensors = [outcome.report.buffer, outcome.logits, outcome.states, *tables, *state]

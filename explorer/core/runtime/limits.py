@@ -7,10 +7,10 @@ from typing import Any
 import psutil
 import torch
 
-from explorer.checks import size_text
 from explorer.core.cache.cache import Cache, allowances
 from explorer.core.model.anatomy import Anatomy, switch_length
 from explorer.core.policies import Policy
+from explorer.words import size_text
 
 ENDLESS = 2**62  # a stream length that no budget reaches
 
@@ -43,10 +43,10 @@ def review(anatomy: Anatomy, asked: Policy, run: Policy) -> list[str]:
                 f"The model's own {where} is the limit that binds: there, keys further back "
                 "are dropped whatever the policy, sinks included."
             )
-    return notes + _describe(anatomy)
+    return notes + describe(anatomy)
 
 
-def _describe(anatomy: Anatomy) -> list[str]:
+def describe(anatomy: Anatomy) -> list[str]:
     """What a reader must know of the model, to understand the size of its cache."""
     notes, layers = [], anatomy.layers
     if anatomy.state_bytes:

@@ -14,7 +14,7 @@ from explorer.core.model.network import Network
 from explorer.core.runtime import graphs
 from explorer.core.runtime.compiled import CompiledStep
 from explorer.core.runtime.lone import LoneInputs, LoneResult
-from explorer.core.runtime.step import Checkpoint, FixedStep, Outcome
+from explorer.core.runtime.step import Checkpoint, FixedStep, StepOutput
 
 
 class Passes:
@@ -44,7 +44,7 @@ class Passes:
         if obstacle and at_once:
             warn_of_plain_step("not compiled", ValueError(obstacle))
 
-    def step(self, fixed: FixedStep, index: int, checkpoint: Checkpoint) -> Outcome:
+    def step(self, fixed: FixedStep, index: int, checkpoint: Checkpoint) -> StepOutput:
         if self.graphs is None:
             return fixed.compute(index, checkpoint)
         return self.graphs.run(fixed, index, checkpoint)

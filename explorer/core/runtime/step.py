@@ -37,7 +37,7 @@ class RunToken(Protocol):
     ) -> tuple[Tensor, Tensor, list[LoneResult]]: ...
 
 
-class Outcome(NamedTuple):
+class StepOutput(NamedTuple):
     """On the device. A graph's next replay overwrites it."""
 
     report: Transfer  # a bundle's arrays are named (its number, name)
@@ -83,7 +83,7 @@ class FixedStep:
         if self._recording:
             self._before.copy_(logits)
 
-    def compute(self, index: int | None = None, checkpoint: Checkpoint = None) -> Outcome:
+    def compute(self, index: int | None = None, checkpoint: Checkpoint = None) -> StepOutput:
         """Scorers are shown `index`. Without it they get a tensor, which a graph can follow."""
         chosen, now = self._given.split(1)
         token = chosen.clamp(min=0)
@@ -107,7 +107,7 @@ class FixedStep:
             contents, arrays = self._settle(each, is_sink[number], shown, results)
             report |= {(number, name): array for name, array in arrays.items()}
             after.append(contents)
-        return Outcome(Transfer.of(report, logits.device), logits, states, after, state)
+        return StepOutput(Transfer.of(report, logits.device), logits, states, after, state)
 
     def _layer_inputs(
         self, placed: list[Placement], is_sink: list[Tensor], positions: Tensor

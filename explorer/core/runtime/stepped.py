@@ -11,7 +11,7 @@ from explorer.core.cache.bundle import Bundle
 from explorer.core.cache.cache import Cache
 from explorer.core.runtime.details import padded_like, spread
 from explorer.core.runtime.forward import Entering
-from explorer.core.runtime.step import Outcome
+from explorer.core.runtime.step import StepOutput
 from explorer.record.detail import Detail
 from explorer.record.info import EMPTY, RunInfo
 
@@ -21,7 +21,7 @@ class Stepped:
 
     parents, fused = None, False
 
-    def __init__(self, outcome: Outcome, bundles: list[Bundle], index: int) -> None:
+    def __init__(self, outcome: StepOutput, bundles: list[Bundle], index: int) -> None:
         self.after, self.bundles, self.index = outcome.after, bundles, np.array([index])
         self.logits, self.states = outcome.logits.clone(), outcome.states
         self._state = outcome.state

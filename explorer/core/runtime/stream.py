@@ -115,8 +115,7 @@ class Stream:
 
         `progress` is called with the share that has been read. To stop, raise from it.
         """
-        if progress is not None and not callable(progress):
-            raise ValueError(f"progress must be a function of one number, not {progress!r}")
+        checks.progress(progress)
         vocabulary, start, texts = self.model.vocabulary, len(self), None
         if isinstance(text, str):
             ids, texts = vocabulary.encode(text, starts_stream=not start)

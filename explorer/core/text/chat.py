@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 _REPLY, _MESSAGE = (f"\ufffc{name}\ufffc" for name in ("reply", "message"))  # marks
 
 
-class Turn(NamedTuple):
+class ChatTurn(NamedTuple):
     text: str
     start: int  # of the user's own words in it
     end: int
@@ -15,14 +15,14 @@ def has_template(tokenizer: Any) -> bool:
     return bool(getattr(tokenizer, "chat_template", None))
 
 
-def turn(tokenizer: Any, message: str, ending: str | None) -> Turn:
+def turn(tokenizer: Any, message: str, ending: str | None) -> ChatTurn:
     """What follows a reply, whose end-of-turn token's text is `ending`; None for the first turn.
 
     The whole chat is not rendered again, because some templates rewrite earlier turns.
     """
     text, marked = (_added(tokenizer, said, ending) for said in (message, _MESSAGE))
     before, _, after = marked.partition(_MESSAGE)
-    return Turn(text, len(before), len(text) - len(after))
+    return ChatTurn(text, len(before), len(text) - len(after))
 
 
 def _added(tokenizer: Any, message: str, ending: str | None) -> str:

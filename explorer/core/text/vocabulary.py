@@ -13,6 +13,7 @@ from explorer import reader
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_WAIT = 8  # tokens; bytes that make no character by then never will
+_UNSURE = 256  # tokens before a cut in a text, which the rest of it might have changed
 # Byte-level tokenizers write printable bytes as themselves, and the others from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -26,9 +27,18 @@ class Vocabulary:
         self.size = size
         self._labels: dict[int, str] = {}
 
-    def ids(self, text: str | Iterable[int], name: str = "text") -> list[int]:
-        """A whole text's token ids."""
-        return self.encode(text, True)[0] if isinstance(text, str) else self.check(text, name)
+    def ids(
+        self, text: str | Iterable[int], name: str = "text", most: int | None = None
+    ) -> list[int]:
+        """A whole text's token ids, or the first `most`, at the cost of about that many."""
+        if not isinstance(text, str):
+            return self.check(text, name)[:most]
+        end = len(text) if most is None else 8 * (most + _UNSURE)
+        while len(ids := self.encode(text[:end], True)[0]) < (most or 0) + _UNSURE and end < len(
+            text
+        ):
+            end *= 2
+        return ids[:most]
 
     def check(self, tokens: Any, name: str) -> list[int]:
         """Token ids from a list, or from what a tokenizer returns for one text."""

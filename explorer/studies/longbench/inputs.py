@@ -1,13 +1,16 @@
 """Reads and checks all of the user's files, before any model runs."""
 
+import hashlib
+import json
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from explorer import checks, reader
 from explorer.core.policies import SnapKV
-from explorer.studies.longbench.tasks import TASKS
+from explorer.studies.longbench.tasks import TASKS, task_of
 
 Row = dict[str, Any]
 _SNAPKV_FIELDS = {
@@ -18,18 +21,35 @@ _SNAPKV_FIELDS = {
 }
 
 
-def read_tasks(files: Sequence[Path]) -> dict[str, list[Row]]:
-    """The rows by task. A row's `dataset` names its task; without one, the file's name does."""
-    tasks: dict[str, list[Row]] = {}
-    for file in dict.fromkeys(files):
-        for line, row in reader.read_rows(file):
-            try:
-                name = str(row.get("dataset") or file.stem).removesuffix("_e")
-                checks.one_of("the task (its dataset field, or the file's name)", name, TASKS)
-                tasks.setdefault(name, []).append(_checked(row, name))
-            except ValueError as error:
-                raise ValueError(f"{file}, line {line}: {error}") from None
-    return tasks
+class Inputs:
+    """The files' rows, which are read again when they are needed, since they may be large."""
+
+    def __init__(self, files: Sequence[Path], encoding: str | None = None) -> None:
+        self._files, self._encoding = list(dict.fromkeys(files)), encoding
+        self.counts: Counter[str] = Counter()  # by task
+        hashes: dict[str, Any] = {}
+        for name, row in self:
+            lead = ", " if self.counts[name] else "["
+            hashes.setdefault(name, hashlib.sha256()).update(f"{lead}{json.dumps(row)}".encode())
+            self.counts[name] += 1
+        for each in hashes.values():
+            each.update(b"]")
+        # Of a task's rows as one JSON list. Folders of predictions hold it, so it must not change.
+        self.digests: dict[str, str] = {name: each.hexdigest() for name, each in hashes.items()}
+
+    def __iter__(self) -> Iterator[tuple[str, Row]]:
+        """Each row with its task, which its `dataset` names, or else the file's name."""
+        for file in self._files:
+            for place, row in reader.read_rows(file, self._encoding):
+                try:
+                    given = str(row.get("dataset") or file.stem)
+                    what = "the task (its dataset field, or the file's name)"
+                    name = checks.one_of(what, given.removesuffix("_e"), TASKS)
+                    name += "_e" * (given.endswith("_e") or file.stem == f"{name}_e")
+                    checked = _checked(row, name)
+                except ValueError as error:
+                    raise ValueError(f"{file}, {place}: {error}") from None
+                yield name, checked
 
 
 def _checked(row: Row, task: str) -> Row:
@@ -39,25 +59,32 @@ def _checked(row: Row, task: str) -> Row:
         reader.check_length(row[name])
     if not (row["context"] + row["input"]).strip():
         raise ValueError("context and input are both empty")
-    for name in ("answers", "all_classes") if task == "trec" else ("answers",):
-        value = row.get(name)
-        if not isinstance(value, list) or not value or not all(isinstance(v, str) for v in value):
-            raise ValueError(f"{name} must be a list of one or more strings")
+    check_references(row, task, task.endswith("_e"))
     return {
         name: row.get(name) for name in ("context", "input", "answers", "all_classes", "length")
     }
 
 
+def check_references(row: Row, task: str, by_length: bool) -> None:
+    for name in ("answers", "all_classes") if task_of(task) is TASKS["trec"] else ("answers",):
+        value = row.get(name)
+        if not isinstance(value, list) or not value or not all(isinstance(v, str) for v in value):
+            raise ValueError(f"{name} must be a list of one or more strings")
+    if by_length:
+        checks.number("length, by which LongBench-E is scored,", row.get("length"), 0)
+
+
 def read_prompts(file: Path | None, tasks: Sequence[str]) -> dict[str, str]:
     """Our prompts, or those in a file like LongBench's dataset2prompt.json."""
     if file is None:
-        return {name: TASKS[name].prompt for name in tasks}
-    prompts = reader.read_json(file)
+        return {name: task_of(name).prompt for name in tasks}
+    given, prompts = reader.read_json(file), {}
     for name in tasks:
-        prompt = prompts.get(name) if isinstance(prompts, dict) else None
+        prompt = given.get(name.removesuffix("_e")) if isinstance(given, dict) else None
         if not isinstance(prompt, str) or "{context}" not in prompt:
             raise ValueError(f"{file} has no prompt for {name} with {{context}} in it")
-    return {name: prompts[name] for name in tasks}
+        prompts[name] = prompt
+    return prompts
 
 
 def fill(prompt: str, row: Row) -> str:

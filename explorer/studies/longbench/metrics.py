@@ -1,16 +1,11 @@
-"""Each metric scores a prediction against one reference, from 0 to 1."""
+"""Each metric scores a prediction against one reference, from 0 to 1, as LongBench's own does."""
 
 import re
 import string
 from collections import Counter
+from difflib import SequenceMatcher
 
-try:
-    from rapidfuzz import fuzz
-    from rouge_score.rouge_scorer import RougeScorer
-except ImportError as error:
-    raise ValueError(
-        "LongBench's scores need the longbench extra: pip install rapidfuzz rouge-score"
-    ) from error
+from rouge import Rouge
 
 Classes = list[str] | None
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -23,13 +18,23 @@ def word_f1(prediction: str, reference: str, _: Classes) -> float:
 
 
 def rouge_l(prediction: str, reference: str, _: Classes) -> float:
-    return float(RougeScorer(["rougeL"]).score(reference, prediction)["rougeL"].fmeasure)
+    try:
+        return float(Rouge(["rouge-l"]).get_scores(prediction, reference)[0]["rouge-l"]["f"])
+    except (ValueError, RecursionError):  # an empty text, or a sentence of a thousand words
+        return 0.0
 
 
 def classification(prediction: str, reference: str, classes: Classes) -> float:
-    # A class whose name is part of the right one's does not count as a second guess.
-    named = [c for c in classes or [] if c in prediction and (c == reference or c not in reference)]
-    return 1 / len(named) if reference in named else 0.0
+    """A class whose name is part of the right one's does not count as a second guess.
+
+    LongBench's script overlooks the class that follows each such one, and so does this.
+    """
+    guesses, excused = [], False
+    for name in (name for name in classes or [] if name in prediction):
+        excused = not excused and name != reference and name in reference
+        if not excused:
+            guesses.append(name)
+    return 1 / len(guesses) if reference in guesses else 0.0
 
 
 def same_number(prediction: str, reference: str, _: Classes) -> float:
@@ -40,9 +45,9 @@ def same_number(prediction: str, reference: str, _: Classes) -> float:
 def code_similarity(prediction: str, reference: str, _: Classes) -> float:
     lines = prediction.lstrip("\n").split("\n")
     code = (line for line in lines if not any(mark in line for mark in ("`", "#", "//")))
-    return fuzz.ratio(next(code, ""), reference) / 100
+    return round(100 * SequenceMatcher(None, next(code, ""), reference).ratio()) / 100
 
 
 def _words(text: str) -> Counter[str]:
-    words = text.lower().translate(_NO_PUNCTUATION).split()
-    return Counter(word for word in words if word not in ("a", "an", "the"))
+    bare = text.lower().translate(_NO_PUNCTUATION)
+    return Counter(re.sub(r"\b(?:the|an?)\b", " ", bare).split())

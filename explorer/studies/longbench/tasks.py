@@ -1,7 +1,7 @@
 """The tasks, with this project's own prompts. Scores depend on the prompts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from explorer.studies.longbench import metrics
@@ -14,11 +14,12 @@ class Task:
     prompt: str
     first_line_only: bool = False
     chat: bool = True
+    stops_at_line_break: bool = False
 
     def score(self, row: dict[str, Any]) -> float:
         """A prediction row's score against its best reference."""
         text = row["pred"].lstrip("\n").split("\n")[0] if self.first_line_only else row["pred"]
-        return max(self.metric(text, answer, row["all_classes"]) for answer in row["answers"])
+        return max(self.metric(text, answer, row.get("all_classes")) for answer in row["answers"])
 
 
 def _question(source: str, new_tokens: int) -> Task:
@@ -51,7 +52,9 @@ TASKS = {
     "qmsum": _summary("the record of a meeting", "Reply in a few sentences: {input}"),
     "multi_news": _summary("a set of news articles", "Sum them all up in about a page."),
     "triviaqa": _examples(metrics.word_f1, 32, "Answer the last question"),
-    "samsum": _examples(metrics.rouge_l, 128, "Sum up the last conversation"),
+    "samsum": replace(
+        _examples(metrics.rouge_l, 128, "Sum up the last conversation"), stops_at_line_break=True
+    ),
     "trec": _examples(metrics.classification, 64, "Name the type of the last question"),
     "passage_count": Task(
         metrics.same_number,
@@ -68,3 +71,12 @@ TASKS = {
     "lcc": _CODE,
     "repobench-p": _CODE,
 }
+
+
+def is_task(name: str) -> bool:
+    return name.removesuffix("_e") in TASKS
+
+
+def task_of(name: str) -> Task:
+    """LongBench-E has the same tasks, with other rows and names that end in "_e"."""
+    return TASKS[name.removesuffix("_e")]

@@ -1,0 +1,146 @@
+"""The `sink-explorer` command's options. commands.py does the work."""
+
+import sys
+import warnings
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from explorer.app.state.setup import DTYPES, MODELS
+from explorer.cli import commands
+from explorer.core.policies.quantized import BITS
+from explorer.core.policies.serving import engine_named
+
+# Commands may take these before or after their name.
+_SHARED: dict[str, dict[str, Any]] = {
+    "model": {"default": MODELS[0], "help": "a name on huggingface.co, or a folder"},
+    "device": {"default": "auto", "help": "auto, cuda, mps or cpu"},
+    "dtype": {"default": "auto", "choices": DTYPES},
+    "encoding": {"help": "of the files, such as cp1252 (default: it is worked out)"},
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    try:
+        if options.command:
+            _refuse_unused(options, parser.parse_args([]))
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"Note: {message}", file=sys.stderr)
+            options.run(options)
+    except (ValueError, MemoryError, OSError) as error:
+        print(f"sink-explorer: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _refuse_unused(options: Namespace, defaults: Namespace) -> None:
+    for name, default in vars(defaults).items():
+        if name not in ("command", "run", *options.takes) and getattr(options, name) != default:
+            where = "applies only to the dashboard"
+            if name in _SHARED:
+                where = f"does not apply to {options.command}"
+            raise ValueError(f"--{name.replace('_', '-')} {where}")
+
+
+def _parser() -> ArgumentParser:
+    about = "With no command, serve the dashboard."
+    parser = ArgumentParser(prog="sink-explorer", description=about, allow_abbrev=False)
+    for name, settings in _SHARED.items():
+        parser.add_argument(f"--{name}", **settings)
+    _dashboard_options(parser)
+    listed = parser.add_subparsers(title="commands", dest="command")
+
+    def command(run: Callable[[Namespace], None], about: str, *takes: str) -> ArgumentParser:
+        sub = listed.add_parser(run.__name__, help=about, description=about, allow_abbrev=False)
+        for name in takes:
+            sub.add_argument(f"--{name}", **_SHARED[name]).default = SUPPRESS
+        sub.set_defaults(run=run, takes=takes)
+        return sub
+
+    _choose_options(command(commands.choose, "find the best policy within a budget", *_SHARED))
+    _sweep_options(command(commands.sweep, "find the smallest Sink that is good enough", *_SHARED))
+    _longbench_options(command(commands.longbench, "run a policy on LongBench files", *_SHARED))
+
+    score = command(commands.score, "score a folder of LongBench predictions")
+    score.add_argument("folder", type=Path, help="it holds TASK.jsonl, and gets result.json")
+    score.add_argument("--e", action="store_true", help="all files are of LongBench-E")
+
+    bench = command(commands.bench, "measure speed and memory on this machine", "model", "device")
+    groups = "reading, step, compiled, lookahead, book, endless, page, gpu; default: all"
+    bench.add_argument("groups", nargs="*", help=groups)
+    bench.add_argument(
+        "--text", dest="book", type=Path, metavar="FILE", help="a long one, for book"
+    )
+    bench.add_argument("--dtype", default=SUPPRESS, help=SUPPRESS)  # "auto" has always been taken
+    return parser
+
+
+def _dashboard_options(parser: ArgumentParser) -> None:
+    parser.set_defaults(run=commands.dashboard)
+    parser.add_argument("--sinks", type=int, default=4)
+    parser.add_argument("--window", type=int, default=60)
+    parser.add_argument("--memory-mb", type=float, default=512, help="for a run's attention")
+    parser.add_argument("--text", type=Path, metavar="FILE", help="read this instead of a sample")
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8866, help="0 takes any free port")
+    parser.add_argument("--base-url", default="/", metavar="PATH", help="behind a path proxy")
+    parser.add_argument("--token", help="the page's password (default: a random one)")
+    parser.add_argument("--no-browser", action="store_true")
+
+
+def _choose_options(parser: ArgumentParser) -> None:
+    def engine(name: str) -> str:
+        try:
+            return engine_named(name).name
+        except ValueError as error:
+            raise ArgumentTypeError(error) from error
+
+    option = parser.add_argument
+    option("paths", type=Path, nargs="+", metavar="PATH", help="texts, folders or JSON Lines files")
+    option("--budget-mb", type=float, nargs="+", required=True, metavar="MB")
+    option(
+        "--policies",
+        type=str.lower,
+        nargs="+",
+        choices=commands.KINDS,
+        metavar="NAME",
+        help=f"of {', '.join(commands.KINDS)}; default: all but recompute",
+    )
+    option("--bits", type=int, nargs="*", choices=BITS, default=BITS, help="also try these")
+    option("--kv-dtype", choices=DTYPES[1:], help="count bytes in this (default: the model's)")
+    option(
+        "--engine", type=engine, help="only what llama.cpp, MLX-LM, vLLM, SGLang or kvpress runs"
+    )
+    option("--by", choices=("perplexity", "recall", "answers"), help="what to rank by")
+    option("--max-tokens", type=int, help="of each text (default: the model's trained length)")
+    option("--new-tokens", type=int, default=128, help="scored at the end of each text")
+    option("--csv", type=Path, metavar="FILE")
+
+
+def _sweep_options(parser: ArgumentParser) -> None:
+    option = parser.add_argument
+    option("file", type=Path)
+    option("--sinks", dest="counts", type=int, nargs="+", default=[0, 1, 4])
+    option("--windows", type=int, nargs="+", default=[32, 64, 128, 256])
+    option("--tolerance", type=float, default=0.05, help="0.05 is within 5%% of dense")
+    option("--max-tokens", type=int, default=2048)
+    option("--csv", type=Path, metavar="FILE")
+
+
+def _longbench_options(parser: ArgumentParser) -> None:
+    option = parser.add_argument
+    option("files", type=Path, nargs="+", metavar="FILE.jsonl")
+    option("--policy", type=str.lower, choices=commands.KINDS)
+    for name, knob in commands.KNOBS.items():
+        kind = str if knob.choices else float if knob.real else int
+        option(f"--{name.replace('_', '-')}", dest=f"knob_{name}", type=kind, metavar=name.upper())
+    option("--bits", type=int, choices=BITS, help="store the cache quantized")
+    option("--snapkv-config", type=Path, metavar="FILE")
+    option("--prompts", type=Path, metavar="FILE", help="dataset2prompt.json")
+    option("--max-length", type=int, help="longer prompts lose their middle")
+    option("--out", type=Path, default=Path("predictions"), metavar="FOLDER")

@@ -1,0 +1,151 @@
+"""The figure of `choose`. Every point has its policy's label as the first of its `customdata`."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from explorer.plots import style
+
+_TITLES = {
+    "excess": "Perplexity above dense",
+    "recall": "Planted facts recalled",
+    "answers": "Answers' score",
+}
+_TICKS = np.array([-0.3, -0.1, -0.03, 0, 0.03, 0.1, 0.3, 1, 3, 10, 100])
+_STANDINGS = {
+    "best": ("best", style.ACCENT),
+    "tie": ("a tie with it", style.GREEN),
+    "": ("others", style.GREY),
+}
+_LOOKS = {
+    "": ("solid", "circle"),
+    ", 8 bits": ("dash", "diamond"),
+    ", 4 bits": ("dot", "triangle-up"),
+}
+_ROW_PIXELS = 22
+
+
+def choice_figure(table: pd.DataFrame, facts: pd.DataFrame, several: bool) -> Figure:
+    """With `several` budgets, quality against bytes; else a row for each policy."""
+    measures = [name for name in _TITLES if name in table]
+    titles = [_TITLES[name] for name in measures]
+    height = 480 if several else 150 + _ROW_PIXELS * max(len(table), 6)
+    options = {"cols": len(measures), "shared_yaxes": not several}
+    figure = style.panels(
+        titles, 1, height, horizontal_spacing=0.07 if several else 0.03, **options
+    )
+    for col, measure in enumerate(measures, 1):
+        if several:
+            _against_bytes(figure, table, measure, col)
+        elif measure == "recall":
+            _by_depth(figure, table, facts, col)
+        else:
+            _by_policy(figure, table, measure, col)
+    if several:
+        return figure.update_layout(margin_t=96)
+    rows = {"tickvals": table.index, "ticktext": [*map(style.literal, table["policy"])]}
+    return figure.update_yaxes(range=[len(table) - 0.5, -0.5], showgrid=False, **rows)
+
+
+def _by_policy(figure: Figure, table: pd.DataFrame, measure: str, col: int) -> None:
+    for standing, (name, colour) in _STANDINGS.items():
+        rows = table[table["standing"] == standing]
+        values, errors, about = _points(table, rows, measure)
+        marker = {"color": colour, "size": 10 if standing else 8}
+        legend = {"name": name, "legendgroup": name, "showlegend": col == 1}
+        figure.add_scatter(
+            x=values,
+            y=rows.index,
+            error_x=errors,
+            mode="markers",
+            marker=marker,
+            **legend,
+            **about,
+            row=1,
+            col=col,
+        )
+    figure.update_xaxes(title_text="with 95% intervals", **_axis(measure), row=1, col=col)
+
+
+def _by_depth(figure: Figure, table: pd.DataFrame, facts: pd.DataFrame, col: int) -> None:
+    grid = facts.pivot_table("recalled", "policy", "depth").loc[table["policy"]]
+    distances = facts.groupby("depth")["distance"].median()
+    figure.add_heatmap(
+        x=[f"{depth:.0%}<br>{distance:,.0f}" for depth, distance in distances.items()],
+        y=table.index,
+        z=grid.to_numpy().tolist(),
+        customdata=[[[label]] * grid.shape[1] for label in grid.index],
+        texttemplate="%{z:.0%}",
+        hovertemplate="%{z:.0%} recalled<extra></extra>",
+        colorscale=[[0, "#F1F2F5"], [1, style.GREEN]],
+        zmin=0,
+        zmax=1,
+        xgap=2,
+        ygap=2,
+        showscale=False,
+        row=1,
+        col=col,
+    )
+    title = "depth, and tokens back"
+    figure.update_xaxes(title_text=title, type="category", showgrid=False, row=1, col=col)
+
+
+def _against_bytes(figure: Figure, table: pd.DataFrame, measure: str, col: int) -> None:
+    kinds = table["family"].str.replace(r", \d bits$", "", regex=True)
+    colours = style.colours(list(kinds.unique()))
+    for kind, of_kind in table.groupby(kinds, sort=False):
+        families = of_kind.groupby("family", sort=False)
+        for number, (family, rows) in enumerate(families):
+            rows = rows.sort_values("cache_bytes")
+            values, errors, about = _points(table, rows, measure)
+            dash, symbol = _LOOKS[str(family).removeprefix(str(kind))]
+            figure.add_scatter(
+                x=rows["cache_bytes"] / 1e6,
+                y=values,
+                error_y=errors,
+                mode="lines+markers",
+                line={"color": colours[str(kind)], "width": 1.5, "dash": dash},
+                marker={"symbol": symbol, "size": np.where(rows["standing"] == "best", 14, 8)},
+                name=style.literal(str(kind)),
+                legendgroup=str(kind),
+                showlegend=col == 1 and not number,
+                **about,
+                row=1,
+                col=col,
+            )
+    title = "cache (MB)" + "; ◆ 8 bits, ▲ 4 bits" * bool((kinds != table["family"]).any())
+    figure.update_xaxes(
+        title_text=title, type="log", dtick="D2", minorloglabels="complete", row=1, col=col
+    )
+    figure.update_yaxes(**_axis(measure), row=1, col=col)
+
+
+def _points(
+    table: pd.DataFrame, rows: pd.DataFrame, measure: str
+) -> tuple[np.ndarray, dict[str, Any], dict[str, Any]]:
+    """Where the points lie, their error bars, and what they say of themselves."""
+    if measure == "excess":
+        low, value, high = (_spread(rows[f"excess{end}"]) for end in ("_low", "", "_high"))
+    else:  # the interval is of the gap to Dense, which is the first row
+        gaps = (rows[f"{measure}_gap{end}"] for end in ("_low", "", "_high"))
+        low, value, high = ((table[measure][0] + gap).clip(0, 1).to_numpy() for gap in gaps)
+    errors = {"array": high - value, "arrayminus": value - low, "thickness": 1, "width": 0}
+    about = {
+        "customdata": rows[["policy", measure]].to_numpy().tolist(),
+        "text": [*map(style.literal, rows["policy"])],
+        "hovertemplate": "%{text}<br>%{customdata[1]:.1%}<extra></extra>",
+    }
+    return value, errors, about
+
+
+def _axis(measure: str) -> dict[str, Any]:
+    if measure != "excess":
+        return {"tickformat": ".0%", "range": [-0.05, 1.05]}
+    return {"tickvals": _spread(_TICKS), "ticktext": [f"{x:+,.0%}" if x else "0" for x in _TICKS]}
+
+
+def _spread(excess: Any) -> np.ndarray:
+    """Even near 0 and logarithmic far from it, so that both +1% and a collapse can be read."""
+    return np.arcsinh(np.clip(np.asarray(excess), -0.5, 1000) / 0.03)

@@ -1,0 +1,1 @@
+"""Which cache policy to run within a budget of bytes."""

@@ -1,0 +1,140 @@
+"""Runs policies over token ids, here or on an executor, and reports the progress."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, as_completed
+from dataclasses import dataclass
+
+import numpy as np
+
+from explorer import checks
+from explorer.core.policies import Policy
+from explorer.core.runtime.model import Model
+from explorer.core.runtime.stream import Stream
+from explorer.core.text import chat
+
+# Called with the share of the work that is done. To cancel the study, raise from it.
+Progress = Callable[[float], None] | None
+
+
+@dataclass(frozen=True)
+class Trial:
+    ids: list[int]
+    prompt: int  # how many of them are the prompt, under a policy that cuts one
+    reply_tokens: int = 0  # at most so many are then written, up to the end of a line
+    next_id: int | None = None  # a token that is scored after them, but never read
+
+    @classmethod
+    def halved(cls, ids: list[int]) -> "Trial":
+        return cls(ids, len(ids) // 2)
+
+    @property
+    def length(self) -> int:
+        return len(self.ids) + self.reply_tokens
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Arrays are indexed by step: step i is where token i + 1 is predicted."""
+
+    losses: np.ndarray
+    guessed: np.ndarray  # whether that token was the likeliest
+    cache_bytes: np.ndarray  # with the last step too, and the reply's
+    seconds: np.ndarray  # likewise
+    first_eviction: int | None
+    reply: str
+
+
+PolicyTrials = tuple[Policy, Sequence[Trial]]
+
+
+class TokenMeter:
+    """Turns tokens read into calls of `progress`."""
+
+    def __init__(self, progress: Progress, total: int) -> None:
+        checks.progress(progress)
+        self._progress, self._total, self._done = progress, total, 0
+
+    def add(self, tokens: int) -> None:
+        self._done += tokens
+        if self._progress:
+            self._progress(min(1.0, self._done / self._total))
+
+    def feed(self, stream: Stream, ids: list[int]) -> Stream:
+        for tried in stream.chunks(ids):
+            self.add(len(tried.tokens))
+        return stream
+
+    def read(self, model: Model, policy: Policy, trial: Trial) -> Stream:
+        """Keeps the per-token numbers only."""
+        stream, prompt = Stream(model, policy, memory_mb=0), trial.prompt * policy.cuts_prompt
+        return self.feed(self.feed(stream, trial.ids[:prompt]), trial.ids[prompt:])
+
+
+def tokens_in(jobs: Sequence[PolicyTrials]) -> int:
+    return sum(trial.length for _, trials in jobs for trial in trials)
+
+
+def run(
+    model: Model, jobs: Sequence[PolicyTrials], meter: TokenMeter, executor: Executor | None = None
+) -> list[list[Outcome]]:
+    """For each job, the outcomes of its trials. On an executor, a job is one task."""
+    if executor is None:
+        for policy, trials in jobs:  # an executor's workers may have more memory
+            check_fit(model, policy, max(trial.length for trial in trials))
+        return [_outcomes(model, job, meter) for job in jobs]
+    if not callable(getattr(executor, "submit", None)):
+        raise ValueError(f"executor must be a concurrent.futures executor, not {executor!r}")
+    futures = {executor.submit(_outcomes, model, job, TokenMeter(None, 0)): job for job in jobs}
+    try:
+        for future in as_completed(futures):
+            future.result()
+            meter.add(tokens_in([futures[future]]))
+        return [future.result() for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def check_fit(model: Model, policy: Policy, tokens: int) -> None:
+    """Refuse now what would otherwise fail only when its turn comes."""
+    Stream(model, policy, memory_mb=0).check_room(tokens)
+
+
+def first_eviction(stream: Stream) -> int | None:
+    """The first query that missed a token, if the text has one whose prediction can be scored."""
+    first = stream.trace.records.first_eviction
+    return first if first and first + 1 < len(stream) else None
+
+
+def _outcomes(model: Model, job: PolicyTrials, meter: TokenMeter) -> list[Outcome]:
+    policy, trials = job
+    return [_outcome(model, policy, trial, meter) for trial in trials]
+
+
+def _outcome(model: Model, policy: Policy, trial: Trial, meter: TokenMeter) -> Outcome:
+    stream = meter.read(model, policy, trial)
+    reply = _reply(stream, trial.reply_tokens, meter) if trial.reply_tokens else ""
+    numbers, steps = stream.trace.records.numbers, len(trial.ids) - 1
+    losses = stream.nll[:steps].astype(np.float64)
+    if trial.next_id is not None:
+        logits = stream.logits.astype(np.float64)
+        losses = np.append(losses, np.logaddexp.reduce(logits) - logits[trial.next_id])
+    return Outcome(
+        losses=losses,
+        guessed=numbers["likeliest_ids"][:steps, 0] == trial.ids[1:],
+        cache_bytes=numbers["cache_bytes"].copy(),
+        seconds=numbers["seconds"].copy(),
+        first_eviction=first_eviction(stream),
+        reply=reply,
+    )
+
+
+def _reply(stream: Stream, most: int, meter: TokenMeter) -> str:
+    stops, text = chat.stop_tokens(stream.model.hf_model, stream.model.tokenizer), ""
+    for step in stream.generate(most):
+        most -= 1
+        meter.add(1)
+        if step.token_id in stops or "\n" in (text := (text + step.text).lstrip()):
+            break
+    meter.add(most)
+    return text.partition("\n")[0]
