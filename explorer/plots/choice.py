@@ -44,9 +44,9 @@ def choice_figure(table: pd.DataFrame, facts: pd.DataFrame, several: bool) -> Fi
         else:
             _by_policy(figure, table, measure, col)
     if several:
-        return figure.update_layout(margin_t=96)
+        return figure.update_layout(margin_t=80)
     rows = {"tickvals": table.index, "ticktext": [*map(style.literal, table["policy"])]}
-    return figure.update_yaxes(range=[len(table) - 0.5, -0.5], showgrid=False, **rows)
+    return figure.update_yaxes(range=[len(table) - 0.5, -0.5], showgrid=False, ticks="", **rows)
 
 
 def _by_policy(figure: Figure, table: pd.DataFrame, measure: str, col: int) -> None:
@@ -66,7 +66,7 @@ def _by_policy(figure: Figure, table: pd.DataFrame, measure: str, col: int) -> N
             row=1,
             col=col,
         )
-    figure.update_xaxes(title_text="with 95% intervals", **_axis(measure), row=1, col=col)
+    figure.update_xaxes(**_axis(measure), row=1, col=col)
 
 
 def _by_depth(figure: Figure, table: pd.DataFrame, facts: pd.DataFrame, col: int) -> None:

@@ -5,7 +5,7 @@ import textwrap
 from plotly.graph_objects import Figure
 
 _PANEL, _AXIS, _LINE, _LEGEND_ROW = 190, 64, 18, 20
-_TITLE_LETTERS = 32
+_TITLE_LETTERS, _NAME_LETTERS = 32, 16
 _ONE_A_ROW = {"entrywidth": 1, "entrywidthmode": "fraction", "tracegroupgap": 0}
 
 
@@ -15,7 +15,14 @@ def stacked(figure: Figure) -> Figure:
     titles = list(narrow.select_annotations({"xref": "paper", "yref": "paper"}))
     lines = [textwrap.wrap(title.text, _TITLE_LETTERS) for title in titles]
     headings = [_LINE * len(each) + 8 for each in lines]
-    panel = max(_PANEL, _LINE * len(narrow.layout.yaxis.ticktext or ()))
+    panel = _PANEL
+    if names := narrow.layout.yaxis.ticktext:  # such as policies' labels, which are long
+        broken = [textwrap.wrap(name.replace("(", "( "), _NAME_LETTERS) for name in names]
+        narrow.update_yaxes(
+            ticktext=["<br>".join(x).replace("( ", "(") for x in broken],
+            selector=lambda axis: bool(axis.ticktext),
+        )
+        panel = max(panel, _LINE * max(map(len, broken)) * len(names))
     top = height = sum(headings[1:]) + len(titles) * (panel + _AXIS) - _AXIS
     top += headings[0]
     # make_subplots numbers the axes in the order of the titles.

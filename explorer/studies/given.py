@@ -76,7 +76,8 @@ def _from_row(name: str, row: Mapping[str, Any]) -> GivenText:
         for keys in (("text", "context"), ("question", "input"), ("answers", "answer"))
     )
     if not isinstance(text, str):
-        raise ValueError(f'{name} needs a string as its "text"; it has {list(row)}')
+        filled = [key for key, value in row.items() if value]
+        raise ValueError(f'{name} needs a string as its "text"; it has {filled}')
     text = reader.clean(text, name)
     if question is None and (answers is None or "input" in row):  # LongBench's summaries have none
         return GivenText(name, text)

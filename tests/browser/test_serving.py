@@ -66,7 +66,7 @@ def test_behind_a_path_proxy_and_with_a_macs_long_temporary_folder(page, model_f
     (long := tmp_path / ("T" * 48)).mkdir()
     command = [*driver.DASHBOARD, "--model", str(model_folder), "--base-url", "user/me/sinks"]
     paths = set()
-    page.on("request", lambda x: x.url.startswith("http") and paths.add(urlsplit(x.url).path))
+    page.on("request", lambda x: x.url.startswith("http://127") and paths.add(urlsplit(x.url).path))
     page.on("websocket", lambda socket: paths.add(urlsplit(socket.url).path))
     with driver.serving(command, env=os.environ | {"TMPDIR": str(long)}) as (url, _):
         page.goto(url)

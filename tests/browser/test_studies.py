@@ -42,6 +42,7 @@ def test_every_study_draws_and_answers_clicks(lab):
             set_slider(page, "Tokens", 256)
         if name == "Choose":
             type_in(page, "Budgets in MB", "15 kB")
+            page.get_by_role("checkbox", name="How a canal").uncheck()
         if name == "Sweep":
             set_slider(page, "Tokens", 768)
             type_in(page, "Within % of dense", "500")
@@ -92,8 +93,8 @@ def test_from_two_uploaded_files_to_a_verdict_and_its_policy_live(lab):
         ]
     )
     expect(page.get_by_role("checkbox", name="b.txt", exact=True)).to_be_checked()
-    for name in ("SnapKV", "DuoAttention", "8 bits"):
-        page.get_by_role("checkbox", name=name, exact=True).uncheck()
+    for box in page.locator(".sx-row-kinds").get_by_role("checkbox").all():
+        box.set_checked(box.get_attribute("aria-label") in ("Sink", "H2O"))
     type_in(page, "Budgets in MB", "0.01, 0.02")
     run_study(page)
     expected = ex.choose(tiny.speaker(), texts, [0.01, 0.02], policies=[ex.Sink, ex.H2O], bits=[])

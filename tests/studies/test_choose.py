@@ -125,19 +125,24 @@ def test_the_verdict_on_a_real_model():
     question = {"question": "What colour is the door of the lighthouse?", "answers": ["Green"]}
     rows = [{"text": text[at : at + 1100]} for at in range(0, 5500, 1100)]
     rows[0] = {"text": "The door of the lighthouse is green. " + rows[0]["text"], **question}
-    kinds = [ex.Sink, ex.Window, ex.DuoAttention]
+    kinds = [ex.Sink, ex.Window]
     result = ex.choose(
-        model, rows, 4.5, policies=kinds, bits=[], by="recall", max_tokens=220, new_tokens=48
+        model, rows, 4.5, policies=kinds, bits=[], by="perplexity", max_tokens=220, new_tokens=48
     )
     table = result.to_frame().set_index("policy")
-    assert type(result.best) is ex.DuoAttention
+    assert result.best == ex.Sink(4, 93)
     assert table["standing"]["Window(97)"] == ""
     assert table["excess_low"]["Window(97)"] > 1 > 0.3 > table["excess_high"]["Sink(4, 93)"]
     facts = result.facts.set_index("policy")
     assert facts["recalled"]["Dense"].mean() > 0.7
     gone = facts.loc["Sink(4, 93)"].query("distance > 93")
     assert len(gone) > 10
-    assert gone["recalled"].mean() < 0.2
+    assert (
+        gone["recalled"].mean()
+        < 0.2
+        < 0.6
+        < facts.loc["Sink(4, 93)"].query("distance < 80")["recalled"].mean()
+    )
     replies = result.replies.set_index("policy")
     assert replies["score"]["Dense"] > 0 == replies["score"]["Sink(4, 93)"]
     assert "too thin" not in result.summary

@@ -65,7 +65,7 @@ FIELDS = {
     "budget_mb": Field("Budgets in MB", "8"),
     "kv_dtype": Field("Count bytes in", "the model's type", DTYPES[1:]),
     "engine": Field("Serve with", "anything", tuple(ENGINES)),
-    "by": Field("Rank by", "answers, else perplexity", ("perplexity", "recall", "answers")),
+    "by": Field("Rank by", "automatic", ("perplexity", "recall", "answers")),
     "sinks": Field("Sink counts", "0, 1, 4"),
     "windows": Field("Window sizes", "32, 64, 128"),
     "tolerance": Field("Within % of dense", "10"),
