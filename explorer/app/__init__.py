@@ -1,1 +1,1 @@
-"""The widget and the dashboard. `session.py` holds the state; the rest serves or draws it."""
+"""The widget and the dashboard. state/session.py holds the state; the rest serves or draws it."""

@@ -53,6 +53,8 @@ class Request:
             if name in _DEFAULTS or name in _IRRELEVANT or name.startswith("_"):
                 continue
             off = value in (None, 1) if name in _OFF_AT_ONE else value is None or _is_off(value)
+            if name.startswith("forced_"):  # 0 is a token
+                off = value is None
             if not off or (name in keywords and name not in known and value is not None):
                 what = f"beam search ({name}={value})" if "beam" in name else name
                 raise checks.UnknownKeywordError(

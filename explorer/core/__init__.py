@@ -1,1 +1,1 @@
-"""Runs the model. Start at stream.py; docs/architecture.md follows one token through the rest."""
+"""Runs the model. Start at runtime/stream.py, or with docs/architecture.md."""

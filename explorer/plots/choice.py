@@ -79,7 +79,7 @@ def _by_depth(figure: Figure, table: pd.DataFrame, facts: pd.DataFrame, col: int
         customdata=[[[label]] * grid.shape[1] for label in grid.index],
         texttemplate="%{z:.0%}",
         hovertemplate="%{z:.0%} recalled<extra></extra>",
-        colorscale=[[0, "#F1F2F5"], [1, style.GREEN]],
+        colorscale=[[0, "#F1F2F5"], [1, "#5CC8A4"]],
         zmin=0,
         zmax=1,
         xgap=2,

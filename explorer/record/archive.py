@@ -21,6 +21,7 @@ from explorer.record.info import PolicyFacts, RunInfo
 FORMAT = "sink-explorer-trace"
 VERSION = 2
 _HEADER = "trace.json"
+# "figures" is format 1's name for "numbers".
 _ARRAY = re.compile(r"(numbers|figures|baselines|steps/\d+)/\w+\.npy")
 # These cover the whole prompt, even if the run was saved from a step inside it.
 _OF_PROMPT = {f"selection/{item.name}.npy" for item in fields(Selection)}

@@ -12,7 +12,7 @@ import numpy as np
 from explorer import checks
 
 LIKELIEST = 5
-EMPTY = -1  # the stream index of a slot that holds no token
+EMPTY = -1  # the stream index of a place that holds no token
 
 
 @dataclass(frozen=True)

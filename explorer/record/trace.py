@@ -9,11 +9,11 @@ import numpy as np
 
 from explorer import checks
 from explorer.record import archive
+from explorer.record.csv_files import write_csv
 from explorer.record.detail import Selection, of_group
 from explorer.record.info import EMPTY, RunInfo
 from explorer.record.records import Records
 from explorer.record.step import Step
-from explorer.record.table import write_csv
 from explorer.words import size_text
 
 if TYPE_CHECKING:

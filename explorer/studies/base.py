@@ -10,7 +10,7 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from explorer.core.policies import Policy
-from explorer.record.table import write_csv
+from explorer.record.csv_files import write_csv
 from explorer.words import size_text
 
 _SHARES = ("success", "sink_mass", "sink_rate", "lost_attention", "recall", "answers")

@@ -36,7 +36,7 @@ def hub(tmp_path, monkeypatch):
 
     def download(name, file, tqdm_class):
         if file == "model.safetensors":
-            raise errors.LocalEntryNotFoundError(file)
+            raise errors.EntryNotFoundError(file)
         if file in shards.values():
             hub.asked.append(file)
             (thread := threading.Thread(target=transfer, args=[tqdm_class])).start()
@@ -67,6 +67,15 @@ def test_choosing_another_model_does_not_wait_and_coming_back_does_not_start_aga
     assert not (hub.source.folder / "1.safetensors").exists()
     assert weights.download_weights(hub.source, lambda *_: hub.go.release())
     assert hub.asked == ["1.safetensors", "2.safetensors"]
+
+
+def test_a_lost_connection_is_not_blamed_on_the_weights(hub, monkeypatch):
+    def unreachable(*_, **__):
+        raise errors.LocalEntryNotFoundError("no route")
+
+    monkeypatch.setattr(weights, "hf_hub_download", unreachable)
+    with pytest.raises(ValueError, match=r"cannot download a/b: huggingface\.co cannot be reached"):
+        weights.download_weights(hub.source, lambda *_: None)
 
 
 def test_whatever_run_is_downloaded_opens_again(show, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 
 import explorer as ex
 from explorer.app.serve import models
+from explorer.app.state import typed
 from explorer.core.policies import POLICIES
 from explorer.core.runtime import attention
 from explorer.core.runtime.replay import Replayer
@@ -109,9 +110,11 @@ def test_a_generated_step_is_recomputed_with_its_pass(show):
     assert view.parts["step"]["lookahead"]["grid"]
 
 
-def test_reading_ahead_never_pushes_out_the_step_on_show():
-    view = View(ex.Explorer(tiny.speaker(), policy=ex.H2O(64, 64), memory_mb=1)).rest()
-    assert view.parts["step"]["index"] in view.rows
+def test_reading_ahead_never_pushes_out_the_step_on_show(show):
+    view = show(ex.H2O(64, 64), memory_mb=1)
+    trace, index = view.explorer.trace, view.parts["step"]["index"]
+    assert len(trace) > index + 1
+    assert (trace[0].has_attention, trace[index].has_attention) == (False, True)
 
 
 def test_changing_the_model_frees_the_old_one(view, monkeypatch):
@@ -341,3 +344,11 @@ def test_a_random_walk_over_all_controls(seed, monkeypatch):
 def test_bad_arguments_are_named(options, words):
     with pytest.raises(ValueError, match=words):
         ex.Explorer(**options)
+
+
+@pytest.mark.parametrize("read", [typed.wholes, typed.megabytes])
+def test_a_list_of_numbers_that_can_be_read_in_two_ways_is_refused(read):
+    assert read("Sizes", "16, 32 64") == [16, 32, 64]
+    for text in ("512, 1 024", "1\N{NARROW NO-BREAK SPACE}024", "1,024"):
+        with pytest.raises(ValueError, match="can be read in two ways"):
+            read("Sizes", text)

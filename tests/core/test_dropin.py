@@ -348,3 +348,9 @@ def test_a_policy_given_at_loading_is_used_by_forward_and_generate(bare_folder):
 def test_loading_options_that_cannot_be_honoured_are_refused(bare_folder, options, words):
     with pytest.raises(ValueError, match=words):
         AutoModelForCausalLM.from_pretrained(bare_folder, **options)
+
+
+def test_a_forced_token_is_refused_even_if_its_id_is_0(bare_folder):
+    model = ex.AutoModelForCausalLM.from_pretrained(bare_folder)
+    with pytest.raises(ValueError, match="does not support forced_eos_token_id"):
+        model.generate(torch.tensor([tiny.ids(5)]), max_new_tokens=2, forced_eos_token_id=0)

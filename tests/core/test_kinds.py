@@ -243,3 +243,12 @@ def test_a_multimodal_checkpoint_runs_its_text_model(whole_type, kind, vision, t
     assert_allclose(stream.nll, naive.losses(logits[0], IDS), atol=5e-4)
     drop_in = ex.AutoModelForCausalLM.from_pretrained(tmp_path, policy=ex.Dense())
     assert_allclose(drop_in(torch.tensor([IDS])).logits, logits, atol=5e-4)
+
+
+def test_snapkvs_lists_count_a_hybrids_attention_layers():
+    def kept(window):
+        return tiny.run(
+            tiny.model("lfm2"), ex.SnapKV(12, window), tiny.ids(40)
+        ).trace.selection.kept
+
+    assert (kept([4, 8]) == [kept(4)[0], kept(8)[1]]).all()

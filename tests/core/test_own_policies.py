@@ -268,6 +268,8 @@ def test_memory_is_given_back_when_many_keys_go_at_once():
     ids = tiny.ids(230)
     stream = tiny.run(tiny.model(), Forgets(), ids[:199], ids[199:202], ids[202:])
     assert stream.engine.cache.allocated_bytes == 64 * 256
+    forecast = ex.Stream(tiny.model(), Forgets()).engine.cache.forecast(Forgets(), 230)
+    assert forecast == max(step.cache_bytes for step in stream.trace)
     fresh = naive.losses(naive.stock(tiny.model().hf_model, ids[200:]).logits[0], ids[200:])
     assert_allclose(stream.nll[200:], fresh, atol=3e-4)
 

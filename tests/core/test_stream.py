@@ -72,7 +72,7 @@ def test_old_attention_makes_way_but_the_figures_stay():
         _ = stream.trace[3].attention
 
 
-def test_memory_grows_only_by_the_per_token_figures():
+def test_memory_grows_only_by_the_per_token_numbers():
     model, used = tiny.model(), []
     tracemalloc.start()
     stream = ex.Stream(model, ex.Sink(4, 28), memory_mb=0.1)
@@ -147,7 +147,7 @@ def test_bad_input_leaves_the_stream_unchanged(bad, words):
 
 
 def test_a_request_that_cannot_fit_is_refused_with_the_estimate(monkeypatch):
-    monkeypatch.setattr("explorer.core.runtime.limits.free_memory", lambda _: 20e6)
+    monkeypatch.setattr("explorer.core.runtime.memory.free_memory", lambda _: 20e6)
     for policy in (ex.Dense(), ex.SnapKV()):
         stream = ex.Stream(tiny.model(), policy)
         with pytest.raises(
@@ -225,8 +225,16 @@ def test_an_interrupted_prompt_is_shrunk_as_a_whole_one_is(monkeypatch, chunk):
 
 def test_changing_a_steps_arrays_leaves_the_trace_alone():
     trace = tiny.run(tiny.model(), ex.Dense(), tiny.ids(5)).trace
-    trace[3].attention[:] = 0
-    assert_allclose([step.attention.sum() for step in trace[2:4]], 8, rtol=1e-5)
+
+    def arrays():
+        return trace[3].sink_mass, trace[3].attention_logits, trace.sink_mass, trace.nll
+
+    before = [each.copy() for each in arrays()]
+    for each in arrays():
+        if each.flags.writeable:
+            each[:] = 0
+    for now, then in zip(arrays(), before, strict=True):
+        assert_allclose(now, then)
 
 
 def test_a_model_is_freed_with_its_streams():

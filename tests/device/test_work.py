@@ -179,7 +179,7 @@ def test_a_long_prompt_records_only_the_steps_that_will_be_kept(dtype):
 @pytest.mark.parametrize("memory_mb", [0, 512])
 def test_chunks_shrink_with_the_free_memory(monkeypatch, memory_mb):
     def read(free):
-        monkeypatch.setattr("explorer.core.runtime.limits.free_memory", lambda _: free)
+        monkeypatch.setattr("explorer.core.runtime.memory.free_memory", lambda _: free)
         stream = ex.Stream(tiny.model(), ex.Dense(), memory_mb=memory_mb)
         return max(len(tried.tokens) for tried in stream.chunks(tiny.ids(200))), stream.nll
 

@@ -317,7 +317,7 @@ def test_a_users_text_stays_text_in_figures_and_spreadsheets(tmp_path):
 
 
 def test_a_study_that_cannot_fit_is_refused_before_any_work(monkeypatch):
-    monkeypatch.setattr("explorer.core.runtime.limits.free_memory", lambda _: 20e6)
+    monkeypatch.setattr("explorer.core.runtime.memory.free_memory", lambda _: 20e6)
     book = tiny.ids(100_000)
     with pytest.raises(ValueError, match=r"Dense\(\) would hold 100,000 tokens"):
         ex.compare(tiny.model(), book, [ex.Sink(), ex.Dense()], progress=pytest.fail)

@@ -8,8 +8,8 @@ from explorer.app.serve import export
 from explorer.app.state.playback import Playback
 from explorer.app.state.session import Session
 from explorer.record import archive
+from explorer.record.csv_files import csv_bytes
 from explorer.record.detail import Detail
-from explorer.record.table import csv_bytes
 from explorer.words import over_limit
 
 _RUN_ATTENTION_BYTES = 100e6
@@ -22,7 +22,9 @@ def download(session: Session, kind: str) -> tuple[str, bytes]:
         shown = session.shown.main if session.shown else None
         index, head = session.index, session.head
         finding = session.studies.findings.get(session.studies.chosen)
-    if kind == "study" and finding:
+    if kind == "study":
+        if finding is None:
+            raise ValueError("There is no table to download yet")
         name = finding.request.name.lower().replace(" ", "-")
         return f"{name}.csv", csv_bytes(finding.result.to_frame())
     if shown is None or index < 0:

@@ -25,13 +25,13 @@ class _UnwantedError(Exception):
 class _Download(threading.Thread):
     def __init__(self, source: Source) -> None:
         super().__init__(name="sink-explorer-download", daemon=True)
-        self._source, self.wanted, self.found = source, True, False
+        self._source, self.wanted, self.has_safetensors = source, True, False
         self.received = self.total = 0  # bytes of all files; a total of 0 is not known yet
         self.error: Exception | None = None
 
     def run(self) -> None:
         try:
-            self.found = bool(self._fetch("model.safetensors")) or self._fetch_shards()
+            self.has_safetensors = bool(self._fetch("model.safetensors")) or self._fetch_shards()
         except Exception as error:
             self.error = error
 
@@ -61,7 +61,7 @@ class _Download(threading.Thread):
                 if file != INDEX:
                     download.received = max(download.received, done + int(self.n))
                     download.total = max(download.total, done + int(self.total or 0))
-                # Plain HTTP stops at this. Xet calls from threads of its own, and ends its file.
+                # Raising stops plain HTTP. Xet calls from its own threads, and finishes the file.
                 if not download.wanted and threading.current_thread() is download:
                     raise _UnwantedError
 
@@ -70,7 +70,9 @@ class _Download(threading.Thread):
         source = self._source
         try:
             return Path(hf_hub_download(source.name, file, tqdm_class=Bar, **source.options))
-        except errors.EntryNotFoundError:
+        except errors.EntryNotFoundError as error:
+            if isinstance(error, errors.LocalEntryNotFoundError) and not source.is_offline:
+                raise ConnectionError("huggingface.co cannot be reached") from error
             return None
 
 
@@ -93,5 +95,5 @@ def download_weights(source: Source, report: Report) -> bool:
     if isinstance(download.error, _UnwantedError):  # it was given up just before it was asked for
         return download_weights(source, report)
     if download.error:
-        raise download.error
-    return download.found
+        raise ValueError(f"cannot download {source.name}: {download.error}") from download.error
+    return download.has_safetensors

@@ -12,7 +12,7 @@ from explorer.core.decoders import Greedy, Lookahead
 from explorer.core.decoders.base import require_decoder
 from explorer.core.model.guards import TURN
 from explorer.core.policies import Dense, Policy, Window
-from explorer.core.runtime import limits
+from explorer.core.runtime import limits, memory
 from explorer.core.runtime.hidden_sizes import HiddenSizes
 from explorer.core.runtime.model import Model
 from explorer.core.runtime.stream import Stream
@@ -235,7 +235,7 @@ class Run(Playback):
         policy = engine.policy
         keys = min(tokens, policy.budget or tokens)
         if self._memory_mb:  # a baseline is cut short instead
-            limits.check_memory(engine.cache, policy, anatomy.heads, tokens)
+            memory.check_memory(engine.cache, policy, anatomy.heads, tokens)
             if keys > MOST_KEYS:
                 raise ValueError(
                     f"{self.policy.label} would hold {keys:,} tokens, up to "

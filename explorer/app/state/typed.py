@@ -27,10 +27,10 @@ def real(name: str, typed: str | float) -> float:
 
 def wholes(name: str, text: str) -> list[int]:
     # After a comma, "024" can only be the end of a number, and "128" may well be the next one.
-    if unclear := re.search(r"\d+,0\d\d\b|(?<![\d,])\d,\d{3}(?![\d])(?!,\d)", text):
+    if unclear := re.search(r"\d+[,\s]0\d\d\b|(?<![\d,])\d,\d{3}(?![\d])(?!,\d)", text):
         raise ValueError(
-            f"{name}: “{unclear[0]}” can be read in two ways. Leave out the comma in one number, "
-            "or put a space after it between two"
+            f"{name}: “{unclear[0]}” can be read in two ways. Write one number with digits alone, "
+            "and put a comma and a space between two"
         )
     parts = [part for part in re.split(r"[,;\s]+", text) if part]
     if not parts or not all(re.fullmatch(r"[0-9]{1,4}", part) for part in parts):
@@ -40,7 +40,7 @@ def wholes(name: str, text: str) -> list[int]:
 
 def megabytes(name: str, text: str) -> list[float]:
     """Such as "0.5, 2 MB, 1 GB"."""
-    if unclear := re.search(r"\d+,\d+|\d+ 0\d\d", text):
+    if unclear := re.search(r"\d+,\d+|\d+\s0\d\d", text):
         raise ValueError(
             f"{name}: “{unclear[0]}” can be read in two ways. Write 1.5 or 1500 for one number, "
             "and a comma and a space between two"

@@ -61,7 +61,7 @@ export function surface(label, point, describe, press = undefined) {
     pen.clearRect(0, 0, width, height);
     return { pen, width, height };
   }
-  return { element, canvas, begin };
+  return { element, begin };
 }
 
 export function write(pen, text, x, y, colour, align = "left") {

@@ -31,6 +31,11 @@ def allowances(policy: Policy, anatomy: Anatomy, prompt: int | None = None) -> l
     return [own[owner] for owner in anatomy.owner_of] if own else []
 
 
+def stepwise_allowances(policy: Policy, anatomy: Anatomy) -> list[Allowance]:
+    """None unless the policy evicts by score at every step."""
+    return [] if policy.cuts_prompt else allowances(policy, anatomy)
+
+
 class Cache:
     @torch.inference_mode()
     def __init__(
@@ -45,7 +50,7 @@ class Cache:
         self.state = state  # a hybrid's
         self.layers: list[LayerCache] = []  # one that borrows keys has its lender's segments
         rule, bits, exempt = policy.unwrapped, policy.storage_bits, set(full_heads)
-        stepwise = [] if policy.cuts_prompt else allowances(policy, anatomy)
+        stepwise = stepwise_allowances(policy, anatomy)
         self._protected = [allowance.protected for allowance in stepwise]
         self._bundles: list[Bundle] | None = None
         shared: dict[object, Table] = {}
@@ -109,10 +114,13 @@ class Cache:
     def forecast(self, policy: Policy, length: int, prompt: int = 0) -> int:
         """The most bytes that this empty cache would hold of a stream, after a `prompt` is cut."""
         cuts = policy.allowances(len(self.owners), prompt) if prompt and policy.cuts_prompt else []
-        seen, total = cache(lambda table: table.most_held(length)), 0
+        most_held, total = cache(lambda table: table.most_held(length)), 0
         for row, kv in enumerate(self.owners):
+            # A policy that selects by itself and names no size can only be measured as it runs.
             lost = max(0, prompt - (cuts[row].capacity or policy.size or 0)) if cuts else 0
-            total += sum(min(seen(x.table), length - lost) * x.token_bytes for x in kv.segments)
+            total += sum(
+                min(most_held(x.table), length - lost) * x.token_bytes for x in kv.segments
+            )
         return total
 
     def state_to_try(self) -> Carrier | None:

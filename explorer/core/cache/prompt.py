@@ -93,12 +93,14 @@ class Prompt:
                 cast = np.where(np.arange(self.length) < self.length - window, votes[at], 0)
                 scores = np.full((groups, self.length), np.nan, np.float32)
                 kept = np.zeros(scores.shape, bool)
-                origins, worth, stays = self._rank(row, kv)
+                origins, worth, stays = self._rank(at, row, kv)
                 scores[:, origins], kept[:, origins] = worth, stays
             layers.append((cast, *(x.repeat(width // groups, 0) for x in (scores, kept)), window))
         return Selection(*map(np.array, zip(*(layers[at] for at in anatomy.owner_of), strict=True)))
 
-    def _rank(self, row: int, cache: LayerCache) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _rank(
+        self, owner: int, row: int, cache: LayerCache
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The stream indices that a layer holds, and their scores and fates [groups, keys]."""
         [segment], allowance, newest = cache.segments, self.allowances[row], self.length - 1
         table, (votes, total, query) = segment.table, self.totals[row]
@@ -111,6 +113,7 @@ class Prompt:
             candidates = Candidates(cache, segment, everywhere, query, origins.new_tensor([newest]))
             living, attention = columns.expand_as(scores), partial(votes.index_select, 2, origins)
             view = KeyView(candidates, living, newest, 0, scores, attention)
+            view.owner = owner
             if total is not None:
                 view.query_totals = total
             scores = scores_of(self.policy, view)

@@ -27,7 +27,8 @@ def block(places: int) -> int:
 class Table:
     """Heads that always hold the same tokens share one table, across layers too.
 
-    It has a single row then, and else one per key-value head. All rows hold equally many tokens.
+    A shared table has one row, and any other has one for each key-value head.
+    All rows hold equally many tokens.
     """
 
     rule: Policy  # its `sees` says which keys expire
@@ -90,7 +91,8 @@ class Table:
         if self.limit is not None or self.scores is not None or not self.rule.evicts_by_position:
             return length if self.limit is None else min(length, self.limit)
         origins = torch.arange(length, device=self.origins.device)
-        return int(self.sees(origins[-1:, None] + 1, origins[None]).sum())
+        queries = origins[-512:, None] + 1  # a rule may hold more just before the end than at it
+        return int((self.sees(queries, origins[None]) & (origins < queries)).sum(-1).max())
 
     def dense_count(self, index: np.ndarray) -> np.ndarray:
         """How many tokens a row would hold after each step, if the policy evicted none."""

@@ -64,6 +64,7 @@ class KeyView:
     """What policies/view.py describes. Every tensor is the scorer's own copy."""
 
     query_totals: Tensor  # a prompt's view is given these
+    owner: int  # and this: the layer's place among those that own keys
 
     def __init__(
         self,

@@ -70,8 +70,9 @@ class SnapKV(PromptPolicy):
         return list(map(Allowance, capacities, windows))
 
     def score(self, view: View) -> "Tensor":
+        place = getattr(view, "owner", view.layer)  # lists count only the layers that own keys
         window, kernel = (
-            value[view.layer % len(value)] if isinstance(value, tuple) else value
+            value[place % len(value)] if isinstance(value, tuple) else value
             for value in (self.window, self.kernel)
         )
         votes = view.attention[..., :-window]  # [groups, heads of a group, older keys]

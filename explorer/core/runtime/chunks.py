@@ -2,7 +2,7 @@
 
 from explorer.core.cache.cache import Cache
 from explorer.core.model.anatomy import Anatomy
-from explorer.core.runtime import limits
+from explorer.core.runtime import memory
 
 # With the attention's weights, and without. A processor's own caches favour short chunks.
 _LONGEST = {"cpu": (128, 512), "mps": (128, 512), "cuda": (512, 4096)}
@@ -18,7 +18,7 @@ def longest(
         return 1
     first, tables = anatomy.layers[0], cache.tables
     devices = {layer.device for layer in anatomy.layers}
-    budget = _SHARE * min(map(limits.free_memory, devices))
+    budget = _SHARE * min(map(memory.free_memory, devices))
     on_cpu, expires = first.device.type == "cpu", any(table.expires for table in tables)
     with_weights, without = _LONGEST.get(first.device.type, _LONGEST["cpu"])
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from explorer.core.cache.cache import Cache, allowances
+from explorer.core.cache.cache import Cache, allowances, stepwise_allowances
 from explorer.core.cache.columns import Arrivals
 from explorer.core.cache.hidden import HiddenStates
 from explorer.core.cache.prompt import Prompt, Totals
@@ -30,7 +30,7 @@ from explorer.core.model.guards import (
 )
 from explorer.core.policies import Policy, ScoringPolicy
 from explorer.core.policies.base import ModelHeads
-from explorer.core.runtime import chunks, limits
+from explorer.core.runtime import chunks, limits, memory
 from explorer.core.runtime.forward import Needs, Pass
 from explorer.core.runtime.passes import Passes
 from explorer.core.runtime.plan import Plan
@@ -83,7 +83,7 @@ class Engine:
         self._prompt_length = 0  # once a prompt has begun
         self._planned_reach = 0
         self._fixed: FixedStep | None = None
-        stepwise = [] if policy.cuts_prompt else allowances(policy, self.anatomy)
+        stepwise = stepwise_allowances(policy, self.anatomy)
         self._fuses = self.anatomy.can_fuse and not stepwise
         # A cache that is rebuilt, or whose heads trade keys, never keeps its shape.
         self._keeps_shape = not policy.unwrapped.rereads and all(each.even for each in stepwise)
@@ -199,7 +199,7 @@ class Engine:
     def check_room(self, more: int) -> None:
         """Refuse `more` tokens if the model has no positions for them, or the device no memory."""
         self._check_positions(more)
-        limits.check_memory(self.cache, self.policy, self.anatomy.heads, more)
+        memory.check_memory(self.cache, self.policy, self.anatomy.heads, more)
 
     def has_positions_for(self, more: int) -> bool:
         return not limits.overreach(self.anatomy, self.policy, len(self) + more)

@@ -1,13 +1,9 @@
-"""What a model or a machine cannot do with a policy: refusals before any work, and notes."""
+"""What a model cannot do with a policy: refusals before any work, and notes."""
 
 import warnings
-from collections import Counter
 from typing import Any
 
-import psutil
-import torch
-
-from explorer.core.cache.cache import Cache, allowances
+from explorer.core.cache.cache import stepwise_allowances
 from explorer.core.model.anatomy import Anatomy, switch_length
 from explorer.core.policies import Policy
 from explorer.words import size_text
@@ -95,7 +91,7 @@ def longest_stream(anatomy: Anatomy, policy: Policy) -> int:
 
 def _widest(anatomy: Anatomy, policy: Policy, tokens: int) -> int:
     """The most keys that any head could show to a query."""
-    shares = [] if policy.cuts_prompt else allowances(policy, anatomy)
+    shares = stepwise_allowances(policy, anatomy)
     sizes = [each.capacity * (1 if each.even else anatomy.groups) for each in shares]
     return min(tokens, 1 + max(sizes, default=policy.budget or tokens))
 
@@ -114,30 +110,3 @@ def note_frequencies(config: Any, planned: int, reach: int, notes: list[str]) ->
     if note not in notes:
         notes.append(note)
         warnings.warn(note, stacklevel=2)
-
-
-def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + idle
-    return psutil.virtual_memory().available
-
-
-def check_memory(cache: Cache, policy: Policy, heads: int, more: int) -> None:
-    if more <= 1:
-        return  # not worth working out on every step
-    needed: Counter[torch.device] = Counter()
-    most = 0
-    for kv in cache.owners:
-        added = [segment.table.growth(more) for segment in kv.segments]
-        stored = sum(n * segment.token_bytes for n, segment in zip(added, kv.segments, strict=True))
-        # Each key also takes its place in one step's attention and its working copies.
-        needed[kv.layer.device] += stored + 12 * heads * max(added)
-        most = max(most, *added)
-    for device, size in needed.items():
-        if size > 0.8 * (free := free_memory(device)):
-            raise ValueError(
-                f"{policy} would hold {cache.held + most:,} tokens and need about "
-                f"{size_text(size)} more on {device}, where {size_text(free)} is free; use a "
-                "shorter text or a smaller cache, such as Sink(4, 1020)"
-            )

@@ -7,9 +7,9 @@ import torch
 
 from explorer.core.runtime.details import Details
 from explorer.core.runtime.engine import Engine, Tried
-from explorer.core.runtime.figures import token_figures
 from explorer.core.runtime.forward import Pass
 from explorer.core.runtime.stepped import Stepped
+from explorer.core.runtime.token_numbers import token_numbers
 from explorer.core.runtime.transfer import Transfer, gathered, layout_of
 from explorer.record.detail import Detail
 from explorer.record.info import RunInfo
@@ -41,7 +41,7 @@ def _fetch(
 ) -> tuple[dict[Any, np.ndarray], dict[int, Detail]]:
     device, results, details = tried.logits.device, tried.results, Details(info, tried, rows)
     tokens, before = torch.tensor(tried.tokens[rows]), engine.logits if len(engine) else None
-    small = token_figures(tokens, tried.logits[rows], before, results, tried.plan.cache.layers)
+    small = token_numbers(tokens, tried.logits[rows], before, results, tried.plan.cache.layers)
     for name in ("sink_mass", "top_logit", "top_share"):
         by_head = [getattr(each, name).flatten(0, 1) for each in results]
         small[name] = torch.stack(gathered(by_head, device))

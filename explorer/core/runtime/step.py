@@ -20,8 +20,8 @@ from explorer.core.model.carrier import Carrier
 from explorer.core.model.rotary import Rotary
 from explorer.core.policies import Policy
 from explorer.core.policies.base import STAND_IN_SINKS
-from explorer.core.runtime.figures import token_figures
 from explorer.core.runtime.lone import LoneInputs, LoneResult, LoneSegment
+from explorer.core.runtime.token_numbers import token_numbers
 from explorer.core.runtime.transfer import Transfer
 
 Checkpoint = Callable[[], None] | None
@@ -101,7 +101,7 @@ class FixedStep:
 
         report: dict[Any, Tensor] = {"token": chosen, "broken": logits.isnan().any(1)}
         if self._recording:
-            report |= token_figures(token, logits, self._before, results, self._layers)
+            report |= token_numbers(token, logits, self._before, results, self._layers)
         shown, after = now[0].as_subclass(_Index) if index is None else index, []
         for number, each in enumerate(placed):
             contents, arrays = self._settle(each, is_sink[number], shown, results)

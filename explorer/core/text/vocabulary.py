@@ -34,9 +34,10 @@ class Vocabulary:
         if not isinstance(text, str):
             return self.check(text, name)[:most]
         end = len(text) if most is None else 8 * (most + _UNSURE)
-        while len(ids := self.encode(text[:end], True)[0]) < (most or 0) + _UNSURE and end < len(
-            text
-        ):
+        while True:
+            ids = self.encode(text[:end], starts_stream=True)[0]
+            if end >= len(text) or len(ids) >= (most or 0) + _UNSURE:
+                break
             end *= 2
         return ids[:most]
 

@@ -14,7 +14,7 @@ from explorer.core.runtime.transfer import gathered
 from explorer.record.info import LIKELIEST
 
 
-def token_figures(
+def token_numbers(
     tokens: Tensor,
     logits: Tensor,
     before: Tensor | None,
