@@ -69,7 +69,7 @@ def test_a_bad_value_is_refused(explorer, name, value, words):
 
 def test_wait_raises_what_the_page_would_show(explorer):
     explorer.wait()
-    explorer.policy = ex.SnapKV((8, 8, 8), 4)
+    explorer.policy = ex.SnapKV((8, 8, 9), 4)
     with pytest.raises(ValueError, match="layers"):
         explorer.wait()
     explorer.wait()
@@ -78,7 +78,7 @@ def test_wait_raises_what_the_page_would_show(explorer):
 
 def test_a_refusal_is_raised_unless_that_setting_was_set_again(explorer):
     def refuse():
-        explorer.policy = ex.SnapKV((8, 8, 8), 4)
+        explorer.policy = ex.SnapKV((8, 8, 9), 4)
         assert explorer._worker.loop.wait(30)
 
     explorer.wait()

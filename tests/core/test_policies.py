@@ -222,7 +222,7 @@ def test_when_all_scores_tie_the_window_stays():
         (lambda: ex.Sink(size=3), "no argument 'size'; it takes sinks, window, positions"),
         (lambda: ex.SnapKV(kernel=4), "kernel must be odd"),
         (lambda: ex.SnapKV(capacity=32, window=32), "capacity .* must be larger than window"),
-        (lambda: ex.SnapKV(capacity=[64, 64], kernel=[3, 3, 3]), "capacity lists 2 layers"),
+        (lambda: ex.SnapKV(capacity=[64, 65], kernel=[3, 3, 5]), "capacity lists 2 layers"),
         (lambda: ex.Sample(top_p=2), "top_p must be a number from"),
         (lambda: ex.Lookahead(level=2), "level must be a whole number of at least 3"),
         (lambda: ex.Stream(tiny.model(), "sink"), "policy must be a cache policy"),
