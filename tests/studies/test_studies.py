@@ -175,7 +175,7 @@ def test_the_start_of_a_long_text_costs_no_more_than_it_needs(start, monkeypatch
     expected = ex.compare(model, model.tokenizer(text)["input_ids"][:300], [ex.Sink(2, 8)])
     encode, lengths = model.vocabulary.encode, []
     monkeypatch.setattr(
-        model.vocabulary, "encode", lambda x, first: lengths.append(len(x)) or encode(x, first)
+        model.vocabulary, "encode", lambda x, **how: lengths.append(len(x)) or encode(x, **how)
     )
     got = ex.compare(model, text + "x " * 4_900_000, [ex.Sink(2, 8)], max_tokens=300)
     assert got.tokens["loss"].tolist() == expected.tokens["loss"].tolist()
