@@ -1,9 +1,12 @@
+import asyncio
 import os
 import subprocess
 from urllib.parse import urlsplit
 
 import psutil
+from tornado.websocket import WebSocketClosedError
 
+from explorer.app.serve import server
 from explorer.bench import driver
 from explorer.bench.driver import set_slider, settled
 from tests.browser.screen import read
@@ -75,3 +78,12 @@ def test_behind_a_path_proxy_and_with_a_macs_long_temporary_folder(page, model_f
         script = next(path for path in paths if path.endswith("voila.js"))
         stripped = f"http://{urlsplit(url).netloc}{script.removeprefix('/user/me/sinks')}"
         assert "javascript" in page.request.get(stripped).headers["content-type"]
+
+
+def test_a_tab_that_closes_during_a_write_is_not_reported_but_other_faults_are(caplog):
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(server._report_fault)
+    for fault in (WebSocketClosedError(), KeyError()):
+        loop.create_future().set_exception(fault)  # and nobody awaits it
+    loop.close()
+    assert [record.exc_info[0] for record in caplog.records] == [KeyError]

@@ -22,6 +22,7 @@ from tornado.httputil import HTTPMessageDelegate, HTTPServerRequest
 from tornado.netutil import bind_sockets
 from tornado.routing import Router
 from tornado.web import Application
+from tornado.websocket import WebSocketClosedError
 from traitlets.config import Config
 from voila.app import Voila
 
@@ -73,6 +74,7 @@ class _Server(Voila):
             threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
 
         loop = asyncio.get_event_loop()
+        loop.set_exception_handler(_report_fault)
         for name in ("SIGINT", "SIGTERM", "SIGHUP"):
             if hasattr(signal, name):
                 signal.signal(
@@ -89,6 +91,12 @@ class _Server(Voila):
 def _set_xsrf_cookie(request: Any, **_: Any) -> None:
     """Without the cookie, the request by which a closing tab frees its kernel is refused."""
     _ = request.xsrf_token
+
+
+def _report_fault(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Jupyter awaits none of its writes, so a tab that closes during one prints a traceback."""
+    if not isinstance(context.get("exception"), WebSocketClosedError):
+        loop.default_exception_handler(context)
 
 
 def serve(
