@@ -30,7 +30,7 @@ from explorer.core.model.guards import (
 )
 from explorer.core.policies import Policy, ScoringPolicy
 from explorer.core.policies.base import ModelHeads
-from explorer.core.runtime import chunks, limits, memory
+from explorer.core.runtime import chunks, limits, memory, rereading
 from explorer.core.runtime.forward import Needs, Pass
 from explorer.core.runtime.passes import Passes
 from explorer.core.runtime.plan import Plan
@@ -69,7 +69,7 @@ class Engine:
         self.policy = policy.as_run(shiftable=not self.anatomy.learned_positions)
         self.notes = limits.review(self.anatomy, policy, self.policy)
         self.full_heads = self.policy.unwrapped.full_heads_in(model)
-        self.cache = self._empty_cache()
+        self.cache = self.empty_cache()
         self.tokens = array("i")
         self.logits = _NO_LOGITS  # [vocabulary], for the next token, on the device
         self.selection: Selection | None = None
@@ -84,7 +84,7 @@ class Engine:
         self._planned_reach = 0
         self._fixed: FixedStep | None = None
         stepwise = stepwise_allowances(policy, self.anatomy)
-        self._fuses = self.anatomy.can_fuse and not stepwise
+        self.fuses = self.anatomy.can_fuse and not stepwise
         # A cache that is rebuilt, or whose heads trade keys, never keeps its shape.
         self._keeps_shape = not policy.unwrapped.rereads and all(each.even for each in stepwise)
 
@@ -152,8 +152,9 @@ class Engine:
         self._check_positions(1)
         with on_device():
             if (window := self.policy.unwrapped.rereads) and len(self) - window > self.cache.start:
-                self._rebuild(len(self) - window, self.hidden is not None)
-            return self._run(self.cache, len(self), tokens, parents, needs)
+                start, with_states = len(self) - window, self.hidden is not None
+                self.cache, self.hidden = rereading.afresh(self, start, with_states)
+            return self.run(self.cache, len(self), tokens, parents, needs)
 
     def step(self, token: int | Tensor) -> Tried:
         """Attempt a lone token, which may lie on the device."""
@@ -208,16 +209,9 @@ class Engine:
         """From now on. The tokens so far are read once more for theirs."""
         with on_device():
             if self.hidden is None and self.policy.unwrapped.rereads:
-                self._rebuild(self.cache.start, with_states=True)
+                self.cache, self.hidden = rereading.afresh(self, self.cache.start, with_states=True)
             if self.hidden is None:
-                cache, hidden, cut = self._empty_cache(), HiddenStates(), 0
-                if selection := self.selection:
-                    cut = selection.kept.shape[-1]
-                    self._fill(cache, range(cut), hidden, self.cache)
-                    cache.cut(selection.kept)
-                    hidden.keep_only(selection.kept)
-                self._fill(cache, range(cut, len(self)), hidden, self.cache)
-                self.hidden = hidden
+                self.hidden = rereading.hidden_states(self)
             return self.hidden
 
     def cached_hidden_states(self) -> Tensor:
@@ -236,7 +230,7 @@ class Engine:
         It cuts no prompt and writes no text: it is for running the same passes again.
         """
         earlier = copy.copy(self)
-        earlier.tokens, earlier.cache = self.tokens[:length], cache or self._empty_cache()
+        earlier.tokens, earlier.cache = self.tokens[:length], cache or self.empty_cache()
         earlier.on_accept = earlier.prompt = earlier.hidden = None
         earlier._fixed = None  # noqa: SLF001
         return earlier
@@ -247,6 +241,29 @@ class Engine:
             twin = self.rewound(len(self), self.cache.copy())
         twin.prompt, twin.hidden = self.prompt, self.hidden and self.hidden.copy()
         return twin
+
+    def empty_cache(self, start: int = 0) -> Cache:
+        with on_device():
+            heads = self.full_heads.heads if self.full_heads else ()
+            state = Carrier(self.model.config) if self.anatomy.state_bytes else None
+            return Cache(self.anatomy, self.policy, heads, start, state)
+
+    def run(
+        self,
+        cache: Cache,
+        index: int,
+        tokens: list[int],
+        parents: list[int] | None,
+        needs: Needs | None,
+    ) -> Pass:
+        """One pass over any cache, of tokens from stream index `index`, with no checks."""
+        needs = needs or Needs(slice(0, len(tokens)), len(tokens), may_fuse=False)
+        arrivals, fused = Arrivals(index, len(tokens), parents), needs.may_fuse and self.fuses
+        plan = Plan(self.anatomy, self.policy, cache, arrivals, needs.recorded)
+        inputs = plan.fused_inputs(self._recording) if fused else plan.layer_inputs()
+        ids, state = torch.tensor([tokens, plan.model_positions]), cache.state_to_try()
+        outputs = self._passes.network.run(ids, inputs, self.checkpoint, needs.logits, state)
+        return Pass(tokens, parents, plan, fused, state, *outputs)
 
     def _follow_model(self) -> None:
         """Take up what the user has done to the model since the last pass."""
@@ -259,17 +276,11 @@ class Engine:
                 )
             self._passes, self._fixed = passes, None
 
-    def _empty_cache(self, start: int = 0) -> Cache:
-        with on_device():
-            heads = self.full_heads.heads if self.full_heads else ()
-            state = Carrier(self.model.config) if self.anatomy.state_bytes else None
-            return Cache(self.anatomy, self.policy, heads, start, state)
-
     def _next_size(self, left: int, attended: int, logits: int) -> int:
         if left == 1:
             return 1
         recorded, vocabulary = left <= attended, self.model.config.vocab_size if logits > 1 else 0
-        fused = self._fuses and not recorded
+        fused = self.fuses and not recorded
         size = chunks.longest(self.anatomy, self.cache, fused, recorded, vocabulary)
         if window := self.policy.unwrapped.rereads:
             size = max(1, min(size, window + 1 - len(self)))
@@ -317,47 +328,12 @@ class Engine:
                 "tokens; feed the rest of it first"
             )
 
-    def _run(
-        self,
-        cache: Cache,
-        index: int,
-        tokens: list[int],
-        parents: list[int] | None,
-        needs: Needs | None,
-    ) -> Pass:
-        needs = needs or Needs(slice(0, len(tokens)), len(tokens), may_fuse=False)
-        arrivals, fused = Arrivals(index, len(tokens), parents), needs.may_fuse and self._fuses
-        plan = Plan(self.anatomy, self.policy, cache, arrivals, needs.recorded)
-        inputs = plan.fused_inputs(self._recording) if fused else plan.layer_inputs()
-        ids, state = torch.tensor([tokens, plan.model_positions]), cache.state_to_try()
-        outputs = self._passes.network.run(ids, inputs, self.checkpoint, needs.logits, state)
-        return Pass(tokens, parents, plan, fused, state, *outputs)
-
-    def _rebuild(self, start: int, with_states: bool) -> None:
-        """Read the tokens from `start` into a new cache, as if the stream began there."""
-        cache, hidden = self._empty_cache(start), HiddenStates() if with_states else None
-        self._fill(cache, range(start, len(self)), hidden, cache)
-        self.cache, self.hidden = cache, hidden
-
-    def _fill(self, cache: Cache, steps: range, hidden: HiddenStates | None, judge: Cache) -> None:
-        """Read `steps` once more, and keep the states of the tokens that `judge` holds."""
-        while steps:
-            size = min(len(steps), chunks.longest(self.anatomy, cache, self._fuses))
-            size = min(size, cache.longest_pass(steps.start) or size)
-            chunk = self.tokens[steps.start : steps.start + size].tolist()
-            tried = self._run(cache, steps.start, chunk, None, Needs(slice(0, 1), 1, may_fuse=True))
-            tried.entering(cache, slice(0, size))[1]()
-            cache.trim(steps.start + size)
-            if hidden is not None:
-                hidden.add(steps.start, tried.states, judge, len(self))
-            steps = steps[size:]
-
     def _fit_frequencies(self, prompt: int) -> None:
         """Keys are rotated once, so frequencies that depend on the length are chosen now."""
         endless = self.policy.reach(limits.ENDLESS)
         self._planned_reach = prompt if endless == limits.ENDLESS else endless
         self.anatomy = stretched(self._passes.anatomy, self.model.config, self._planned_reach)
-        self.cache = self._empty_cache()
+        self.cache = self.empty_cache()
 
     def _check_positions(self, more: int) -> None:
         reach = self.policy.reach(len(self) + more)
