@@ -163,8 +163,8 @@ def duo(full_heads, sinks, window):
     return evict
 
 
-def assert_equal(stream, run, atol=3e-4):
-    np.testing.assert_allclose(stream.nll, run.nll, atol=atol)
+def assert_equal(stream, run):
+    np.testing.assert_allclose(stream.nll, run.nll, atol=3e-4)
     per_group = stream.trace.info.heads // stream.trace.info.groups
     for step, origins in zip(stream.trace, run.origins, strict=True):
         ours = [[head[head >= 0].tolist() for head in x[::per_group]] for x in step.origins]

@@ -124,6 +124,24 @@ def test_full_heads_need_not_be_neighbours():
         assert_allclose(stream.last.key_norms[1, group, -1], held[-1].key.norm(), rtol=1e-4)
 
 
+def break_ties_alike(monkeypatch):
+    """A product's last bit can tip a channel to the next level, so both round the same floats."""
+    given, pack, rounded = [], PackedStorage.pack, heads.rounded
+
+    def noting(storage, vectors):
+        given.append(vectors.flatten(0, -2).clone())
+        return pack(storage, vectors)
+
+    def rounding(vector, bits):
+        ours = torch.cat(given)
+        same = ours[(ours - vector).abs().amax(1).argmin()]
+        assert_allclose(same, vector, atol=1e-4)
+        return rounded(same, bits)
+
+    monkeypatch.setattr(PackedStorage, "pack", noting)
+    monkeypatch.setattr(heads, "rounded", rounding)
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("channels", [8, 80])
 @pytest.mark.parametrize(
@@ -134,15 +152,13 @@ def test_full_heads_need_not_be_neighbours():
         (ex.DuoAttention([(0, 1)], 2, 5), heads.duo([(0, 1)], 2, 5)),
     ],
 )
-def test_quantized(policy, evict, channels, bits):
+def test_quantized(policy, evict, channels, bits, monkeypatch):
+    break_ties_alike(monkeypatch)
     hf_model = tiny.build(head_dim=channels)
     stream = tiny.run(ex.wrap(hf_model), ex.Quantized(policy, bits), *pieces(IDS[:24], [9, 10]))
+    heads.assert_equal(stream, heads.Run(hf_model, IDS[:24], evict, bits))
     exact = tiny.run(ex.wrap(hf_model), policy, IDS[:24])
-    effect = abs(stream.nll - exact.nll).max()
-    assert effect > 3e-3
-    # Among so many fine levels, a product's last bit tips some channel over to the next one.
-    atol = effect / 5 if (channels, bits) == (80, 8) else 3e-4
-    heads.assert_equal(stream, heads.Run(hf_model, IDS[:24], evict, bits), atol)
+    assert abs(stream.nll - exact.nll).max() > 3e-3
     vector = channels * bits // 8 + 2 * -(-channels // 32)
     assert stream.last.cache_bytes == exact.last.cache_bytes * vector // (4 * channels)
 
