@@ -302,7 +302,12 @@ def test_a_random_walk_over_all_controls(seed, monkeypatch):
     moves = [
         (12, lambda view: use(view, "policy", "rival")),
         (5, lambda view: use(view, "source", "paste", "say")),
-        (3, lambda view: use(view, "tabs", "gallery", "studies", "texts", "kinds", "study")),
+        (
+            3,
+            lambda view: use(
+                view, "tabs", "gallery", "studies", "texts", "policies", "bits", "study"
+            ),
+        ),
         (6, lambda view: view.do(*chance.choice([["reset"], ["step", 1], ["play", True]]))),
         (2, lambda view: view.do("seek", chance.randrange(250))),
         (2, lambda view: view.do("head", chance.randrange(3), chance.randrange(4))),

@@ -93,7 +93,7 @@ def test_from_two_uploaded_files_to_a_verdict_and_its_policy_live(lab):
         ]
     )
     expect(page.get_by_role("checkbox", name="b.txt", exact=True)).to_be_checked()
-    for box in page.locator(".sx-row-kinds").get_by_role("checkbox").all():
+    for box in page.locator(".sx-row-policies, .sx-row-bits").get_by_role("checkbox").all():
         box.set_checked(box.get_attribute("aria-label") in ("Sink", "H2O"))
     type_in(page, "Budgets in MB", "0.01, 0.02")
     run_study(page)

@@ -17,14 +17,9 @@ _TICKS = {"texts": "Texts", "policies": "Policies", "bits": "Also stored in"}
 def study_rows(session: Session) -> dict[str, list[Control]]:
     studies = session.studies
     fields, pick = STUDIES[studies.chosen].fields, partial(setattr, studies, "chosen")
-
-    def ticks(*names: str) -> list[Control]:
-        return [control for name in names if name in fields for control in _ticks(session, name)]
-
     return {
         "studies": [choice("switch", "study", "Study", named(STUDIES), studies.chosen, pick)],
-        "texts": ticks("texts"),
-        "kinds": ticks("policies", "bits"),
+        **{name: [*_ticks(session, name)] if name in fields else [] for name in _TICKS},
         "study": [*(_field(session, x) for x in fields if x in FIELDS), *_buttons(session)],
     }
 

@@ -28,7 +28,7 @@ class Field(NamedTuple):
 STUDIES = {
     "Choose": Study(
         "choose",
-        "You have so many MB for the cache: what should you run? Each policy is sized to fit, and "
+        "Which policy is best within your budget for the cache? Each policy is sized to fit, and "
         "scored on the texts and on facts planted in them. Open file adds your own, several at a "
         "time. Click a policy to watch it.",
         ("texts", "policies", "bits", "budget_mb", "kv_dtype", "engine", "by", "max_tokens"),

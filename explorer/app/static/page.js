@@ -22,7 +22,7 @@ export function createPage(post, downloads) {
   const footer = [
     ...downloads.map(([kind, name, about]) => button(name, () => send("fetch", kind), about)),
     el("span.hint.when-paired", "of the first policy"),
-    el("span.hint", "← and → step, the space bar plays"),
+    el("span.hint.keys", "← and → step, the space bar plays"),
     button("Switch theme", switchTheme),
   ];
   const { element, panels, body, bar } = layOut({ store, outbox, send, redraw, point: pointer.point, row: controls.row }, footer);
@@ -38,6 +38,8 @@ export function createPage(post, downloads) {
     store.painted = false;
     waiting = true;
   }
+
+  const isPlayable = () => store.run && store.status.tab !== "Studies";
 
   function switchTheme() {
     theme = element.dataset.theme === "dark" ? "light" : "dark";
@@ -63,7 +65,7 @@ export function createPage(post, downloads) {
     const asking = outbox.awaits("use");
     const looks = {
       stale: status?.stale || asking, lost: !connected, paired: run && beside.run, chat: status?.mode === "Chat",
-      planned: !asking && store.plan && (!beside.run || beside.plan), "many-heads": run?.heads > 16,
+      planned: !asking && store.plan && (!beside.run || beside.plan), "many-heads": run?.heads > 16, playable: isPlayable(),
     };
     for (const [name, on] of Object.entries(looks)) element.classList.toggle(`sx-${name}`, Boolean(on));
     bar.disabled = !connected;
@@ -91,7 +93,7 @@ export function createPage(post, downloads) {
     store.painted = !outbox.awaits();
   }
 
-  const ifPlayable = (act) => () => store.run && store.status.tab !== "Studies" && act();
+  const ifPlayable = (act) => () => isPlayable() && act();
   const stopListening = listenToKeys(element, alone, {
     ArrowRight: ifPlayable(() => send("step", 1)),
     ArrowLeft: ifPlayable(() => send("step", -1)),
