@@ -9,12 +9,12 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
-from torch.nn import Parameter
 
 from explorer import checks
 from explorer.core.model.adapters import without_wrapper
 from explorer.core.model.anatomy import Anatomy, UnsupportedModelError
 from explorer.core.model.changes import Change, Snapshot
+from explorer.core.model.checksum import weights_checksum
 from explorer.core.model.guards import TURN, memory_advice, without_autocast
 from explorer.core.model.loading import SUPPORTED_TRANSFORMERS, check_kind, check_version
 from explorer.core.model.selfcheck import self_check
@@ -42,6 +42,7 @@ class Model:
         self._snapshot: Snapshot | None = None
         self._by_name: Callable[[], Model] | None = None
         self._checking = self._refused = False
+        self._changes = 0
         self.refresh()
 
     def __repr__(self) -> str:
@@ -49,7 +50,7 @@ class Model:
 
     def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[Any, ...]]:
         self.refresh()
-        if self._by_name and self._loaded_weights == _checksums(self.hf_model):
+        if self._by_name and self._loaded_weights == self.weights_checksum():
             return self._by_name, ()
         return Model, (self.hf_model, self.tokenizer, self._compile)
 
@@ -58,7 +59,7 @@ class Model:
 
     def travel_by_name(self, load: Callable[[], "Model"]) -> None:
         """Pickle `load` instead of the weights, for as long as the model is not changed."""
-        self._by_name, self._loaded_weights = load, _checksums(self.hf_model)
+        self._by_name, self._loaded_weights = load, self.weights_checksum()
 
     @property
     def anatomy(self) -> Anatomy:
@@ -98,6 +99,20 @@ class Model:
             -1
         )
 
+    def weights_checksum(self) -> str:
+        """Read all weights, and return a digest that differs if any of them does."""
+        with TURN:
+            return weights_checksum(self.hf_model)
+
+    def revision(self) -> tuple[int, int]:
+        """Return a value that differs once `hf_model` has changed. It is quick.
+
+        It misses only an edit through a weight's `.data`, which PyTorch does not count.
+        """
+        self.refresh()
+        weights = (each for each in self.hf_model.parameters() if not each.is_inference())
+        return self._changes, sum(each._version for each in weights)  # noqa: SLF001
+
     def refresh(self) -> None:
         """Take up any change to `hf_model`."""
         with TURN:
@@ -112,6 +127,7 @@ class Model:
             if change is None:
                 return
             self.last_change, self._by_name = change.where, None
+            self._changes += 1
             vars(self).pop("copying_by_head", None)
             if change.may_move_attention:
                 self._refused = True
@@ -165,13 +181,6 @@ class Model:
             layers.append(by_token.index_add(2, (origins - start).clamp(min=0), by_column).cpu())
         self.logits_device = tried.logits.device
         return torch.cat([*logits, tried.logits]).cpu(), torch.stack(layers)
-
-
-def _checksums(hf_model: Any) -> list[tuple[float, int]]:
-    """A sum notices a weight that was scaled, and a sum of the bits, which wraps, a small edit."""
-    weights = (x.detach() for x in hf_model.parameters() if type(x) is Parameter and not x.is_meta)
-    plain = (x.flatten() for x in weights if x.is_floating_point() and x.itemsize > 1)
-    return [(float(x.sum()), int(x.view(torch.int16).sum(dtype=torch.int16))) for x in plain]
 
 
 @checks.known_keywords

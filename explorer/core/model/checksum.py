@@ -1,0 +1,38 @@
+"""A checksum of a model's weights, which is the same on every machine and device."""
+
+import hashlib
+from typing import Any
+
+import torch
+from accelerate.utils import align_module_device
+from torch import Tensor
+
+_PIECE = 2**18  # words summed at once, which bounds the memory that their wider copy takes
+_ROW = 509  # a prime, so that rows of the checksum do not line up with those of a weight
+
+
+def weights_checksum(hf_model: Any) -> str:
+    """Return a digest of the bits of every parameter, including those offloaded to disk."""
+    digest, seen = hashlib.sha256(), set()
+    for module in hf_model.modules():
+        own = [
+            name for name, weight in module.named_parameters(recurse=False) if weight not in seen
+        ]
+        seen.update(module.parameters(recurse=False))
+        with align_module_device(module):
+            for name in own:
+                digest.update(_sums(getattr(module, name).data).numpy(force=True).tobytes())
+    return digest.hexdigest()[:32]
+
+
+def _sums(weight: Tensor) -> Tensor:
+    """Sum the rows and columns of the weight's bits, on its device. Integer sums are exact."""
+    words = weight.flatten().view(torch.uint8)
+    if len(words) % 4 == 0 and words.storage_offset() % 4 == 0:
+        words = words.view(torch.int32)
+    whole = len(words) - len(words) % _ROW
+    sums = [words[whole:].long()]
+    for piece in words[:whole].view(-1, _ROW).split(_PIECE // _ROW):
+        wide = piece.long()
+        sums += [wide.sum(0), wide.sum(1)]
+    return torch.cat(sums)
