@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: dashboard lab test lint
+.PHONY: dashboard lab test test-slow lint
 
 dashboard: .venv/.ready
 	$(BIN)/sink-explorer $(ARGS)
@@ -10,7 +11,10 @@ lab: .venv/.ready
 	$(BIN)/jupyter lab notebooks $(ARGS)
 
 test: .venv/.ready
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/.ready
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/.ready node_modules/.ready
 	$(BIN)/ruff check .
