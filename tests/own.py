@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 
 import explorer as ex
-from explorer.core.policies import ScoringPolicy
-from explorer.core.settings import knob
 
 
 @dataclass(frozen=True)
@@ -18,20 +16,13 @@ class Loud(ex.Scorer):
 
 
 @dataclass(frozen=True)
-class Fading(ScoringPolicy):
-    """In the first release's form, on numpy arrays."""
+class Fading(ex.Scorer):
+    """Keeps the tokens that were attended to lately."""
 
-    summary = "Keeps the tokens that were attended to lately."
     score_name = "recent attention"
 
-    capacity: int = knob(64, "Tokens kept", least=1, slider=1024)
-
-    @property
-    def budget(self):
-        return self.capacity
-
-    def score(self, scores, attention):
-        return 0.9 * scores + attention.mean(axis=1)
+    def score(self, view):
+        return 0.9 * view.previous + view.attention.mean(1)
 
 
 def scorer(function, name="Mine", **settings):

@@ -19,7 +19,7 @@ def test_no_modules_import_each_other_in_a_circle_even_for_types():
 
 
 def test_only_the_policies_ask_which_kind_a_policy_is():
-    kinds = {*policies.POLICIES, *policies.WRAPPERS, "Scorer", "ScoringPolicy", "PromptPolicy"}
+    kinds = {*policies.POLICIES, *policies.WRAPPERS, "Scorer", "ScoreBasedPolicy"}
     asked = [
         (path.name, node.lineno)
         for path in PACKAGE.rglob("*.py")

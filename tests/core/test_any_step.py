@@ -17,7 +17,6 @@ ARRAYS = ("attention", "attention_logits", "origins", "positions", "key_norms", 
 EVERY = [
     *map(small, POLICIES.values()),
     own.Loud(9, 2),
-    own.Fading(9),
     ex.Adaptive(ex.Pyramid(ex.H2O(6, 2))),
     ex.Quantized(ex.Sink(1, 2), 4),
 ]

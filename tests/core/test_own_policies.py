@@ -110,6 +110,27 @@ def test_any_function_of_a_view_is_independent_of_the_cuts(score, places):
     assert_array_equal(cut.last.origins, single.last.origins)
 
 
+def test_a_score_may_build_on_a_built_in_policys():
+    class FadingH2O(ex.H2O):
+        def score(self, view):
+            return super().score(view) - 0.1 * view.previous
+
+    class LeastVoted(ex.SnapKV):
+        def score(self, view):
+            return -super().score(view)
+
+    a, b = (tiny.run(tiny.model(), policy, IDS) for policy in (FadingH2O(8, 1), own.Fading(9, 1)))
+    assert_array_equal(a.last.origins, b.last.origins)
+    assert_allclose(a.nll, b.nll, atol=1e-5)
+
+    def score(*place):
+        return [-vote for vote in heads.votes(3, 3, "avg")(*place)]
+
+    stream = tiny.run(tiny.model(), LeastVoted([9, 35], 3, 3, "avg"), IDS[:30], IDS[30:])
+    evict = heads.keep_best(score, [9, 35], 3, 30)
+    heads.assert_equal(stream, heads.Run(tiny.model().hf_model, IDS, evict))
+
+
 def test_infinite_and_float64_scores_rank_rightly():
     def kept(score, **settings):
         policy = own.scorer(score, capacity=4, **settings)
@@ -205,7 +226,13 @@ def test_mistakes_in_a_class_are_named():
     class Undecorated(own.Loud):
         protected: int = 8
 
+    class Selecting(ex.SnapKV):
+        def select(self, votes, groups):
+            return None
+
     for kind, words in (
+        (Selecting, "select would never run"),
+        (type("Near", (ex.H2O,), {"sees": Both.sees}), "both sees"),
         (Untyped, "sets its field when as a plain attribute"),
         (Undecorated, "sets its field protected as a plain attribute"),
         (Bare, "needs @dataclass"),
@@ -235,7 +262,8 @@ def test_defining_a_class_again_replaces_it():
 
 class HidesOne(ex.Policy):
     def sees(self, index, origins):
-        return np.where(np.isin(origins, [5]), index != 12, True)
+        origins -= 5  # which must harm nothing
+        return (origins != 0) | (index != 12)
 
 
 @given(cuts)

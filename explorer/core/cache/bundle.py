@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from explorer.core.cache.layer import LayerCache, Segment
 from explorer.core.cache.ranking import lowest
 from explorer.core.cache.view import Candidates, KeyView, scores_of
-from explorer.core.policies import ScoringPolicy
+from explorer.core.policies.base import ScoreBasedPolicy
 from explorer.record.info import EMPTY
 
 
@@ -99,10 +99,7 @@ class Placement:
         self.free, self.order = order[:, :1], order.roll(-1, 1)
         self.origins = origins.scatter(1, self.free, index.expand_as(self.free))
         self.listed = self.origins.gather(1, self.order)  # oldest first, after the padding
-        self.filled = self.visible = self.origins != EMPTY  # what it may not see has been evicted
-        if self.table.only_hides:
-            seen = self.table.sees(index[:, None], self.origins).bool() | (self.origins == index)
-            self.visible = seen & self.filled
+        self.filled = self.origins != EMPTY  # what it may not see has been evicted
 
     def lasting(self) -> Tensor:
         """Which of `listed` have not expired for the next token."""
@@ -113,7 +110,7 @@ class Placement:
 
     def scored(
         self,
-        policy: ScoringPolicy,
+        policy: ScoreBasedPolicy,
         index: int | Tensor,
         queries: Sequence[Tensor],
         shares: Callable[[], Tensor],

@@ -116,8 +116,7 @@ class Cache:
         cuts = policy.allowances(len(self.owners), prompt) if prompt and policy.cuts_prompt else []
         most_held, total = cache(lambda table: table.most_held(length)), 0
         for row, kv in enumerate(self.owners):
-            # A policy that selects by itself and names no size can only be measured as it runs.
-            lost = max(0, prompt - (cuts[row].capacity or policy.size or 0)) if cuts else 0
+            lost = max(0, prompt - cuts[row].capacity) if cuts else 0
             total += sum(
                 min(most_held(x.table), length - lost) * x.token_bytes for x in kv.segments
             )

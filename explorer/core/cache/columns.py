@@ -69,11 +69,7 @@ class Columns:
 
     def visible(self, queries: slice) -> Tensor:
         """[rows, queries, columns]"""
-        if self.table.only_hides:
-            index, origins = self.index[queries, None], self.origins[:, None]
-            seen = self.table.sees(index, origins).bool() | (origins == index)
-            lasting = seen & self.filled[:, None]
-        elif self.table.expires:
+        if self.table.expires:
             lasting = self._lasting[:, self.index[queries] - self.index[0]]
         else:
             lasting = self.filled[:, None]

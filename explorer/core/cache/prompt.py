@@ -10,13 +10,11 @@ import torch
 from torch import Tensor
 
 from explorer.core.cache.cache import Cache
-from explorer.core.cache.calling import call_policy
 from explorer.core.cache.layer import LayerCache
 from explorer.core.cache.ranking import survivors
 from explorer.core.cache.view import Candidates, KeyView, not_a_number, scores_of
 from explorer.core.model.anatomy import Anatomy
-from explorer.core.policies import ScoringPolicy
-from explorer.core.policies.base import Allowance
+from explorer.core.policies.base import Allowance, ScoreBasedPolicy
 from explorer.record.detail import Selection
 
 
@@ -30,7 +28,7 @@ class Totals(NamedTuple):
 
 @dataclass(frozen=True)
 class Prompt:
-    policy: ScoringPolicy
+    policy: ScoreBasedPolicy
     length: int
     allowances: list[Allowance]
     totals: list[Totals]
@@ -75,26 +73,17 @@ class Prompt:
     @torch.inference_mode()
     def select(self, cache: Cache, anatomy: Anatomy) -> Selection:
         """A layer that borrows keys has no say, and shows its lender's figures."""
-        rows, width = anatomy.owners, anatomy.groups
-        votes = np.zeros((len(rows), anatomy.heads, self.length), np.float32)
-        for own, row in zip(votes, rows, strict=True):
-            total = self.totals[row].votes
-            own[:] = 0 if total is None else total.flatten(0, 1).cpu().numpy()
-        name, ask = f"{self.policy.label}: select", self.policy.selection_from
-        counts = {layer.groups for layer in anatomy.layers}
-        chosen = {groups: call_policy(lambda: name, ask, votes, groups) for groups in counts}
-
-        layers = []
-        for at, (row, kv) in enumerate(zip(rows, cache.owners, strict=True)):
-            if given := chosen[groups := kv.layer.groups]:
-                cast, scores, kept, window = (part[at] for part in vars(given).values())
-            else:
-                window = self.allowances[row].protected
-                cast = np.where(np.arange(self.length) < self.length - window, votes[at], 0)
-                scores = np.full((groups, self.length), np.nan, np.float32)
-                kept = np.zeros(scores.shape, bool)
-                origins, worth, stays = self._rank(at, row, kv)
-                scores[:, origins], kept[:, origins] = worth, stays
+        layers, width = [], anatomy.groups
+        for at, (row, kv) in enumerate(zip(anatomy.owners, cache.owners, strict=True)):
+            groups, window = kv.layer.groups, self.allowances[row].protected
+            cast = np.zeros((anatomy.heads, self.length), np.float32)
+            if (votes := self.totals[row].votes) is not None:
+                older = slice(max(0, self.length - window))
+                cast[:, older] = votes.flatten(0, 1)[:, older].cpu().numpy()
+            scores = np.full((groups, self.length), np.nan, np.float32)
+            kept = np.zeros(scores.shape, bool)
+            origins, worth, stays = self._rank(at, row, kv)
+            scores[:, origins], kept[:, origins] = worth, stays
             layers.append((cast, *(x.repeat(width // groups, 0) for x in (scores, kept)), window))
         return Selection(*map(np.array, zip(*(layers[at] for at in anatomy.owner_of), strict=True)))
 

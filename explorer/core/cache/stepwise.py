@@ -14,8 +14,7 @@ from explorer.core.cache.columns import Arrivals, Columns, Listing
 from explorer.core.cache.layer import LayerCache
 from explorer.core.cache.ranking import lowest, survivors
 from explorer.core.cache.view import Candidates, KeyView, scores_of
-from explorer.core.policies import ScoringPolicy
-from explorer.core.policies.base import Allowance
+from explorer.core.policies.base import Allowance, ScoreBasedPolicy
 from explorer.record.info import EMPTY
 
 
@@ -129,7 +128,7 @@ class StepwiseEviction:
 
     def __init__(
         self,
-        policy: ScoringPolicy,
+        policy: ScoreBasedPolicy,
         allowance: Allowance,
         cache: LayerCache,
         arrivals: Arrivals,

@@ -67,11 +67,6 @@ class Table:
         """Scoring evicts a key at a time, so at the end of a chunk the table is emptied instead."""
         return self.native_window if self.chunked and self.scores is not None else None
 
-    @property
-    def only_hides(self) -> bool:
-        """Whether keys that the rule's `sees` hides are still held, until they lose by score."""
-        return self.scores is not None and self.rule.evicts_by_position
-
     def copy(self) -> "Table":
         scores = None if self.scores is None else self.scores.clone()
         return replace(self, origins=self.origins.clone(), scores=scores)
@@ -110,12 +105,13 @@ class Table:
         return seen & (self.ask(self.rule.distances, index, origins) < span)
 
     def ask(self, method: Callable[..., Any], *indices: Tensor) -> Tensor:
-        """Call one of the rule's methods on stream indices: on the device, if it can run there."""
-        if getattr(method, "takes_tensors", False):
-            return method(*indices)
-        arrays = [each.cpu().numpy().copy() for each in indices]
-        answer = call_policy(lambda: f"{self.rule.label}: {method.__name__}", method, *arrays)
-        return torch.tensor(np.array(answer), device=self.origins.device)
+        """Call one of the rule's methods on copies of stream indices, which it may change."""
+
+        def answer() -> Tensor:
+            given = method(*(each.clone() for each in indices))
+            return torch.as_tensor(given, device=indices[0].device)
+
+        return call_policy(lambda: f"{self.rule.label}: {method.__name__}", answer)
 
 
 class Move(NamedTuple):

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from explorer.core.cache.calling import call_policy
 from explorer.core.cache.layer import LayerCache, Segment
-from explorer.core.policies import ScoringPolicy
+from explorer.core.policies.base import ScoreBasedPolicy
 
 
 class Candidates:
@@ -116,12 +115,10 @@ class KeyView:
         return vectors.gather(1, self._columns[..., None].expand(-1, -1, vectors.shape[-1]))
 
 
-def scores_of(policy: ScoringPolicy, view: KeyView) -> Tensor:
+def scores_of(policy: ScoreBasedPolicy, view: KeyView) -> Tensor:
     """[groups, keys], in float32 unless the policy chose float64."""
     shape, device = view.previous.shape, view.previous.device
-    scores = call_policy(lambda: where(policy, view.layer), policy.scores_for, view)
-    if isinstance(scores, np.ndarray):
-        scores = torch.tensor(scores.copy(), dtype=torch.float32 if device.type == "mps" else None)
+    scores = call_policy(lambda: where(policy, view.layer), policy.score, view)
     if not isinstance(scores, Tensor) or scores.shape != shape:
         found = f"shape {list(scores.shape)}" if isinstance(scores, Tensor) else repr(type(scores))
         raise ValueError(
@@ -133,9 +130,9 @@ def scores_of(policy: ScoringPolicy, view: KeyView) -> Tensor:
     return scores if (scores.dtype, scores.device) == (dtype, device) else scores.to(device, dtype)
 
 
-def where(policy: ScoringPolicy, layer: int) -> str:
+def where(policy: ScoreBasedPolicy, layer: int) -> str:
     return f"{policy.label}, layer {layer}: score"
 
 
-def not_a_number(policy: ScoringPolicy, layer: int) -> ValueError:
+def not_a_number(policy: ScoreBasedPolicy, layer: int) -> ValueError:
     return ValueError(f"{where(policy, layer)} returned NaN, by which no key can be ranked")

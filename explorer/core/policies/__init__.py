@@ -3,7 +3,7 @@
 import inspect
 
 from explorer.core.policies.adakv import AdaKV, Adaptive
-from explorer.core.policies.base import DEFINED, Policy, PromptPolicy, ScoringPolicy
+from explorer.core.policies.base import DEFINED, Policy
 from explorer.core.policies.dense import Dense
 from explorer.core.policies.duo import DuoAttention
 from explorer.core.policies.expected import ExpectedAttention
@@ -30,7 +30,7 @@ POLICIES: dict[str, type[Policy]] = {
 }
 WRAPPERS: dict[str, type[Policy]] = {kind.__name__: kind for kind in (Quantized, Pyramid, Adaptive)}
 
-__all__ = ["POLICIES", "Policy", "PromptPolicy", "Scorer", "ScoringPolicy"]
+__all__ = ["POLICIES", "Policy", "Scorer"]
 
 
 def name_of(kind: type[Policy]) -> str:

@@ -1,20 +1,19 @@
 """What a cache policy can decide. Policies hold no state.
 
-`index` is the stream index of a query and `origins` those of keys; the two broadcast.
+`index` is the stream index of a query and `origins` those of keys; the two broadcast. The cache
+gives them as tensors on the device. The built-in policies use only operators that numpy has too,
+so that the screen can ask them about a saved run without torch.
 """
 
-import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from explorer.core.policies.view import View
 from explorer.core.settings import Settings
-from explorer.record.detail import Selection
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,15 +21,8 @@ if TYPE_CHECKING:
 STAND_IN_SINKS = 4  # sink mass is measured on this many first tokens where a policy has no sinks
 DEFINED: WeakValueDictionary[str, type["Policy"]] = WeakValueDictionary()  # users', by name
 
-Array: TypeAlias = Any  # of numpy or, in a method marked `takes_tensors`, of torch too
+Array: TypeAlias = Any  # of torch or numpy
 Head: TypeAlias = tuple[int, int]  # a layer's number in the model, and one of its key-value heads
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def takes_tensors(method: F) -> F:
-    """Marks a method that can run on the device. Any other is given numpy arrays."""
-    vars(method)["takes_tensors"] = True
-    return method
 
 
 class ModelHeads(Protocol):
@@ -121,21 +113,17 @@ class Policy(Settings):
         """The policy that does the work, on a model whose keys can or cannot change position."""
         return self
 
-    @takes_tensors
     def sees(self, index: Array, origins: Array) -> Array:
         """Which earlier tokens a query may attend to. What the next one may not is evicted."""
         return origins <= index
 
-    @takes_tensors
     def arrival(self, index: Array) -> Array:
         """The position by which a token's key is rotated, once, as it enters the cache."""
         return index
 
-    @takes_tensors
     def position_ids(self, index: Array, origins: Array) -> Array:
         return origins
 
-    @takes_tensors
     def distances(self, index: Array, origins: Array) -> Array:
         """How far back each key lies, as a model's own sliding window counts it."""
         return index - origins
@@ -175,7 +163,7 @@ class Policy(Settings):
         return self.is_built_in() and self.scoring_policy is None
 
     @property
-    def scoring_policy(self) -> "ScoringPolicy | None":
+    def scoring_policy(self) -> "ScoreBasedPolicy | None":
         return None
 
     @property
@@ -193,25 +181,23 @@ class Policy(Settings):
 
 
 @dataclass(frozen=True)
-class ScoringPolicy(Policy, ABC):
+class ScoreBasedPolicy(Policy, ABC):
     """Evicts the keys with the lowest scores, down to `size` in each head.
 
-    `Scorer` adds the usual fields. A subclass may also define `score(scores, attention)`, and is
-    then given `view.previous` and `view.attention` as numpy arrays. If it also defines `sees`,
-    that hides keys and evicts none.
+    It has no fields, since each published method names its own. Users subclass `Scorer`.
     """
 
     picker_group = "By score, at every step"
     score_name: ClassVar[str] = "what the policy's score method gave it"
     by_votes: ClassVar[bool] = False  # the scores are pooled attention, and ties favour the old
     shares_between: ClassVar[str] = ""  # "layers" or "heads", if its own allowances are uneven
-    _takes_arrays: ClassVar[bool]
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        parameters = inspect.signature(cls.score).parameters.values()
-        needed = [p for p in parameters if p.default is p.empty and p.kind != p.VAR_KEYWORD]
-        cls._takes_arrays = len(needed) == 3
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.evicts_by_position and self.when == "step":
+            raise ValueError(
+                f"{type(self).__name__} has both sees and score; to drop a key first, score it -inf"
+            )
 
     @property
     def when(self) -> str:
@@ -224,13 +210,17 @@ class ScoringPolicy(Policy, ABC):
         return 0
 
     @property
-    def selects_itself(self) -> bool:
-        """Whether `selection_from` decides what stays, and not the scores and the allowances."""
-        return False
+    @abstractmethod
+    def size(self) -> int:
+        """How many keys a head holds after an eviction, on average."""
 
     @abstractmethod
     def score(self, view: View) -> "Tensor":
         """[groups, keys]. The lowest go, and the oldest among equals."""
+
+    @property
+    def budget(self) -> int | None:
+        return None if self.cuts_prompt else self.size
 
     def query_total(self, queries: "Tensor", origins: "Tensor") -> "Tensor | None":
         """What to add up of a chunk's unrotated queries, for `view.query_totals`."""
@@ -241,55 +231,8 @@ class ScoringPolicy(Policy, ABC):
         return "" if self.cuts_prompt else "what it evicts depends on each token before"
 
     @property
-    def scoring_policy(self) -> "ScoringPolicy":
+    def scoring_policy(self) -> "ScoreBasedPolicy":
         return self
 
     def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
-        capacity = 2**31 if self.size is None else self.size
-        return [Allowance(capacity, self.protected)] * layers
-
-    def scores_for(self, view: View) -> Any:
-        """Calls `score` in whichever form it has."""
-        score: Any = self.score
-        if not self._takes_arrays:
-            return score(view)
-        previous = view.previous.cpu().double().numpy()
-        scores = score(previous, view.attention.cpu().numpy())
-        for_all_groups = np.shape(scores) in ((), previous.shape[1:], (1, previous.shape[1]))
-        return np.broadcast_to(scores, previous.shape) if for_all_groups else scores
-
-    def selection_from(self, votes: np.ndarray, groups: int) -> Selection | None:
-        """What to keep of a prompt, if the policy chooses that itself instead of scoring."""
-        return None
-
-
-@dataclass(frozen=True)
-class PromptPolicy(ScoringPolicy, ABC):
-    """Chooses what to keep of the first feed for all layers at once, in numpy."""
-
-    when = "prompt"
-    by_votes = True
-
-    @abstractmethod
-    def voters(self, prompt: int, layers: int) -> np.ndarray:
-        """[layers]: how many of the prompt's last queries vote; zeros if it is kept whole."""
-
-    @abstractmethod
-    def select(self, votes: np.ndarray, groups: int) -> Selection:
-        """Choose from the voters' summed attention, [layers, heads, prompt]."""
-
-    @property
-    def selects_itself(self) -> bool:
-        return True
-
-    def score(self, view: View) -> "Tensor":
-        return view.attention.mean(1)
-
-    def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
-        """`select` alone knows the capacity. Any that is below the prompt's length asks for it."""
-        whole = prompt or 0
-        voters = np.minimum(self.voters(whole, layers), whole).tolist()
-        return [Allowance(0 if count else whole, count) for count in voters]
-
-    def selection_from(self, votes: np.ndarray, groups: int) -> Selection | None:
-        return self.select(votes, groups) if self.selects_itself else None
+        return [Allowance(self.size, self.protected)] * layers

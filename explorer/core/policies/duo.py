@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from explorer import checks
-from explorer.core.policies.base import Array, FullHeads, Head, ModelHeads, Policy, takes_tensors
+from explorer.core.policies.base import Array, FullHeads, Head, ModelHeads, Policy
 from explorer.core.settings import knob
 
 
@@ -71,7 +71,6 @@ class DuoAttention(Policy):
             return len(self.full_heads) / groups if groups else 0
         return super().slider_value(name, groups)
 
-    @takes_tensors
     def sees(self, index: Array, origins: Array) -> Array:
         return (origins < self.sinks) | (origins >= index - self.window)
 

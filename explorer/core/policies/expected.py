@@ -2,7 +2,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from explorer.core.policies.base import Allowance, ScoringPolicy
+from explorer.core.policies.base import Allowance, ScoreBasedPolicy
 from explorer.core.policies.view import View
 from explorer.core.settings import knob
 
@@ -14,7 +14,7 @@ _FUTURE = 512  # positions after the prompt, over which the rotation is averaged
 
 
 @dataclass(frozen=True)
-class ExpectedAttention(ScoringPolicy):
+class ExpectedAttention(ScoreBasedPolicy):
     """Expected attention (arXiv 2510.00636): what later queries would draw from each key.
 
     Later queries are taken to be Gaussian, with the mean and covariance of the prompt's.

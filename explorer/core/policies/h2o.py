@@ -1,8 +1,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from explorer.core.policies.arrays import also_on_arrays
-from explorer.core.policies.base import ScoringPolicy
+from explorer.core.policies.base import ScoreBasedPolicy
 from explorer.core.policies.view import View
 from explorer.core.settings import knob
 
@@ -11,7 +10,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class H2O(ScoringPolicy):
+class H2O(ScoreBasedPolicy):
     """Heavy hitters (arXiv 2306.14048): the newest keys, and those most attended to so far.
 
     Each key-value head chooses for itself; with grouped queries, by the mean over its group.
@@ -29,13 +28,12 @@ class H2O(ScoringPolicy):
         return cls(tokens // 2, tokens - tokens // 2)
 
     @property
-    def budget(self) -> int:
+    def size(self) -> int:
         return self.heavy + self.window
 
     @property
     def protected(self) -> int:
         return self.window
 
-    @also_on_arrays
     def score(self, view: View) -> "Tensor":
         return view.previous + view.attention.mean(1)

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from explorer.core.policies.base import Array, Policy, takes_tensors
+from explorer.core.policies.base import Array, Policy
 from explorer.core.settings import knob
 
 
@@ -31,7 +31,6 @@ class Recompute(Policy):
     def rereads(self) -> int:
         return self.window
 
-    @takes_tensors
     def sees(self, index: Array, origins: Array) -> Array:
         return origins >= index - self.window
 

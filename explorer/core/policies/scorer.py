@@ -2,12 +2,12 @@ from abc import ABC
 from dataclasses import dataclass, fields
 from typing import Self
 
-from explorer.core.policies.base import ScoringPolicy
+from explorer.core.policies.base import ScoreBasedPolicy
 from explorer.core.settings import brief, knob
 
 
 @dataclass(frozen=True)
-class Scorer(ScoringPolicy, ABC):
+class Scorer(ScoreBasedPolicy, ABC):
     """The base of a policy of your own: a frozen dataclass with a method `score(view)`."""
 
     capacity: int = knob(256, "Keys that a head holds", least=1, slider=1024)
@@ -21,10 +21,6 @@ class Scorer(ScoringPolicy, ABC):
             if name == "name" or hasattr(Scorer, name):
                 raise ValueError(f"every Scorer has a {name!r}; give your field another name")
         super().__post_init__()
-        if self.evicts_by_position and self.when == "step":
-            raise ValueError(
-                f"{type(self).__name__} has both sees and score; to drop a key first, score it -inf"
-            )
         if self.protected > self.capacity:
             raise ValueError(
                 f"protected ({self.protected}) cannot exceed capacity ({self.capacity}), "
@@ -38,10 +34,6 @@ class Scorer(ScoringPolicy, ABC):
     @property
     def size(self) -> int:
         return self.capacity
-
-    @property
-    def budget(self) -> int | None:
-        return None if self.cuts_prompt else self.capacity
 
     @property
     def label(self) -> str:

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from explorer.core.policies.base import Array, Policy, takes_tensors
+from explorer.core.policies.base import Array, Policy
 from explorer.core.settings import knob
 
 
@@ -46,22 +46,18 @@ class Sink(Policy):
         stuck = self.positions == "shifted" and not shiftable
         return replace(self, positions="stale") if stuck else self
 
-    @takes_tensors
     def sees(self, index: Array, origins: Array) -> Array:
         return (origins < self.sinks) | (origins >= index - self.window)
 
-    @takes_tensors
     def arrival(self, index: Array) -> Array:
         # A shift keeps distances inside the window, so there stream indices stand in for it.
         return index.clip(max=self.budget) if self.positions == "stale" else index
 
-    @takes_tensors
     def position_ids(self, index: Array, origins: Array) -> Array:
         if self.positions == "shifted":
             return self._slots(index, origins)
         return self.arrival(origins)
 
-    @takes_tensors
     def distances(self, index: Array, origins: Array) -> Array:
         if self.positions == "original":
             return index - origins

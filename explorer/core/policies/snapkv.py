@@ -1,14 +1,13 @@
 from dataclasses import dataclass
+from functools import partial
 from itertools import permutations
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from explorer.core.policies.arrays import ArrayView
-from explorer.core.policies.base import Allowance, PromptPolicy
+from explorer.core.policies.base import Allowance, ScoreBasedPolicy
 from explorer.core.policies.view import View
 from explorer.core.settings import knob
-from explorer.record.detail import Selection
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,7 +16,7 @@ PerLayer = int | tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class SnapKV(PromptPolicy):
+class SnapKV(ScoreBasedPolicy):
     """SnapKV (arXiv 2404.14469): the prompt's last `window` queries vote on what to keep of it.
 
     The first feed is the prompt, and gets full attention. Nothing is evicted afterwards, so the
@@ -33,6 +32,8 @@ class SnapKV(PromptPolicy):
         "Nothing is evicted afterwards, so the cache grows again."
     )
     score_name = "pooled votes"
+    when = "prompt"
+    by_votes = True
 
     capacity: PerLayer = knob(256, "Prompt tokens kept", least=2, slider=1024, per_layer=True)
     window: PerLayer = knob(
@@ -52,8 +53,8 @@ class SnapKV(PromptPolicy):
                 f"capacity ({self.capacity}) must be larger than window ({self.window}), "
                 "which is part of it"
             )
-        if self.shares_between and self.selects_itself:
-            raise ValueError(f"{type(self).__name__} shares out a budget, so override only score")
+        for name in filter(partial(hasattr, self), ("voters", "select")):
+            raise ValueError(f"{type(self).__name__}.{name} would never run; override score(view)")
 
     @classmethod
     def sized(cls, tokens: int) -> Self:
@@ -64,48 +65,24 @@ class SnapKV(PromptPolicy):
         return int(np.max(self.capacity))
 
     def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
-        if self.selects_itself:
-            return super().allowances(layers, prompt)
         capacities, windows, _ = (each.tolist() for each in self._per_layer(layers))
         return list(map(Allowance, capacities, windows))
 
     def score(self, view: View) -> "Tensor":
-        place = getattr(view, "owner", view.layer)  # lists count only the layers that own keys
+        place = view.owner  # lists count only the layers that own keys
         window, kernel = (
             value[place % len(value)] if isinstance(value, tuple) else value
             for value in (self.window, self.kernel)
         )
         votes = view.attention[..., :-window]  # [groups, heads of a group, older keys]
-        pooled, takes_max = votes + 0, self.pooling == "max"
+        pooled, takes_max = votes.clone(), self.pooling == "max"
         for shift in range(1, kernel // 2 + 1):
             for here, there in permutations([np.s_[..., shift:], np.s_[..., :-shift]]):
                 own, near = pooled[here], votes[there]
                 pooled[here] = own.clip(min=near) if takes_max else own + near
-        scores = view.previous + 0
+        scores = view.previous.clone()
         scores[:, :-window] = pooled.mean(1) / (1 if takes_max else kernel)
         return scores
-
-    # The rest is for subclasses that override `voters` or `select`, and may call these.
-
-    @property
-    def selects_itself(self) -> bool:
-        return (type(self).voters, type(self).select) != (SnapKV.voters, SnapKV.select)
-
-    def voters(self, prompt: int, layers: int) -> np.ndarray:
-        capacities, windows, _ = self._per_layer(layers)
-        return np.where(prompt > capacities, windows, 0)
-
-    def select(self, votes: np.ndarray, groups: int) -> Selection:
-        layers, _, prompt = votes.shape
-        capacities, windows, _ = self._per_layer(layers)
-        older = np.arange(prompt) < prompt - windows[:, None, None]
-        scores = np.zeros((layers, groups, prompt), np.float32)
-        for layer in np.flatnonzero(prompt > capacities).tolist():
-            view: Any = ArrayView(scores[layer], votes[layer].reshape(groups, -1, prompt), layer)
-            scores[layer] = self.score(view)
-        ranks = np.where(older, -scores, -np.inf).argsort(stable=True).argsort()
-        kept = ranks < capacities[:, None, None]
-        return Selection(np.where(older, votes, 0), scores, kept, windows)
 
     def _per_layer(self, layers: int) -> list[np.ndarray]:
         values = {"capacity": self.capacity, "window": self.window, "kernel": self.kernel}

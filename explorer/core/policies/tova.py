@@ -1,8 +1,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from explorer.core.policies.arrays import also_on_arrays
-from explorer.core.policies.base import ScoringPolicy
+from explorer.core.policies.base import ScoreBasedPolicy
 from explorer.core.policies.view import View
 from explorer.core.settings import knob
 
@@ -11,7 +10,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class TOVA(ScoringPolicy):
+class TOVA(ScoreBasedPolicy):
     """Token omission via attention (arXiv 2401.06104).
 
     Each layer drops the key that the newest query attends to least, averaged over its heads.
@@ -28,9 +27,8 @@ class TOVA(ScoringPolicy):
         return cls(tokens)
 
     @property
-    def budget(self) -> int:
+    def size(self) -> int:
         return self.capacity
 
-    @also_on_arrays
     def score(self, view: View) -> "Tensor":
-        return view.attention.mean((0, 1)) + 0 * view.previous  # the same for every group
+        return view.attention.mean((0, 1)).expand_as(view.previous)  # the same for every group

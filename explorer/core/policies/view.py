@@ -13,7 +13,8 @@ class View(Protocol):
     asked for. *Groups* are key-value heads.
     """
 
-    layer: int
+    layer: int  # its number in the model
+    owner: int  # after a prompt: its place among the layers that own keys
 
     @property
     def index(self) -> int:

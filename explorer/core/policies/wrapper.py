@@ -1,7 +1,7 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from explorer.core.policies.base import Allowance, Policy, ScoringPolicy
+from explorer.core.policies.base import Allowance, Policy, ScoreBasedPolicy
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Wrapper(Policy):
         return self.policy.storage_bits
 
     @property
-    def scoring_policy(self) -> ScoringPolicy | None:
+    def scoring_policy(self) -> ScoreBasedPolicy | None:
         return self.policy.scoring_policy
 
     def as_run(self, shiftable: bool) -> Policy:
@@ -78,9 +78,7 @@ class Sharing(Wrapper):
     @classmethod
     def suits(cls, policy: Policy) -> bool:
         scorer = policy.scoring_policy
-        if scorer is None or scorer.size is None or scorer.selects_itself:
-            return False
-        return scorer.shares_between != cls.shares_between
+        return scorer is not None and scorer.shares_between != cls.shares_between
 
 
 def wrappers(policy: Policy) -> list[Wrapper]:

@@ -28,8 +28,8 @@ from explorer.core.model.guards import (
     uninterrupted,
     without_autocast,
 )
-from explorer.core.policies import Policy, ScoringPolicy
-from explorer.core.policies.base import ModelHeads
+from explorer.core.policies import Policy
+from explorer.core.policies.base import ModelHeads, ScoreBasedPolicy
 from explorer.core.runtime import chunks, limits, memory, rereading
 from explorer.core.runtime.forward import Needs, Pass
 from explorer.core.runtime.passes import Passes
@@ -287,7 +287,7 @@ class Engine:
         size = min(size, self.cache.longest_pass(len(self)) or size)
         return min(size, left if recorded else left - attended)
 
-    def _begin_prompt(self, scorer: ScoringPolicy, length: int) -> Prompt:
+    def _begin_prompt(self, scorer: ScoreBasedPolicy, length: int) -> Prompt:
         """After an interruption, the prompt goes on with the next feed."""
         layers, begun = len(self.anatomy.layers), self.prompt
         if begun is None or begun.length != length:

@@ -192,7 +192,7 @@ def _slopes(anatomy: Anatomy, bundle: Bundle) -> Tensor | None:
 def _bias(placed: Placement, slopes: Tensor | None) -> Tensor:
     table, by_head = placed.table, placed.bundle.by_head
     if slopes is None:
-        return by_head(torch.where(placed.visible, 0.0, -torch.inf).float())[:, None]
+        return by_head(torch.where(placed.filled, 0.0, -torch.inf).float())[:, None]
     index, ids = placed.index[:, None], partial(table.ask, table.rule.position_ids)
     behind = by_head(ids(index, placed.origins) - ids(index, index))[:, None]
-    return (slopes * behind).where(by_head(placed.visible)[:, None], -torch.inf)
+    return (slopes * behind).where(by_head(placed.filled)[:, None], -torch.inf)
