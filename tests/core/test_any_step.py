@@ -1,5 +1,7 @@
 """`stream.at`, `attention_map`, and the forms that `feed` takes."""
 
+from itertools import count
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,6 @@ from explorer.core.runtime import replay
 from tests import naive, own, tiny
 from tests.core.test_policies import small
 
-pytestmark = pytest.mark.filterwarnings("error:Steps")
 ARRAYS = ("attention", "attention_logits", "origins", "positions", "key_norms", "scores")
 EVERY = [
     *map(small, POLICIES.values()),
@@ -80,12 +81,38 @@ def test_snapshots_are_bounded_and_shorten_the_replay(monkeypatch):
     assert 0 < len(read) <= 4500
 
 
-def test_a_replay_that_comes_out_differently_says_so():
+@pytest.mark.parametrize("step", [3, 30, 42])  # before any eviction, after it, and a lone token
+@pytest.mark.parametrize("source", ["random", "counter", "global"])
+def test_a_score_that_depends_on_more_than_its_view_cannot_be_replayed(source, step):
+    calls, scale = count(), [1]
+    scores = {
+        "random": lambda view: torch.rand(view.origins.shape),
+        "counter": lambda view: view.origins + next(calls),  # which keeps the same keys
+        "global": lambda view: view.origins * scale[0],
+    }
     torch.manual_seed(0)
-    policy = own.scorer(lambda view: torch.rand(view.origins.shape), capacity=6)
-    stream = tiny.run(tiny.model(), policy, tiny.ids(40), memory_mb=0)
-    with pytest.warns(UserWarning, match="came out differently.*more than its view"):
+    pieces = tiny.ids(40), *([token] for token in tiny.ids(5))
+    stream = tiny.run(tiny.model(), own.scorer(scores[source], capacity=6), *pieces, memory_mb=0)
+    scale[0] = 2
+    with pytest.raises(ValueError, match=r"recomputed: Mine\(6\) depends on more than it is shown"):
+        stream.at(step)
+    scale[0] = 1
+    if source == "global":
+        assert stream.at(step).scores[0, 0].tolist() == list(range(step + 1))[-7:]
+
+
+@pytest.mark.parametrize(("counted", "factor"), [(True, 1.0005), (True, 2), (False, 2)])
+def test_a_step_is_not_replayed_with_other_weights(counted, factor):
+    hf_model, ids = tiny.build(), tiny.ids(40)
+    stream = tiny.run(ex.wrap(hf_model), ex.Sink(2, 9), ids, memory_mb=0)
+    weight = hf_model.model.layers[1].self_attn.q_proj.weight
+    before, edited = weight.detach().clone(), weight.detach() if counted else weight.data
+    edited *= factor
+    with pytest.raises(ValueError, match="recomputed: the model has changed since they ran"):
         stream.at(30)
+    edited.copy_(before)
+    expected = naive.sink(hf_model, ids, 2, 9).attention[30]
+    assert_allclose(stream.at(30).attention, expected, atol=1e-4)
 
 
 def test_the_attention_map_equals_naive():

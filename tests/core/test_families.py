@@ -118,24 +118,63 @@ ROPES = {
 }
 
 
-@pytest.mark.parametrize("kind", ROPES)
-@pytest.mark.parametrize("length", [12, 40])
-def test_frequencies_that_depend_on_the_length_equal_stock(kind, length):
+def switching(kind):
+    """A model whose rotary frequencies change beyond 16 tokens."""
     family, rope = ROPES[kind]
-    lengths = (
-        {"max_position_embeddings": 16}
-        if kind == "dynamic"
-        else {"original_max_position_embeddings": 16}
+    length = "max_position_embeddings" if kind == "dynamic" else "original_max_position_embeddings"
+    rope = {"rope_type": kind, "rope_theta": 1e4, **rope}
+    return tiny.build(family, rope_parameters=rope, **{length: 16})
+
+
+def stock_losses(kind, ids):
+    return naive.losses(naive.stock(switching(kind), ids).logits[0], ids)
+
+
+@pytest.mark.parametrize("kind", ROPES)
+def test_a_stream_equals_one_pass_of_stock_or_refuses_to_change_its_frequencies(kind):
+    model, ids = ex.wrap(switching(kind)), tiny.ids(40)
+    stream = tiny.run(model, ex.Dense(), ids[:12])
+    with pytest.raises(ValueError, match=r"40 positions, but beyond 16 .* rotary frequencies"):
+        stream.feed(ids[12:])
+    stream.feed(ids[12:16])
+    assert_allclose(stream.nll, stock_losses(kind, ids[:16]), atol=2e-4)
+    with pytest.raises(ValueError, match="17 positions, but beyond 16"):
+        tiny.written(stream, 1)
+
+    expected = stock_losses(kind, ids)
+    assert_allclose(tiny.run(model, ex.Dense(), ids).nll, expected, atol=2e-4)
+    stream = tiny.run(model, ex.Dense(), ids[:20])
+    if kind == "longrope":  # it has one set of long frequencies
+        stream.feed(ids[20:])
+        assert_allclose(stream.nll, expected, atol=2e-4)
+    else:
+        with pytest.raises(ValueError, match="40 positions, but beyond 20"):
+            stream.feed(ids[20:])
+
+
+@pytest.mark.filterwarnings("ignore:The cache's")
+@pytest.mark.parametrize("kind", ROPES)
+@pytest.mark.parametrize("window", [9, 20])
+def test_a_bounded_stream_has_its_frequencies_however_it_is_cut(kind, window):
+    model, ids, policy = ex.wrap(switching(kind)), tiny.ids(40), ex.Sink(2, window)
+    stream = tiny.run(model, policy, ids[:5], ids[5:])
+    assert_allclose(stream.nll, tiny.run(model, policy, ids).nll, atol=2e-4)
+    assert_allclose(stream.nll[: window + 2], stock_losses(kind, ids[: window + 3]), atol=2e-4)
+
+
+def test_frequencies_that_change_in_only_some_layers_end_the_stream():
+    plain = {"rope_type": "default", "rope_theta": 1e4}
+    dynamic = plain | {"rope_type": "dynamic", "factor": 4.0}
+    ropes = {"sliding_attention": plain, "full_attention": dynamic}
+    hf_model, ids = (
+        tiny.build("gemma3", rope_parameters=ropes, max_position_embeddings=32),
+        tiny.ids(33),
     )
-    hf_model = tiny.build(
-        family, rope_parameters={"rope_type": kind, "rope_theta": 1e4, **rope}, **lengths
-    )
-    ids = tiny.ids(length)
-    stream = tiny.run(ex.wrap(hf_model), ex.Dense(), ids)
-    assert_allclose(stream.nll, naive.losses(naive.stock(hf_model, ids).logits[0], ids), atol=2e-4)
-    if length == 12:
-        with pytest.warns(UserWarning, match="beyond 16 tokens"):
-            stream.feed(ids)
+    stream = tiny.run(ex.wrap(hf_model), ex.Dense(), ids[:32])
+    expected = naive.losses(naive.stock(hf_model, ids[:32]).logits[0], ids[:32])
+    assert_allclose(stream.nll, expected, atol=2e-4)
+    with pytest.raises(ValueError, match="beyond 32 some of its layers change"):
+        stream.feed(ids[32:])
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """The step is captured once and replayed, against the naive versions."""
 
 import gc
+import random
 import weakref
 from functools import partial
+from itertools import count
 
 import numpy as np
 import pytest
@@ -62,7 +64,7 @@ def test_500_replays_equal_naive(captured, policy, reference):
     assert len(model.passes.graphs) == 1
 
 
-def test_500_replays_of_a_users_scorer_equal_naive(captured):
+def test_steps_of_a_users_scorer_equal_naive(captured):
     def score(view):
         edge = view.index
         edge -= 3  # which must harm nothing
@@ -81,9 +83,8 @@ def test_500_replays_of_a_users_scorer_equal_naive(captured):
                 del held[np.argmin([k.score for k in held[:-2]])]
 
     model = captured()
-    stream = stepped(model, own.scorer(score, capacity=7, protected=2), len(IDS))
-    heads.assert_equal(stream, heads.Run(tiny.build(), IDS, evict))
-    assert model.counts == {"captures": 1, "replays": STEPS + 6}
+    stream = stepped(model, own.scorer(score, capacity=7, protected=2))
+    heads.assert_equal(stream, heads.Run(tiny.build(), IDS[:80], evict))
 
 
 def test_500_replays_of_duo_attention_equal_naive(captured):
@@ -102,7 +103,8 @@ def test_500_replays_of_duo_attention_equal_naive(captured):
         ("llama", ex.AdaKV(12, 4, 3, "avg")),
         ("llama", ex.Quantized(ex.Sink(2, 9))),
         ("llama", ex.Pyramid(ex.H2O(5, 3), 2)),
-        ("llama", own.scorer(lambda view: view.attention.mean(1).double(), capacity=9)),
+        ("llama", ex.KeyDiff(9, 2, "step")),
+        ("llama", own.Loud(12, 4, "prompt")),  # its code has finished before the first step
     ],
     ids=lambda each: getattr(each, "label", each),
 )
@@ -133,45 +135,73 @@ def test_writing_feeding_and_looking_back_take_turns(captured, decoder, dtype):
     assert model.counts["replays"] > 30
 
 
-@pytest.mark.parametrize(
-    "policy",
-    [
-        own.Fading(9),
-        own.scorer(lambda view: view.previous + (view.index % 7 == 0 and 1), capacity=9),
-        own.scorer(lambda view: view.previous + (view.index in {50, 60}), capacity=9),
-        own.scorer(
-            lambda view: view.previous + view.attention[view.attention > 0.1].sum(), capacity=9
-        ),
-        own.scorer(
-            lambda view: view.previous + view.keys[..., :2] @ view.keys.new_tensor([1, 2]),
-            capacity=9,
-        ),
-    ],
-)
-def test_a_scorer_that_needs_the_host_takes_the_plain_step(captured, policy):
-    model = captured()
-    with pytest.warns(UserWarning, match="no CUDA graph, so the plain one runs") as caught:
-        stream = stepped(model, policy)
-    assert (len(caught), model.counts["replays"]) == (1, 0)
-    assert_array_equal(stream.nll, stepped(ex.wrap(model.hf_model, compile=False), policy).nll)
+def counting_scorer():
+    calls = count()
+    return own.scorer(lambda view: view.origins * (1 if next(calls) < 100 else -1), capacity=9)
 
 
-def test_a_replay_that_differs_is_given_up(captured):
-    calls = []
+def random_scorer():
+    draws = random.Random(0)
+    return own.scorer(lambda view: (view.origins * draws.random()).sin(), capacity=9)
+
+
+def counting_window():
+    calls = count()
+
+    class Shrinking(ex.Policy):
+        def sees(self, index, origins):
+            return origins >= index - (9 if next(calls) < 20 else 5)
+
+    return Shrinking()
+
+
+@pytest.mark.parametrize("policy", [counting_scorer, random_scorer, counting_window])
+def test_a_users_code_runs_at_every_step(captured, policy):
     model = captured()
-    policy = own.scorer(lambda view: calls.append(1) or view.origins + len(calls), capacity=9)
+    plain = stepped(ex.wrap(model.hf_model, compile=False), policy())
+    assert_array_equal(stepped(model, policy()).nll, plain.nll)
+    assert model.counts["captures"] == 0
+
+
+def test_a_users_module_runs_at_every_step(captured):
+    class Counted(torch.nn.SiLU):
+        def forward(self, values):
+            calls.append(1)
+            return super().forward(values)
+
+    model, calls = captured(), []
+    model.hf_model.model.layers[0].mlp.act_fn = Counted()
+    stream = stepped(model, ex.Sink(2, 9), 50)
+    calls.clear()
+    tiny.written(stream, 20)
+    assert len(calls) == 20
+
+
+def test_a_replay_that_differs_is_given_up(captured, monkeypatch):
+    calls, model = count(), captured()
+    monkeypatch.setattr(ex.TOVA, "score", lambda _, view: view.origins + next(calls))
     with pytest.warns(UserWarning, match="its first replay differs from the plain step"):
-        stream = stepped(model, policy)
+        stream = stepped(model, ex.TOVA(9))
     assert model.counts == {"captures": 1, "replays": 1}
     assert_same(stream, stepped(tiny.model(), ex.Sink(0, 9, "original")))
 
 
-def test_a_scorer_that_changes_its_mind_later_is_found_out(captured):
-    model, sign = captured(), [1]
-    stream = stepped(model, own.scorer(lambda view: sign[0] * view.origins, capacity=9), 50)
-    sign[0] = -1
-    with pytest.warns(UserWarning, match="replay 32 differs.*earlier ones.*compile=False"):
-        tiny.written(stream, 30)
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda view: view.index % 7 == 0 and 1,
+        lambda view: view.attention[view.attention > 0.1].sum(),
+        lambda view: view.keys[..., :2] @ view.keys.new_tensor([1, 2]),
+        lambda view: float(view.previous.cpu().numpy().sum() > 0),
+    ],
+)
+def test_a_step_that_needs_the_host_is_not_captured(captured, monkeypatch, extra):
+    model = captured()
+    monkeypatch.setattr(ex.TOVA, "score", lambda _, view: view.previous + extra(view))
+    with pytest.warns(UserWarning, match="no CUDA graph, so the plain one runs") as caught:
+        stream = stepped(model, ex.TOVA(9))
+    assert (len(caught), model.counts["replays"]) == (1, 0)
+    assert_array_equal(stream.nll, stepped(ex.wrap(model.hf_model, compile=False), ex.TOVA(9)).nll)
 
 
 def test_a_replay_that_fails_is_given_up(captured):

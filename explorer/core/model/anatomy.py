@@ -91,21 +91,37 @@ def trained_length(config: Any) -> int | None:
     return setting(config, "max_position_embeddings", "max_seq_len")
 
 
-def switch_length(config: Any) -> int | None:
-    """The length beyond which LongRoPE or dynamic scaling changes the frequencies."""
-    rope = getattr(config, "rope_parameters", None) or {}
+def switch_length(config: Any, rope: dict[str, Any] | None = None) -> int | None:
+    """The length beyond which LongRoPE or dynamic scaling changes the frequencies.
+
+    `rope` are the parameters of one type of layer, in a config that has several.
+    """
+    rope = rope or getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         return int(rope["original_max_position_embeddings"])
     return int(config.max_position_embeddings) if rope.get("rope_type") == "dynamic" else None
 
 
 def stretched(anatomy: Anatomy, config: Any, length: int) -> Anatomy:
-    """The anatomy with the frequencies that transformers uses for `length` tokens."""
+    """Return the anatomy with the frequencies that transformers uses for `length` tokens.
+
+    A key is rotated only once, so its positions end where transformers would take other ones.
+    """
     switch = switch_length(config)
-    if switch is None or length <= switch:
+    if switch is None:
         return anatomy
-    compute = ROPE_INIT_FUNCTIONS[config.rope_parameters["rope_type"]]
-    frequencies = tuple(compute(config, seq_len=length)[0].tolist())
+    kind = config.rope_parameters["rope_type"]
+    if length <= switch or kind == "dynamic":  # LongRoPE has only one set of long frequencies
+        most = max(length, switch)
+        reason = (
+            f"beyond {most} the model changes its rotary frequencies, and the cached keys have "
+            "the earlier ones (a new stream takes a longer text in its first feed)"
+        )
+        ceilings = filter(None, (Ceiling(most, reason), anatomy.most_positions))
+        anatomy = replace(anatomy, most_positions=min(ceilings))
+    if length <= switch:
+        return anatomy
+    frequencies = tuple(ROPE_INIT_FUNCTIONS[kind](config, seq_len=length)[0].tolist())
     layers = (
         replace(x, rotary=replace(x.rotary, frequencies=frequencies)) if x.rotary.frequencies else x
         for x in anatomy.layers

@@ -11,6 +11,7 @@ from explorer.core.model.rotary import is_rotary
 from explorer.core.model.twin import HOOKS
 
 _PLAIN = set(vars(nn.Module())) - {"_modules", "_parameters", "_buffers", *HOOKS}
+_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
 
 
 class Change(NamedTuple):
@@ -67,6 +68,12 @@ def has_users_hooks(model: Any) -> bool:
     """transformers leaves hooks of its own behind, once it has been asked for hidden states."""
     hooks = (x for each in model.modules() for field in HOOKS for x in vars(each)[field].values())
     return any(not str(getattr(x, "__module__", "")).startswith("transformers.") for x in hooks)
+
+
+def has_users_modules(model: Any) -> bool:
+    """Return whether any module's `forward` comes from outside the libraries that build models."""
+    homes = {str(getattr(each.forward, "__module__", "")) for each in model.modules()}
+    return any(home.partition(".")[0] not in _LIBRARIES for home in homes)
 
 
 def _form(model: Any) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
-"""A checksum of a model's weights, which is the same on every machine and device."""
+"""Checksums of a model's weights and settings, which are the same on every machine and device."""
 
 import hashlib
+import json
 from typing import Any
 
 import torch
@@ -23,6 +24,17 @@ def weights_checksum(hf_model: Any) -> str:
             for name in own:
                 digest.update(_sums(getattr(module, name).data).numpy(force=True).tobytes())
     return digest.hexdigest()[:32]
+
+
+def settings_checksum(hf_model: Any) -> str:
+    """Return a digest of the config, and of any adapters' configs, such as a LoRA's scale."""
+    adapters = getattr(hf_model, "peft_config", {}).values()
+    settings = [hf_model.config.to_diff_dict(), *(each.to_dict() for each in adapters)]
+    for each in settings:
+        for name in ("transformers_version", "peft_version"):
+            each.pop(name, None)
+    text = json.dumps(settings, default=lambda x: sorted(x) if isinstance(x, set) else str(x))
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _sums(weight: Tensor) -> Tensor:

@@ -173,6 +173,10 @@ def _most_positions(config: Any, table: int | None) -> Ceiling | None:
         return Ceiling(table, f"the model's position table has {table}")
     if size := setting(config, "unscaled_positions"):
         return Ceiling(size, f"beyond {size} the model scales them by a rule of its own")
+    by_layer_type = (getattr(config, "rope_parameters", None) or {}).values()
+    switches = (switch_length(config, rope) for rope in by_layer_type if isinstance(rope, dict))
+    if size := min(filter(None, switches), default=None):
+        return Ceiling(size, f"beyond {size} some of its layers change their rotary frequencies")
     return None
 
 

@@ -18,7 +18,7 @@ class View(Protocol):
 
     @property
     def index(self) -> int:
-        """The newest token's stream index. It is a tensor while a CUDA graph is captured."""
+        """The newest token's stream index. A built-in policy gets a tensor in a CUDA graph."""
 
     @property
     def origins(self) -> "Tensor":

@@ -54,6 +54,7 @@ class Runnable(ModelHeads, Protocol):
     @property
     def dtype(self) -> str: ...
     def refresh(self) -> None: ...
+    def revision(self) -> tuple[int, int]: ...
 
 
 class Engine:
@@ -81,7 +82,7 @@ class Engine:
         self.prompt: Prompt | None = None  # while one is being read
         self._recording = recording
         self._prompt_length = 0  # once a prompt has begun
-        self._planned_reach = 0
+        self._expected = 0  # tokens, if the caller has said
         self._fixed: FixedStep | None = None
         stepwise = stepwise_allowances(policy, self.anatomy)
         self.fuses = self.anatomy.can_fuse and not stepwise
@@ -105,7 +106,7 @@ class Engine:
         self._follow_model()
         self._cut_prompt()  # in case that failed at the last attempt
         if not self.tokens:
-            self._fit_frequencies(len(tokens))
+            self._fit_frequencies(max(len(tokens), self._expected))
         self.check_room(len(tokens))
         scorer = self.policy.scoring_policy
         if scorer and self.policy.cuts_prompt and (self.prompt or not self.tokens):
@@ -125,6 +126,11 @@ class Engine:
             del tried  # or two chunks' attention would be alive at once
             if len(self) % _RELEASE_EVERY < size:
                 release_free_memory()
+
+    def expect(self, tokens: int) -> None:
+        """Say how long an empty stream will become, for frequencies that depend on the length."""
+        self._expected = tokens
+        self._fit_frequencies(tokens)
 
     def skip(self, count: int, then: int) -> None:
         """Begin as if `count` tokens had been read and evicted, and `then` more were the prompt."""
@@ -328,17 +334,15 @@ class Engine:
                 "tokens; feed the rest of it first"
             )
 
-    def _fit_frequencies(self, prompt: int) -> None:
+    def _fit_frequencies(self, length: int) -> None:
         """Keys are rotated once, so frequencies that depend on the length are chosen now."""
         endless = self.policy.reach(limits.ENDLESS)
-        self._planned_reach = prompt if endless == limits.ENDLESS else endless
-        self.anatomy = stretched(self._passes.anatomy, self.model.config, self._planned_reach)
+        reach = length if endless == limits.ENDLESS else endless
+        self.anatomy = stretched(self._passes.anatomy, self.model.config, reach)
         self.cache = self.empty_cache()
 
     def _check_positions(self, more: int) -> None:
-        reach = self.policy.reach(len(self) + more)
         limits.check_reach(self.anatomy, self.policy, len(self) + more)
-        limits.note_frequencies(self.model.config, self._planned_reach, reach, self.notes)
 
 
 def _checked(token: int) -> int:

@@ -15,7 +15,6 @@ from explorer.core.runtime.step import Checkpoint, FixedStep, StepOutput
 
 MOST_GRAPHS = 8  # per model
 _PATIENCE = 4  # steps before a capture, which costs about as much as they did
-_CHECK_EVERY = 32  # replays
 _IDLE = 256  # steps of other streams, after which a graph gives way to a new one
 
 
@@ -60,7 +59,7 @@ class _State:
     steps: int = 0  # plain ones, with steady shapes
     used: int = 0  # the model's count of steps, at this one's last
     replay: Callable[[], StepOutput] | None = None
-    replays: int = 0
+    is_checked: bool = False
 
 
 class Graphs:
@@ -85,7 +84,7 @@ class Graphs:
             state.steps += step.is_steady
             if state.steps >= _PATIENCE and step.may_be_captured and self._make_room():
                 try:
-                    state.replay, state.replays = self._capture(step), 0
+                    state.replay, state.is_checked = self._capture(step), False
                 except Exception as error:
                     _give_up(step, state, error)
             return outcome
@@ -97,16 +96,13 @@ class Graphs:
         except Exception as error:
             _give_up(step, state, error)
             return step.compute(index, checkpoint)
-        state.replays += 1
-        if not _is_checked(state.replays, step):
+        if state.is_checked:
             return outcome
         # The token and the index differ from the capture's, so neither can have been baked in.
         plain = step.compute(index, checkpoint)
         if not all(map(torch.equal, _bits(outcome), _bits(plain))):
-            earlier = ", and so may earlier ones; load the model with compile=False"
-            which = "its first replay" if state.replays == 1 else f"replay {state.replays}"
-            message = f"{which} differs from the plain step{earlier if state.replays > 1 else ''}"
-            _give_up(step, state, ValueError(message))
+            _give_up(step, state, ValueError("its first replay differs from the plain step"))
+        state.is_checked = True
         return plain
 
     def _make_room(self) -> bool:
@@ -118,11 +114,6 @@ class Graphs:
             return False  # or streams that take turns would capture without end
         idlest.replay, idlest.steps = None, 0
         return True
-
-
-def _is_checked(replay: int, step: FixedStep) -> bool:
-    """A user's code may depend on a counter or a global, which a graph cannot follow."""
-    return replay == 1 or (step.runs_users_code and replay % _CHECK_EVERY == 0)
 
 
 def _bits(outcome: StepOutput) -> list[Tensor]:

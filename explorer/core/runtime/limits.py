@@ -1,10 +1,9 @@
 """What a model cannot do with a policy: refusals before any work, and notes."""
 
 import warnings
-from typing import Any
 
 from explorer.core.cache.cache import stepwise_allowances
-from explorer.core.model.anatomy import Anatomy, switch_length
+from explorer.core.model.anatomy import Anatomy
 from explorer.core.policies import Policy
 from explorer.words import size_text
 
@@ -94,19 +93,3 @@ def _widest(anatomy: Anatomy, policy: Policy, tokens: int) -> int:
     shares = stepwise_allowances(policy, anatomy)
     sizes = [each.capacity * (1 if each.even else anatomy.groups) for each in shares]
     return min(tokens, 1 + max(sizes, default=policy.budget or tokens))
-
-
-def note_frequencies(config: Any, planned: int, reach: int, notes: list[str]) -> None:
-    """Say so, once, when a stream outgrows the rotary frequencies that were chosen for it."""
-    switch = switch_length(config)
-    if switch is None or reach <= max(planned, switch):
-        return
-    if planned > switch and config.rope_parameters["rope_type"] == "longrope":
-        return  # it has only one set of long frequencies
-    note = (
-        f"This model changes its rotary frequencies beyond {switch} tokens, but the stream keeps "
-        f"those for its first feed of {planned}. Feed a long text in one call."
-    )
-    if note not in notes:
-        notes.append(note)
-        warnings.warn(note, stacklevel=2)

@@ -1,14 +1,16 @@
 """`load`: from a name to a model that is ready for streams."""
 
 import os
-from functools import lru_cache, partial
-from typing import Any
+import uuid
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from explorer import checks
 from explorer.core.model.anatomy import UnsupportedModelError
 from explorer.core.model.finding import find
+from explorer.core.model.guards import TURN
 from explorer.core.model.loading import (
     half_precision,
     load_config,
@@ -55,9 +57,9 @@ def load(
     def build(precision: torch.dtype) -> Model:
         given = {"device_map": target, **options, "dtype": precision}
         model = Model(load_weights(source, given), tokenizer, compile)
-        model.travel_by_name(
-            partial(_load_once, name, device, precision, compile, _Options(options))
-        )
+        public = _without_secrets(options)
+        recipe = _Recipe(name, device, precision, compile, public, uuid.uuid4().hex)
+        model.travel_by_name(partial(_load_in_worker, recipe))
         return model
 
     if dtype != "auto":
@@ -71,16 +73,42 @@ def load(
     return build(torch.float32)
 
 
-class _Options(dict[str, Any]):
-    """`from_pretrained` arguments that can be part of a cache's key."""
+class _Recipe(NamedTuple):
+    """What a pickled model holds in place of its weights."""
 
-    def __hash__(self) -> int:  # type: ignore[override]
-        return hash(repr(self))
+    name: str
+    device: str
+    dtype: torch.dtype
+    compile: bool | str
+    options: dict[str, Any]
+    call: str  # differs for each call of `load`, since the files may have changed in between
 
 
-@lru_cache(maxsize=1)
-def _load_once(
-    name: str, device: str, dtype: torch.dtype, compile: bool | str, options: _Options
-) -> Model:
-    """A pickled model travels as its name, and a worker loads it once for all its tasks."""
-    return load(name, device, dtype, compile=compile, **options)
+_WORKERS_MODEL: dict[str, tuple[Model, object]] = {}  # the last one, with its revision, by call
+
+
+def _load_in_worker(recipe: _Recipe, fingerprint: str) -> Model:
+    """Load a model once for all of a worker's tasks, and check that it is the caller's."""
+    with TURN:
+        model, revision = _WORKERS_MODEL.get(recipe.call, (None, None))
+        if model is None or model.revision() != revision:
+            model = None  # or two sets of weights would be in memory
+            _WORKERS_MODEL.clear()
+            name, device, dtype, compile, options, _ = recipe
+            model = load(name, device, dtype, compile=compile, **options)
+            if model.fingerprint() != fingerprint:
+                raise ValueError(
+                    f"{name} now holds other weights or settings than when it was loaded, or "
+                    "does so on this worker; load it again, and give all workers the same files"
+                )
+            _WORKERS_MODEL[recipe.call] = model, model.revision()
+        return model
+
+
+def _without_secrets(options: dict[str, Any]) -> dict[str, Any]:
+    """Leave out Hub tokens, and proxies, which may name a password. Workers use their own."""
+    return {
+        name: _without_secrets(value) if type(value) is dict else value
+        for name, value in options.items()
+        if name not in ("token", "use_auth_token", "proxies") or isinstance(value, bool)
+    }

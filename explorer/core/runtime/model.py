@@ -14,7 +14,7 @@ from explorer import checks
 from explorer.core.model.adapters import without_wrapper
 from explorer.core.model.anatomy import Anatomy, UnsupportedModelError
 from explorer.core.model.changes import Change, Snapshot
-from explorer.core.model.checksum import weights_checksum
+from explorer.core.model.checksum import settings_checksum, weights_checksum
 from explorer.core.model.guards import TURN, memory_advice, without_autocast
 from explorer.core.model.loading import SUPPORTED_TRANSFORMERS, check_kind, check_version
 from explorer.core.model.selfcheck import self_check
@@ -40,7 +40,7 @@ class Model:
         self.hf_model, self.tokenizer = hf_model, tokenizer
         self.last_change = ""
         self._snapshot: Snapshot | None = None
-        self._by_name: Callable[[], Model] | None = None
+        self._by_name: Callable[[str], Model] | None = None
         self._checking = self._refused = False
         self._changes = 0
         self.refresh()
@@ -50,16 +50,19 @@ class Model:
 
     def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[Any, ...]]:
         self.refresh()
-        if self._by_name and self._loaded_weights == self.weights_checksum():
-            return self._by_name, ()
+        if self._by_name and self._loaded == self.fingerprint():
+            return self._by_name, (self._loaded,)
         return Model, (self.hf_model, self.tokenizer, self._compile)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
         return Model(copy.deepcopy(self.hf_model, memo), self.tokenizer, self._compile)
 
-    def travel_by_name(self, load: Callable[[], "Model"]) -> None:
-        """Pickle `load` instead of the weights, for as long as the model is not changed."""
-        self._by_name, self._loaded_weights = load, self.weights_checksum()
+    def travel_by_name(self, load: Callable[[str], "Model"]) -> None:
+        """Pickle `load` instead of the weights, for as long as the model is not changed.
+
+        It is called with the fingerprint that the model it returns must have.
+        """
+        self._by_name, self._loaded = load, self.fingerprint()
 
     @property
     def anatomy(self) -> Anatomy:
@@ -103,6 +106,10 @@ class Model:
         """Read all weights, and return a digest that differs if any of them does."""
         with TURN:
             return weights_checksum(self.hf_model)
+
+    def fingerprint(self) -> str:
+        """Return a digest of the weights, and of the config and the adapters' settings."""
+        return self.weights_checksum() + settings_checksum(self.hf_model)
 
     def revision(self) -> tuple[int, int]:
         """Return a value that differs once `hf_model` has changed. It is quick.

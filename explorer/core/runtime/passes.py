@@ -7,7 +7,7 @@ from torch import Tensor
 
 from explorer.core.model.anatomy import Anatomy
 from explorer.core.model.carrier import Carrier
-from explorer.core.model.changes import has_users_hooks
+from explorer.core.model.changes import has_users_hooks, has_users_modules
 from explorer.core.model.examine import examine
 from explorer.core.model.guards import warn_of_plain_step
 from explorer.core.model.network import Network
@@ -35,6 +35,8 @@ class Passes:
             obstacle = "Accelerate moves the model's weights or inputs between devices"
         elif has_users_hooks(hf_model):
             obstacle = "the model has hooks, which must run at every step"
+        elif kind in graphs.CAPTURES and has_users_modules(hf_model):
+            obstacle = "the model has modules of your own, whose Python a graph would skip"
         elif kind in graphs.CAPTURES:
             self.graphs = graphs.Graphs(graphs.CAPTURES[kind], list(hf_model.parameters()))
         elif self.anatomy.state_bytes:

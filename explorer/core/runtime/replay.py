@@ -4,9 +4,9 @@ The same passes run again, cut as they were the first time. Passes of other shap
 differently, and a near tie between scores could then fall the other way.
 """
 
-import warnings
 from array import array
 from bisect import bisect_left
+from math import isclose
 
 import numpy as np
 
@@ -18,11 +18,14 @@ from explorer.core.runtime.recorder import record
 from explorer.core.runtime.step import Checkpoint
 from explorer.core.runtime.trees import TreeLog
 from explorer.record.detail import Detail
+from explorer.record.info import EMPTY
 from explorer.record.records import Records
 
 _MOST_SNAPSHOTS = 16
 _FIRST_SPACING = 256  # tokens; it doubles whenever the snapshots are too many or too large
-_CHECKED = ("sink_mass", "value_norm", "likeliest_probabilities")
+_CHECKED = ("sink_mass", "key_norm", "value_norm", "likeliest_probabilities")
+_ROUNDING = 1e-3  # what a compiled step, or another number of threads, may change
+_AFTER_A_CHANGE = 1e-5  # the model has changed, so a small difference need not be rounding
 
 
 class Replayer:
@@ -35,6 +38,9 @@ class Replayer:
         self.fused = array("q")  # where the passes with fused attention began
         self._cursor: Engine | None = None  # where the last replay stopped
         self._details: dict[int, Detail] = {}  # what it found
+        self._revision = engine.model.revision()
+        # A user's policy can choose other keys with no effect on the numbers that a trace keeps.
+        self._sums = None if engine.policy.unwrapped.is_built_in() else array("d")  # two a step
 
     @property
     def snapshot_bytes(self) -> int:
@@ -50,6 +56,12 @@ class Replayer:
             self._spacing *= 2
         else:
             self.snapshots[length] = self._engine.cache.copy()
+
+    def note_choices(self, steps: np.ndarray, details: dict[int, Detail]) -> None:
+        """Keep enough of the accepted `steps` to tell whether a replay holds the same keys."""
+        if self._sums is not None:
+            for index in steps.tolist():
+                self._sums.extend(_sums_of(details[index]) if index in details else (np.nan,) * 2)
 
     def details(self, index: int, checkpoint: Checkpoint = None) -> dict[int, Detail]:
         """Of step `index`, and of the neighbours that come with it."""
@@ -104,11 +116,32 @@ class Replayer:
     def _record(self, engine: Engine, tried: Tried, rows: slice) -> None:
         records, steps = self._records, tried.index[rows]
         again, details = record(records, engine, tried, rows)
-        before = records.numbers[steps]
-        if not all(np.allclose(again[name], before[name], 1e-3, 1e-3) for name in _CHECKED):
-            warnings.warn(
-                f"Steps {steps[0]} to {steps[-1]} came out differently when they were recomputed. "
-                "The model has changed, or the policy's score depends on more than its view.",
-                stacklevel=5,
+        before, changed = records.numbers[steps], engine.model.revision() != self._revision
+        limit = _AFTER_A_CHANGE if changed else _ROUNDING
+        same = all(np.allclose(again[name], before[name], limit, limit) for name in _CHECKED)
+        if not (same and all(map(self._chose_alike, details.items()))):
+            cause = "the model has changed since they ran"
+            if not changed and self._sums is not None:
+                cause = f"{engine.policy.label} depends on more than it is shown, or {cause}"
+            raise ValueError(
+                f"the attention of steps {steps[0]} to {steps[-1]} was not kept, and cannot be "
+                f"recomputed: {cause}. A larger memory_mb keeps more steps"
             )
         self._details |= details
+
+    def _chose_alike(self, step: tuple[int, Detail]) -> bool:
+        index, detail = step
+        if self._sums is None or np.isnan(self._sums[2 * index]):
+            return True
+        origins, scores = _sums_of(detail)
+        first_origins, first_scores = self._sums[2 * index : 2 * index + 2]
+        return origins == first_origins and isclose(scores, first_scores, rel_tol=1e-4)
+
+
+def _sums_of(detail: Detail) -> tuple[float, float]:
+    """Return sums of a step's stream indices and of its scores. Padding adds nothing."""
+    held = detail.origins != EMPTY
+    scores = np.zeros(1) if detail.scores is None else detail.scores
+    counted = np.isfinite(scores) & held
+    sizes = np.abs(np.where(counted, scores, 0), dtype=np.float64)
+    return float(np.square(detail.origins[held], dtype=np.float64).sum()), float(sizes.sum())

@@ -67,8 +67,8 @@ class FixedStep:
         self._given = torch.zeros(2, dtype=torch.long, device=self.device)  # token and index
         self._before = torch.empty_like(logits)  # the logits that predicted the token
         self._slopes = [_slopes(anatomy, bundle) for bundle in self.bundles]
-        self.may_be_captured = True
-        self.runs_users_code = not self._rule.is_built_in()
+        # A graph repeats kernels, and would miss a counter, a global or `random` in a user's code.
+        self.may_be_captured = not _runs_users_code(self._rule)
 
     @property
     def is_steady(self) -> bool:
@@ -102,7 +102,7 @@ class FixedStep:
         report: dict[Any, Tensor] = {"token": chosen, "broken": logits.isnan().any(1)}
         if self._recording:
             report |= token_numbers(token, logits, self._before, results, self._layers)
-        shown, after = now[0].as_subclass(_Index) if index is None else index, []
+        shown, after = now[0] if index is None else index, []
         for number, each in enumerate(placed):
             contents, arrays = self._settle(each, is_sink[number], shown, results)
             report |= {(number, name): array for name, array in arrays.items()}
@@ -165,11 +165,11 @@ class FixedStep:
         return contents, arrays
 
 
-class _Index(Tensor):
-    """Used as a key of a dict or set, a tensor would miss in silence where a number is found."""
-
-    def __hash__(self) -> int:
-        raise TypeError("view.index is used as a key")
+def _runs_users_code(rule: Policy) -> bool:
+    """Return whether a step calls a user's method. A prompt's scorer has finished by then."""
+    asked = ("sees", "arrival", "position_ids", "distances")
+    inherited = all(getattr(type(rule), name) is getattr(Policy, name) for name in asked)
+    return not (rule.is_built_in() or (rule.cuts_prompt and inherited))
 
 
 def _stacked_logits(bundle: Bundle, results: list[LoneResult]) -> Tensor:

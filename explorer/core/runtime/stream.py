@@ -100,7 +100,10 @@ class Stream:
             return self.engine.logits.numpy(force=True).copy()
 
     def at(self, index: int) -> Step:
-        """Step `index` with its attention, which is recomputed if it is no longer kept."""
+        """Step `index` with its attention, which is recomputed if it is no longer kept.
+
+        If that does not give what the run had, a ValueError says why.
+        """
         step = self.trace[checks.whole("index", index, -(2**62))]
         if step.has_attention:
             return step
@@ -208,6 +211,7 @@ class Stream:
                 self.replayer.fused.append(len(self))
             if isinstance(tried, Pass) and tried.parents is not None:
                 self.replayer.trees.note(tried, tried.parents, rows.start)
+            self.replayer.note_choices(tried.index[rows], details)
             records.append(numbers, own, details)
 
         engine.on_accept = prepare
