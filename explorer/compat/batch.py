@@ -1,7 +1,7 @@
 """The cache that scripts pass around: one engine for each row of a batch, padding left out."""
 
-import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
+from explorer.compat.conversation import Conversation
 from explorer.core.policies import Policy
 from explorer.core.runtime.engine import Engine, Tried
 from explorer.core.runtime.model import Model
@@ -24,7 +25,7 @@ class Rows(CacheLayerMixin):
     def reset(self) -> None:
         self.engines: list[Engine] = []
         self.policy: Policy | None = None
-        self.openings: dict[int, int] = {}  # how long each row's first input was
+        self.conversations: dict[int, Conversation] = {}  # by row
         # transformers leaves generate's last token out of the cache, and scripts feed it next.
         # Ours holds it already.
         self.ahead: set[int] = set()
@@ -53,10 +54,16 @@ class Rows(CacheLayerMixin):
         return -1
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Rows":
-        twin = copy.copy(self)
-        twin.engines = [engine.copy() for engine in self.engines]
-        twin.openings, twin.ahead = dict(self.openings), set(self.ahead)
+        twin = Rows()
+        twin.engines, twin.policy = [engine.copy() for engine in self.engines], self.policy
+        twin.conversations, twin.ahead = dict(self.conversations), set(self.ahead)
         return twin
+
+    def __reduce__(self) -> NoReturn:
+        raise ValueError(
+            "a sink cache cannot be saved or pickled, since it is bound to its model. Save the "
+            "token ids and read them again, or copy the cache in memory with copy.deepcopy"
+        )
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError(
@@ -75,7 +82,8 @@ class Rows(CacheLayerMixin):
         It has the logits of the row's last `logits` tokens. A token that was `ahead` has no pass.
         """
         engine, done = self.engines[number], 0
-        self.openings.setdefault(number, len(tokens))
+        if not len(engine):
+            self.conversations[number] = Conversation(opening=len(tokens))
         if number in self.ahead and tokens[:1] == [engine.tokens[-1]]:
             done = 1
             yield done, None
@@ -85,18 +93,34 @@ class Rows(CacheLayerMixin):
                 done += len(tried.tokens)
                 yield done, tried
 
-    def unread(self, number: int, prompt: list[int]) -> list[int]:
-        """A prompt may be the whole conversation so far, or only what is new."""
-        engine, seen = self.engines[number], self.engines[number].tokens.tolist()
-        if prompt[: len(seen)] == seen:
-            self.ahead.discard(number)
-            return prompt[len(seen) :]
-        opening = self.openings[number]
-        whole = opening > 1 and len(prompt) >= len(seen) and prompt[:opening] == seen[:opening]
-        if whole and self.policy:  # a reply has come back as other tokens, so it is all read again
-            self.engines[number] = Engine(engine.model, self.policy)
-            self.ahead.discard(number)
-        return prompt
+    def unread(self, prompts: list[list[int]], only_new: bool) -> list[list[int]]:
+        """Return what is left to read of each row's prompt, and empty the rows that start again.
+
+        A prompt is the whole conversation or only what is new. `only_new` says that it is known
+        to be the second.
+        """
+        rows, retold = [engine.tokens.tolist() for engine in self.engines], set()
+        for number, (prompt, seen) in enumerate(zip(prompts, rows, strict=True)):
+            is_unclear = not only_new and prompt[: len(seen)] != seen
+            if is_unclear and self.conversations[number].is_retold_by(prompt, seen):
+                retold.add(number)
+
+        left = list(prompts)  # nothing is changed until no row can be refused
+        for number, (prompt, seen) in enumerate(zip(prompts, rows, strict=True)):
+            if number in retold and self.policy:
+                self.engines[number] = Engine(self.engines[number].model, self.policy)
+                self.ahead.discard(number)
+            elif not seen or (not only_new and prompt[: len(seen)] == seen):
+                left[number] = prompt[len(seen) :]
+                self.ahead.discard(number)
+            else:
+                told = self.conversations[number]
+                self.conversations[number] = replace(told, given_in_pieces=True)
+        return left
+
+    def begin_reply(self, number: int) -> None:
+        told = self.conversations[number]
+        self.conversations[number] = told.with_reply(len(self.engines[number]))
 
 
 def take_cache(options: dict[str, Any], model: Model) -> tuple[Any, Rows]:

@@ -122,12 +122,15 @@ def _generate(
         processors = request.processors(ids.shape[1] - start, own_processors, decoder, device)
         adjusts.append(partial(sequences.adjust, processors, number, start))
 
+    # As in transformers, a mask that is wider than the ids says that they follow the cache.
+    left = past.unread(rows, only_new=whole_mask is not None and whole_mask.shape != ids.shape)
+
     yield ids.cpu()
-    for number, row in enumerate(rows):
-        unread = past.unread(number, row)
+    for number, unread in enumerate(left):
         if isinstance(decoder, Contrastive):  # or the prompt would be read twice
             past.engines[number].keep_hidden_states()
         deque(past.read(number, unread), maxlen=0)
+        past.begin_reply(number)
     pairs = list(zip(past.engines, adjusts, strict=True))
     writers = [engine.generate(count, decoder, adjust) for engine, adjust in pairs]
     wanted = [name for name in ("scores", "logits") if request[f"output_{name}"]]

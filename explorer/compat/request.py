@@ -1,6 +1,5 @@
 """Reads a `generate` call's settings into a decoder and the library's own processors."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 import transformers as hf
 
 from explorer import checks
-from explorer.core.decoders import Contrastive, Decoder, Greedy
+from explorer.core.decoders import Contrastive, Decoder, Greedy, Sample
 from explorer.core.decoders.base import Adjust, Choices, Engine
 
 _DEFAULTS: dict[str, Any] = {
@@ -25,6 +24,8 @@ _IRRELEVANT = {"use_cache", "cache_implementation", "disable_compile", "transfor
 # Those that act only in beam search, which is refused, or in Qwen's own `chat`.
 _IRRELEVANT |= {"early_stopping", "length_penalty", "chat_format", "max_window_size"}
 _IRRELEVANT |= {"trust_remote_code"}  # `GenerationConfig.from_pretrained` leaves it on the config
+# Settings that say how a token is chosen, which a `decoder=` says for itself.
+_OF_DECODERS = ("do_sample", "penalty_alpha", "temperature", "top_k", "top_p", "min_p", "typical_p")
 # Settings for which 1, rather than 0 or None, means "off".
 _OFF_AT_ONE = {
     *("num_beams", "num_beam_groups", "num_return_sequences"),
@@ -81,17 +82,22 @@ class Request:
     def decoder(self, given: Any) -> Any:
         """What the call asks for goes before what the model's own config says."""
         if given is not None:
-            self._overruled("decoder=", "do_sample", "penalty_alpha")
+            self._refuse_beside(f"decoder={type(given).__name__}(…)", *_OF_DECODERS)
+            if isinstance(given, Sample) and self._asked.get("do_sample") is False:
+                raise ValueError("do_sample=False contradicts decoder=Sample(…); give only one")
             return given
         contrasts = self["penalty_alpha"] and (self["top_k"] or 0) > 1
         if self["do_sample"] and (not contrasts or self._asked.get("do_sample")):
-            self._overruled("do_sample=True", "penalty_alpha")
+            self._refuse_beside("do_sample=True", "penalty_alpha")
             return _TorchSample()
         return Contrastive(self["top_k"], self["penalty_alpha"]) if contrasts else Greedy()
 
-    def _overruled(self, by: str, *names: str) -> None:
-        for name in filter(self._asked.get, names):
-            warnings.warn(f"{name} has no effect, since {by} was given too", stacklevel=6)
+    def _refuse_beside(self, chosen: str, *names: str) -> None:
+        for name in names:
+            if (value := self._asked.get(name)) and value != _DEFAULTS[name]:
+                raise ValueError(
+                    f"{name}={value} would have no effect beside {chosen}; give only one"
+                )
 
     def processors(
         self, prompt: int, own: list[Any], decoder: Decoder, device: torch.device

@@ -14,6 +14,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from explorer import checks
 from explorer.compat import generation
 from explorer.compat.batch import drop_token_types, rows_of, take_cache
+from explorer.core.cache.cache import allowances
 from explorer.core.model.anatomy import UnsupportedModelError
 from explorer.core.model.guards import in_turn
 from explorer.core.policies import Policy
@@ -75,8 +76,12 @@ class _Face:
         options: dict[str, Any],
         wanted: Callable[[Engine, Tried | None], Tensor],
         last: int,
+        may_be_prompt: bool,
     ) -> tuple[Tensor, Tensor, Any]:
-        """What is `wanted` of the `last` tokens (0 is all), the mask, and the cache."""
+        """What is `wanted` of the `last` tokens (0 is all), the mask, and the cache.
+
+        `may_be_prompt` says that the call fills a cache for later ones, and scores no text.
+        """
         model = self.sink_model
         model.refresh()
         given, past = take_cache(options, model)
@@ -87,6 +92,9 @@ class _Face:
         ids, mask, rows = rows_of(model, input_ids, attention_mask)
         past.resume(model, self.sink_policy, len(rows))
         past.require_shown(attention_mask, ids)
+        if not may_be_prompt:
+            for engine, row in zip(past.engines, rows, strict=True):
+                _refuse_prompt(engine, len(row))
 
         kept, found = min(last or ids.shape[1], ids.shape[1]), None
         for number, row in enumerate(rows):
@@ -101,6 +109,24 @@ class _Face:
         if found is None:
             raise ValueError("attention_mask hides every token of input_ids")
         return found, mask, given
+
+
+def _refuse_prompt(engine: Engine, length: int) -> None:
+    """Refuse a feed that the policy would cut only after its last output has been computed."""
+    policy = engine.policy
+    if len(engine) or not policy.cuts_prompt:
+        return
+    if any(each.capacity < length for each in allowances(policy, engine.anatomy, length)):
+        raise ValueError(
+            f"{policy.label} evicts nothing until its prompt has ended, so the outputs and the "
+            "loss of this first call (labels=, log-likelihoods) would be Dense's. Read the "
+            "prompt with use_cache=True and no labels, and score what follows it with that "
+            "cache; or use generate, as lm-eval's generate_until tasks do"
+        )
+
+
+def _asks_for_cache(use_cache: bool | None, options: dict[str, Any]) -> bool:
+    return bool(use_cache) or "past_key_values" in options or "cache" in options
 
 
 def _output(
@@ -132,7 +158,8 @@ class _Reading(_Face):
             assert tried is not None  # only `generate` runs ahead
             return tried.states
 
-        states, _, past = self._read(input_ids, attention_mask, options, states_of, 0)
+        fills = _asks_for_cache(use_cache, options)
+        states, _, past = self._read(input_ids, attention_mask, options, states_of, 0, fills)
         return _output(
             BaseModelOutputWithPast, past, use_cache, return_dict, last_hidden_state=states
         )
@@ -160,7 +187,8 @@ class _Writing(_Face):
             return engine.logits[None] if tried is None else tried.logits
 
         last, loss = checks.whole("logits_to_keep", logits_to_keep, 0), None
-        logits, real, past = self._read(input_ids, attention_mask, options, logits_of, last)
+        fills = labels is None and (last == 1 or _asks_for_cache(use_cache, options))
+        logits, real, past = self._read(input_ids, attention_mask, options, logits_of, last, fills)
         if labels is not None:  # padding predicts nothing, and is not predicted
             scored = (real & pad(real[:, :-1], (1, 0)))[:, -labels.shape[1] :].to(labels.device)
             loss = self.loss_function(logits, labels.where(scored, _NO_LABEL), logits.shape[-1])

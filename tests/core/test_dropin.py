@@ -1,4 +1,5 @@
 import copy
+import io
 import threading
 
 import pytest
@@ -36,9 +37,10 @@ class StopAt(transformers.StoppingCriteria):
         return torch.full((len(input_ids),), input_ids.shape[1] >= self.length)
 
 
-def test_it_is_a_real_transformers_model(tight, tmp_path):
+def test_it_is_a_real_transformers_model(tight, tmp_path, model_folder):
     assert isinstance(tight, transformers.LlamaForCausalLM)
     assert issubclass(AutoTokenizer, transformers.AutoTokenizer)
+    assert AutoTokenizer.from_pretrained(model_folder)("a b") == tiny.speaker().tokenizer("a b")
     tight.save_pretrained(tmp_path)
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert torch.allclose(again(PROMPT[:, :8]).logits, tight(PROMPT[:, :8]).logits, atol=1e-4)
@@ -118,7 +120,9 @@ def test_generation_goes_on_from_its_cache(tight, start):
     assert [*second.sequences[0, -10:].tolist(), int(last.argmax())] == whole[0, -11:].tolist()
 
 
-@pytest.mark.parametrize(("sinks", "window"), [(4, 252), (16, 1024)])
+@pytest.mark.parametrize(
+    ("sinks", "window"), [(4, 252), pytest.param(16, 1024, marks=pytest.mark.slow)]
+)
 @pytest.mark.filterwarnings("ignore:The cache's")
 def test_the_endless_contrastive_script(bare_folder, capsys, sinks, window):
     model = AutoModelForCausalLM.from_pretrained(
@@ -133,7 +137,7 @@ def test_the_endless_contrastive_script(bare_folder, capsys, sinks, window):
         eos_token_id=eos,
         use_cache=True,
     )
-    tokenizer = AutoTokenizer.from_pretrained(tiny.SMOL)
+    tokenizer = tiny.speaker().tokenizer
     out = model.generate(
         prompt,
         generation_config=config,
@@ -149,15 +153,8 @@ def test_the_endless_contrastive_script(bare_folder, capsys, sinks, window):
     assert len(engine.cached_hidden_states()) == engine.cache.held == sinks + window
 
 
-def test_contrastive_settings_reach_the_decoder(roomy):
-    got = roomy.generate(PROMPT, penalty_alpha=0.6, top_k=4, max_new_tokens=10, eos_token_id=None)
-    assert got[0, 12:].tolist() == naive.contrastive(
-        tiny.model().hf_model, tiny.ids(12), 10, 4, 0.6
-    )
-
-
 def test_an_iterator_streamer_in_another_thread(tight):
-    tokenizer = AutoTokenizer.from_pretrained(tiny.SMOL)
+    tokenizer = tiny.speaker().tokenizer
     streamer = TextIteratorStreamer(tokenizer, timeout=60)
     thread = threading.Thread(target=tight.generate, args=(PROMPT,), kwargs={"streamer": streamer})
     thread.start()
@@ -166,9 +163,9 @@ def test_an_iterator_streamer_in_another_thread(tight):
 
 
 def test_policy_and_decoder_with_a_penalty(tight):
-    options = {"max_new_tokens": 150, "eos_token_id": None, "policy": ex.Sink(1, 2)}
+    options = {"max_new_tokens": 60, "eos_token_id": None, "policy": ex.Sink(1, 2)}
     plain = tight.generate(PROMPT, **options)[0, 12:].tolist()
-    assert plain == tiny.written(tiny.run(tiny.model(), ex.Sink(1, 2), tiny.ids(12)), 150)
+    assert plain == tiny.written(tiny.run(tiny.model(), ex.Sink(1, 2), tiny.ids(12)), 60)
     greedy, ahead = (
         tight.generate(PROMPT, repetition_penalty=1.1, decoder=decoder, **options).tolist()
         for decoder in (ex.Greedy(), ex.Lookahead())
@@ -188,6 +185,15 @@ def test_policy_and_decoder_with_a_penalty(tight):
         ({"token_type_ids": torch.ones_like(PROMPT)}, "token_type_ids"),
         ({"cache_implementation": "quantized"}, "policy=Quantized"),
         ({"max_tokens": 5}, "max_tokens; it takes max_new_tokens"),
+        ({"forced_eos_token_id": 0}, "does not support forced_eos_token_id"),
+        ({"decoder": ex.Lookahead(), "do_sample": True}, "do_sample=True would have no effect"),
+        ({"decoder": ex.Sample(), "temperature": 0.2}, "temperature=0.2 would have no effect"),
+        ({"decoder": ex.Sample(), "do_sample": False}, "do_sample=False contradicts"),
+        (
+            {"decoder": ex.Greedy(), "generation_config": GenerationConfig(penalty_alpha=0.6)},
+            "penalty_alpha=0.6 would have no effect",
+        ),
+        ({"do_sample": True, "penalty_alpha": 0.6}, "penalty_alpha=0.6.*beside do_sample=True"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(tight, options, words):
@@ -247,6 +253,8 @@ def test_a_cache_is_reset_and_what_it_cannot_do_is_refused(roomy):
             act()
     with pytest.raises(ValueError, match="cannot hide tokens that the cache has read"):
         roomy(PROMPT, torch.arange(24)[None] != 3, past_key_values=cache)
+    with pytest.raises(ValueError, match="cannot be saved or pickled"):
+        torch.save(cache, io.BytesIO())
     cache.reset()
     assert torch.equal(roomy(PROMPT, past_key_values=cache).logits, out.logits)
 
@@ -277,8 +285,8 @@ def test_contrastive_settings_go_before_the_models_own_do_sample(roomy, monkeypa
     expected = naive.contrastive(tiny.model().hf_model, tiny.ids(12), 10, 4, 0.6)
     assert roomy.generate(PROMPT, **settings)[0, 12:].tolist() == expected
     assert roomy.generate(PROMPT, GenerationConfig(**settings))[0, 12:].tolist() == expected
-    with pytest.warns(UserWarning, match="penalty_alpha has no effect, since do_sample=True"):
-        roomy.generate(PROMPT, do_sample=True, **settings)
+    own = {"decoder": ex.Contrastive(4, 0.6), "max_new_tokens": 10, "eos_token_id": []}
+    assert roomy.generate(PROMPT, **own)[0, 12:].tolist() == expected
 
 
 def test_settings_that_stock_takes_with_greedy_decoding(roomy):
@@ -350,7 +358,96 @@ def test_loading_options_that_cannot_be_honoured_are_refused(bare_folder, option
         AutoModelForCausalLM.from_pretrained(bare_folder, **options)
 
 
-def test_a_forced_token_is_refused_even_if_its_id_is_0(bare_folder):
-    model = ex.AutoModelForCausalLM.from_pretrained(bare_folder)
-    with pytest.raises(ValueError, match="does not support forced_eos_token_id"):
-        model.generate(torch.tensor([tiny.ids(5)]), max_new_tokens=2, forced_eos_token_id=0)
+@pytest.mark.parametrize("policy", [ex.SnapKV(8, 2), ex.Quantized(ex.Knorm(8))])
+def test_a_prompt_is_not_scored_under_a_policy_that_cuts_it_afterwards(bare_folder, policy):
+    model, rest = AutoModelForCausalLM.from_pretrained(bare_folder, policy=policy), tiny.ids(9, 1)
+    states = ex.AutoModel.from_pretrained(bare_folder, policy=policy)
+    for score in (
+        lambda: model(PROMPT, labels=PROMPT),
+        lambda: model(PROMPT, labels=PROMPT, use_cache=True),
+        lambda: model(PROMPT).logits,  # as lm-eval does for log-likelihoods
+        lambda: model(PROMPT, logits_to_keep=5),
+        lambda: states(PROMPT),
+    ):
+        with pytest.raises(ValueError, match="evicts nothing until its prompt has ended"):
+            score()
+    assert model(PROMPT[:, :8], labels=PROMPT[:, :8]).loss > 0  # it fits, so nothing is evicted
+
+    expected = tiny.run(tiny.model(), policy, tiny.ids(12), rest).nll[12:].mean()
+    assert (
+        abs(expected - tiny.run(tiny.model(), ex.Dense(), tiny.ids(12), rest).nll[12:].mean())
+        > 0.01
+    )
+    for asked in ({"use_cache": True}, {"past_key_values": None}, {"logits_to_keep": 1}):
+        cache, ids = model(PROMPT, **asked).past_key_values, torch.tensor([rest])
+        loss = model(ids, labels=ids, past_key_values=cache).loss
+        assert loss.item() == pytest.approx(expected, abs=1e-4)
+
+
+class Chat:
+    """A script that holds a chat with one cache."""
+
+    def __init__(self, model):
+        self.model, self.cache = model, transformers.DynamicCache()
+        self.tokenizer = tiny.speaker().tokenizer
+
+    def ids(self, *turns):
+        roles = ["user", "assistant"] * len(turns)
+        messages = [{"role": x, "content": text} for x, text in zip(roles, turns, strict=False)]
+        return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+
+    def reply(self, ids, **options):
+        options = {"past_key_values": self.cache, "max_new_tokens": 6, "eos_token_id": []} | options
+        return self.model.generate(torch.tensor([ids]), **options)[0, len(ids) :].tolist()
+
+    def assert_reply_is_fresh(self, ids, earlier=(), **options):
+        reply = self.reply(ids, **options)
+        assert reply == self.reply([*earlier, *ids], past_key_values=None)
+        assert self.cache.get_seq_length() == len(earlier) + len(ids) + 6
+        return reply
+
+
+@pytest.fixture(scope="module")
+def talker(model_folder):
+    return AutoModelForCausalLM.from_pretrained(model_folder, policy=ex.Dense())
+
+
+FRANCE, ITALY, SPAIN = (f"What is the capital of {x}?" for x in ("France", "Italy", "Spain"))
+
+
+def test_a_repeated_or_edited_chat_equals_a_fresh_run(talker):
+    chat = Chat(talker)
+    for _ in range(2):
+        said = chat.tokenizer.decode(chat.assert_reply_is_fresh(chat.ids(FRANCE)))
+    for turns in (
+        (FRANCE, said, ITALY),
+        (FRANCE, said, ITALY),
+        (FRANCE, said, SPAIN),
+        (FRANCE, "No.", "So?"),  # shorter than what the cache has read, as with a thought stripped
+        (FRANCE,),
+        ("Hello", said, ITALY),
+    ):
+        chat.assert_reply_is_fresh(chat.ids(*turns))
+
+
+def test_a_text_whose_first_token_is_edited_equals_a_fresh_run(roomy):
+    chat = Chat(roomy)
+    reply = chat.reply(tiny.ids(20))
+    chat.assert_reply_is_fresh([1, *tiny.ids(20)[1:], *reply, 5])
+
+
+def test_a_prompt_that_may_be_whole_or_new_is_refused_until_the_script_says_which(talker):
+    chat = Chat(talker)
+    earlier = [*chat.ids(FRANCE), *chat.reply(chat.ids(FRANCE))]
+    for unclear in (chat.ids(ITALY), [5, *chat.ids(FRANCE)[1:]]):
+        with pytest.raises(ValueError, match=r"reset\(\) first.*attention_mask that covers"):
+            chat.reply(unclear)
+    ids = chat.ids(ITALY)
+    mask = torch.ones(1, len(earlier) + len(ids))
+    earlier += [*ids, *chat.assert_reply_is_fresh(ids, earlier, attention_mask=mask)]
+    with pytest.raises(ValueError, match="only its next turn"):  # the first message, sent again
+        chat.reply(chat.ids(FRANCE))
+    turn = f"<|im_start|>user\n{SPAIN}<|im_end|>\n<|im_start|>assistant\n"
+    chat.assert_reply_is_fresh(chat.tokenizer.encode(turn), earlier)
+    chat.cache.reset()
+    chat.assert_reply_is_fresh(ids)
