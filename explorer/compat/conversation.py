@@ -28,7 +28,8 @@ class Conversation:
         # One first token in common is no evidence, since tokenizers give every text a start token.
         begins_alike = common > 1 or (common == len(prompt) and prompt != seen[-1:])
         # Someone who gives only what is new may well send the first message once more.
-        if begins_alike and common >= max(2, self.opening + self.given_in_pieces):
+        enough = self.opening + 1 if self.given_in_pieces else min(self.opening, len(prompt))
+        if common >= max(2, enough):
             return True
         phrases = _stretches(seen[: self.opening], _PHRASE)
         repeats_opening = 2 * len(phrases & _stretches(prompt, _PHRASE)) > len(phrases)
