@@ -1,12 +1,14 @@
 import asyncio
 import os
 import subprocess
-from urllib.parse import urlsplit
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import psutil
+import pytest
 from tornado.websocket import WebSocketClosedError
 
-from explorer.app.serve import server
+from explorer.app.serve import audience, server
 from explorer.bench import driver
 from explorer.bench.driver import set_slider, settled
 from tests.browser.screen import read
@@ -20,9 +22,25 @@ def kernels(process):
     ]
 
 
-def test_serving_two_visitors(browser, page, model_folder):
-    with driver.serving([*driver.DASHBOARD, "--model", str(model_folder)]) as (url, process):
-        address = urlsplit(url)
+def is_shared(kernel):
+    """What that kernel makes of its environment."""
+    environment = kernel.environ()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "environ", environment)
+        return audience.others_can_reach()
+
+
+def test_serving_two_visitors(browser, page, model_folder, tmp_path):
+    os.mkfifo(told := tmp_path / "told")
+    (opener := tmp_path / "browser").write_text(f'#!/bin/sh\necho "$@" > "{told}"\n')
+    opener.chmod(0o700)
+    command = [part for part in driver.DASHBOARD if part != "--no-browser"]
+    command += ["--model", str(model_folder)]
+    with driver.serving(command, env=os.environ | {"BROWSER": str(opener)}) as (url, process):
+        address, opened = urlsplit(url), told.read_text().strip()
+        token, redirect = url.partition("token=")[2], Path(unquote(urlsplit(opened).path))
+        assert token not in opened
+        assert redirect.stat().st_mode & 0o077 == 0
         assert {each.laddr.ip for each in psutil.Process(process.pid).net_connections()} == {
             "127.0.0.1"
         }
@@ -43,9 +61,11 @@ def test_serving_two_visitors(browser, page, model_folder):
         )
         assert (busy.returncode, f"port {address.port} is in use" in busy.stderr) == (2, True)
 
-        page.goto(url)
+        page.goto(opened)
+        page.wait_for_url("http://127.0.0.1:*/**")
         first = kernels(process)
-        other = browser.new_context().new_page()
+        proxied = browser.new_context(extra_http_headers={"X-Forwarded-For": "192.0.2.1"})
+        other = proxied.new_page()
         other.goto(url)
         settled(page)
         set_slider(page, "Sinks", 9)
@@ -56,24 +76,32 @@ def test_serving_two_visitors(browser, page, model_folder):
             assert page.request.get(f"http://{address.netloc}/{path}").status in (403, 404)
 
         [second] = set(kernels(process)) - set(first)
+        assert [is_shared(kernel) for kernel in (*first, second)] == [False, True]
+        ours = psutil.Process(process.pid)
+        assert not [x for x in (ours, *ours.children(True)) if token in " ".join(x.cmdline())]
         other.close(run_before_unload=True)
         assert not psutil.wait_procs([second], timeout=30)[1]
         left = psutil.Process(process.pid).children(recursive=True)
         assert kernels(process) == first
     assert process.returncode == 0
     assert not psutil.wait_procs(left, timeout=10)[1]
-    other.context.close()
+    assert not redirect.exists()
+    proxied.close()
 
 
+@pytest.mark.slow
 def test_behind_a_path_proxy_and_with_a_macs_long_temporary_folder(page, model_folder, tmp_path):
     (long := tmp_path / ("T" * 48)).mkdir()
     command = [*driver.DASHBOARD, "--model", str(model_folder), "--base-url", "user/me/sinks"]
     paths = set()
     page.on("request", lambda x: x.url.startswith("http://127") and paths.add(urlsplit(x.url).path))
     page.on("websocket", lambda socket: paths.add(urlsplit(socket.url).path))
-    with driver.serving(command, env=os.environ | {"TMPDIR": str(long)}) as (url, _):
+    own = {"TMPDIR": str(long), "SINK_EXPLORER_TOKEN": "a & b"}
+    with driver.serving(command, env=os.environ | own) as (url, process):
+        assert url.endswith("token=a%20%26%20b")
         page.goto(url)
         settled(page, "s.step.index === 199")
+        assert is_shared(*kernels(process))
         assert {path for path in paths if not path.startswith("/user/me/sinks/")} == set()
         script = next(path for path in paths if path.endswith("voila.js"))
         stripped = f"http://{urlsplit(url).netloc}{script.removeprefix('/user/me/sinks')}"

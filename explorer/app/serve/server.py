@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import html
 import logging
 import os
 import re
@@ -26,9 +27,12 @@ from tornado.websocket import WebSocketClosedError
 from traitlets.config import Config
 from voila.app import Voila
 
+from explorer.app.serve import audience
+
 # Voilà's page asks a CDN for icons that we do not use, and would wait for them with no network.
 _CONTENT_POLICY = "frame-ancestors 'self'; style-src 'self' 'unsafe-inline'"
 _LONGEST_FOLDER = 36  # a socket's path may have 103 bytes on macOS, and Jupyter adds up to 66
+_TOKEN_VARIABLE = "SINK_EXPLORER_TOKEN"  # unlike --token, it is hidden from other users
 _IDLE_SECONDS = 120  # after which a kernel that has lost its tab is shut down
 
 
@@ -71,7 +75,8 @@ class _Server(Voila):
         url += f"?token={quote(self.token, safe='')}"
         print(f"Sink Explorer is at {url}\nPress Ctrl-C to stop.", flush=True)
         if self.open_browser:
-            threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+            page = _redirect_page(Path(self.connection_dir), url)
+            threading.Thread(target=webbrowser.open, args=(page.as_uri(),), daemon=True).start()
 
         loop = asyncio.get_event_loop()
         loop.set_exception_handler(_report_fault)
@@ -86,6 +91,18 @@ class _Server(Voila):
             for name in ("SIGINT", "SIGTERM"):  # an impatient second one would orphan the kernels
                 signal.signal(getattr(signal, name), signal.SIG_IGN)
             self.stop()
+
+
+def _redirect_page(private_folder: Path, url: str) -> Path:
+    """Write a page that leads to `url`. Other users can read a browser's command line."""
+    page, link = private_folder / "open.html", html.escape(url)
+    page.touch(0o600)
+    page.write_text(
+        f'<!doctype html><meta charset="utf-8"><meta http-equiv="refresh" content="0;url={link}">'
+        f'<title>Sink Explorer</title><a href="{link}">Open Sink Explorer</a>',
+        encoding="utf-8",
+    )
+    return page
 
 
 def _set_xsrf_cookie(request: Any, **_: Any) -> None:
@@ -104,6 +121,8 @@ def serve(
 ) -> None:
     if not re.fullmatch(r"[\w/@%.~-]*", base_url, re.ASCII):
         raise ValueError(f"--base-url must be a path, such as /user/me/sinks/, not {base_url!r}")
+    own = os.environ.pop(_TOKEN_VARIABLE, None)  # which no kernel or browser needs
+    token = own if token is None else token
     if token is not None and not token.strip():
         raise ValueError("--token cannot be empty: the dashboard is never served without one")
     if not host.strip():
@@ -114,6 +133,7 @@ def serve(
     config.Voila.base_url = f"/{base_url.strip('/')}/".replace("//", "/")
     config.VoilaConfiguration.prelaunch_hook = _set_xsrf_cookie
     config.VoilaConfiguration.kernel_spec_manager_class = _OwnPython
+    config.VoilaConfiguration.http_header_envs = audience.PROXY_HEADERS
     config.VoilaConfiguration.file_allowlist = []
     config.VoilaConfiguration.allow_template_override = "NO"
     config.VoilaConfiguration.extension_denylist = ["jupyterlab-plotly"]  # a second plotly.js
@@ -131,6 +151,7 @@ def serve(
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # the page has its own
         # PyTorch's idle threads spin, which starves the browser and other visitors' kernels.
         os.environ.setdefault("GOMP_SPINCOUNT", "30000")
+        audience.note_server(host, base_url, token is not None)
         asyncio.set_event_loop(asyncio.new_event_loop())
         server = _Server(
             config=config, ip=host, port=port, open_browser=open_browser, log_level="ERROR"

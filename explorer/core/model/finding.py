@@ -23,11 +23,17 @@ class Source(NamedTuple):
     options: dict[str, Any]  # with which transformers fetches its files
     folder: Path  # that holds those that are on this machine
     is_adapter: bool
+    gguf: str | None = None  # the file that holds the config, the tokenizer and the weights
 
     @property
     def is_offline(self) -> bool:
         """Whether it is a repository from which nothing more can be fetched."""
         return bool(self.options.get("local_files_only"))
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those with which any `from_pretrained` of transformers reads it."""
+        return self.options | ({"gguf_file": self.gguf} if self.gguf else {})
 
     def file(self, name: str) -> Path:
         """Fetched if need be. It may not exist."""
@@ -50,22 +56,29 @@ class Source(NamedTuple):
         if not (name := self.settings(ADAPTER).get("base_model_name_or_path")):
             raise ValueError(f"{self.folder / ADAPTER} names no base_model_name_or_path")
         own = ("revision", "subfolder")
-        return find(name, {key: value for key, value in self.options.items() if key not in own})
+        base = find(name, {key: value for key, value in self.options.items() if key not in own})
+        if base.is_adapter:
+            raise ValueError(f"the base model of {self.name}, {name}, is itself an adapter")
+        return base
 
 
 def find(name: str, options: dict[str, Any]) -> Source:
     chosen = {key: options[key] for key in SOURCE_OPTIONS if key in options}
+    gguf = options.get("gguf_file")
     if Path(name).is_dir():
         chosen.pop("local_files_only", None)
-        folder = Path(name, chosen.get("subfolder", ""))
-        file = folder / (CONFIG if (folder / CONFIG).is_file() else ADAPTER)
-        if not file.is_file():
-            raise ValueError(f"the folder {name} holds no model: it has no {CONFIG}")
-    else:
-        if chosen.get("local_files_only") or not _hub_answers(name):
-            chosen["local_files_only"] = True  # or each file would be tried for half a minute
-        file = _reach(name, chosen)
-    return Source(name, chosen, file.parent, file.name == ADAPTER)
+        folder, wanted = (
+            Path(name, chosen.get("subfolder", "")),
+            [gguf] if gguf else [CONFIG, ADAPTER],
+        )
+        if not (found := next((each for each in wanted if (folder / each).is_file()), None)):
+            raise ValueError(f"the folder {name} holds no model: it has no {wanted[0]}")
+        return Source(name, chosen, folder, found == ADAPTER, gguf)
+    if chosen.get("local_files_only") or not _hub_answers(name):
+        chosen["local_files_only"] = True  # or each file would be tried for half a minute
+    # As in transformers, a repository that holds both is an adapter, and a folder is a model.
+    file = _reach(name, [gguf] if gguf else [ADAPTER, CONFIG], chosen)
+    return Source(name, chosen, file.parent, file.name == ADAPTER, gguf)
 
 
 def _fetch(name: str, file: str, options: dict[str, Any]) -> Path:
@@ -74,7 +87,7 @@ def _fetch(name: str, file: str, options: dict[str, Any]) -> Path:
 
 def _hub_answers(name: str) -> bool:
     try:
-        get_hf_file_metadata(hf_hub_url(name, CONFIG))
+        get_hf_file_metadata(hf_hub_url(name, CONFIG), token=False)
     except (hub.HfHubHTTPError, hub.HFValidationError):
         pass  # `_reach` will say what is wrong
     except Exception:  # the HTTP client and its errors differ between versions
@@ -82,14 +95,15 @@ def _hub_answers(name: str) -> bool:
     return True
 
 
-def _reach(name: str, source: dict[str, Any]) -> Path:
+def _reach(name: str, files: list[str], source: dict[str, Any]) -> Path:
+    """Fetch the first of `files` that the repository has."""
     try:
-        try:
-            return _fetch(name, CONFIG, source)
-        except hub.EntryNotFoundError:
+        for file in files[:-1]:
             with suppress(hub.EntryNotFoundError):
-                return _fetch(name, ADAPTER, source)
-            raise
+                return _fetch(name, file, source)
+        return _fetch(name, files[-1], source)
+    except hub.RemoteEntryNotFoundError as error:
+        raise ValueError(f"{name} holds no model: it has no {files[-1]}") from error
     except hub.HFValidationError as error:
         raise ValueError(f"{name!r} is neither a folder nor a name like 'owner/model'") from error
     except hub.GatedRepoError as error:

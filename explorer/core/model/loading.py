@@ -11,15 +11,16 @@ from packaging.specifiers import SpecifierSet
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from explorer.core.model import qwen1
-from explorer.core.model.adapters import with_adapter
+from explorer.core.model.adapters import require_whole_adapter, with_adapter
 from explorer.core.model.anatomy import UnsupportedModelError
 from explorer.core.model.bars import DownloadBar, hub_bars_hidden, transformers_bars_as_text
 from explorer.core.model.faults import INDEX, READ_ERRORS, fault_in, misfit, weight_files
-from explorer.core.model.finding import CONFIG, SOURCE_OPTIONS, Source
+from explorer.core.model.finding import ADAPTER, CONFIG, SOURCE_OPTIONS, Source
 from explorer.core.model.guards import TURN, memory_advice
+from explorer.core.model.hub_kernels import without_hub_kernels
 
 SUPPORTED_TRANSFORMERS = ">=5.17,<6"
-_WEIGHT_FILES = ("*.safetensors", "*.index.json", "pytorch_model*.bin")
+_WEIGHT_FILES = ("*.safetensors", "*.index.json", "pytorch_model*.bin", "*.gguf")
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "tekken.json", qwen1.VOCABULARY)
 _WRITERS = (
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -58,11 +59,13 @@ def load_config(source: Source, options: dict[str, Any]) -> Any:
         if given.get("model_type") == qwen1.MODEL_TYPE:
             return qwen1.config_of(given)
         config = AutoConfig.from_pretrained(
-            source.name, trust_remote_code=trusted, **source.options
+            source.name, trust_remote_code=trusted, **source.arguments
         )
     except Exception as error:  # a config's own checks raise errors of their own
         if "trust_remote_code" not in str(error):
-            raise ValueError(f"cannot read {source.folder / CONFIG}: {error!r}") from error
+            file = source.folder / (source.gguf or CONFIG)
+            fault = fault_in(file.parent, file.name)
+            raise ValueError(fault or f"cannot read {file}: {error!r}") from error
         raise ValueError(
             f"{source.name} needs its own remote code, which is not run here. Use a model that "
             "transformers implements"
@@ -78,19 +81,24 @@ def load_weights(source: Source, options: dict[str, Any], needs_head: bool = Tru
     options = {
         key: value for key, value in _modernised(options).items() if key not in SOURCE_OPTIONS
     }
-    asked_for_random = options.get("ignore_mismatched_sizes")
+    asked_for_random, trusted = map(options.get, ("ignore_mismatched_sizes", "trust_remote_code"))
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
         with _LOADING, memory_advice(), transformers_bars_as_text():
-            model, report = _from_pretrained(base, config, dict(options))
+            safe = options if trusted else without_hub_kernels(source, config, options)
+            model, report = _from_pretrained(base, config, dict(safe))
     except (*READ_ERRORS, TypeError, ImportError) as error:
         fault = fault_in(base.folder, *_WEIGHT_FILES)
         if not fault and base.is_offline and isinstance(error, OSError):
             raise not_downloaded(base.name) from error
         raise ValueError(f"cannot load {base.name}: {fault or error}") from error
+    if (base.folder / ADAPTER).is_file():  # transformers has loaded it too, and reports on it
+        require_whole_adapter(model, base, report)
     shortened = "config" in options or any(hasattr(config, x) for x in options if "layer" in x)
     if not asked_for_random and (fault := misfit(model, report, shortened, needs_head)):
-        raise ValueError(f"{base.folder / CONFIG} does not fit the weights beside it: {fault}")
+        raise ValueError(
+            f"{base.folder / (base.gguf or CONFIG)} does not fit the weights beside it: {fault}"
+        )
     return with_adapter(model, source) if source.is_adapter else model
 
 
@@ -108,7 +116,7 @@ def _from_pretrained(source: Source, config: Any, options: dict[str, Any]) -> An
     usual: dict[str, Any] = {"trust_remote_code": False, "tqdm_class": DownloadBar}
     if source.is_offline:  # with peft installed, it would still ask the Hub for an adapter
         usual["adapter_kwargs"] = {"local_files_only": True}
-    return auto.from_pretrained(source.name, **usual | options | source.options)
+    return auto.from_pretrained(source.name, **usual | options | source.arguments)
 
 
 def _first_qwen(source: Source, options: dict[str, Any]) -> Any:
@@ -158,20 +166,28 @@ def not_downloaded(name: str) -> ValueError:
 def load_tokenizer(source: Source, options: dict[str, Any]) -> Any:
     """None for bare weights, which can still be fed token ids. `options` go to the tokenizer."""
     source.file("tokenizer_config.json")
-    if not any(file for pattern in _TOKENIZER_FILES for file in source.folder.glob(pattern)):
+    files = (file for pattern in _TOKENIZER_FILES for file in source.folder.glob(pattern))
+    if not source.gguf and not any(files):
         if source.is_adapter:
             return load_tokenizer(source.base(), options)
         if Path(source.name).is_dir():
             return None
     options = {key: value for key, value in options.items() if key not in SOURCE_OPTIONS}
+    is_qwen = is_first_qwen(source)
     try:
-        if is_first_qwen(source):
+        if is_qwen:
             own = {k: v for k, v in options.items() if k not in ("trust_remote_code", "use_fast")}
             return qwen1.tokenizer_of(source.file(qwen1.VOCABULARY), own)
-        given = {"trust_remote_code": False} | options | source.options
+        given = {"trust_remote_code": False} | options | source.arguments
         tokenizer = AutoTokenizer.from_pretrained(source.name, **given)
     except Exception as error:  # `tokenizers` raises plain ones
         fault = fault_in(source.folder, *_TOKENIZER_FILES)
+        if (
+            not fault
+            and not (source.gguf or is_qwen)
+            and not (source.folder / "tokenizer.json").is_file()
+        ):
+            fault = f"tokenizer.json is missing, and without it: {error}"
         raise ValueError(f"cannot load the tokenizer of {source.name}: {fault or error}") from error
     if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:  # transformers made up an empty one
         raise ValueError(
