@@ -7,7 +7,6 @@ dependencies:
   - python>=3.11,<3.14
   - accelerate>=1.10
   - anywidget>=0.11
-  - beautifulsoup4>=4.13
   - chardet>=7.4
   - filelock>=3.13
   - filetype>=1.2

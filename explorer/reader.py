@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from explorer.checks import known_keywords
 from explorer.words import over_limit
@@ -21,12 +21,9 @@ TEXT_LIMIT = 10_000_000  # bytes of a file, and characters of a string; a long n
 ROWS_LIMIT = 500_000_000  # bytes of a JSON Lines file, which holds many texts
 Rows = Iterator[tuple[str, dict[str, Any]]]  # each with its place, such as "line 3"
 
-_SAMPLE = 1_000_000  # bytes of a JSON Lines file, by which its encoding is told
-# With an accent or two, chardet takes Windows-1252 for one of these, which few files are in.
-_UNLIKELY = [
-    *(f"iso8859-{number}" for number in (3, 4, 10, 13, 14, 16)),
-    *("iso-8859-8", "macturkish", "maclatin2", "maciceland", "hp-roman8", "hz-gb-2312", "utf-7"),
-]
+_JSON_FILES = (".jsonl", ".ndjson", ".json")
+# A few words with one accent fit many encodings, and chardet's pick among them is chance.
+_NO_EVIDENCE = 0.07
 _KINDS = {
     "pdf": "a PDF",
     "doc": "a Word document",
@@ -38,6 +35,7 @@ _KINDS = {
     "xlsx": "an Excel workbook",
 }
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_SURROGATES = re.compile(r"[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -64,23 +62,23 @@ def read_file(path: str | os.PathLike[str], encoding: str | None = None) -> Deco
     return decode(data, str(path), encoding)
 
 
+def is_json(name: str) -> bool:
+    """Return whether a file of this name holds JSON or JSON Lines."""
+    return name.lower().endswith(_JSON_FILES)
+
+
 def read_json(path: str | os.PathLike[str]) -> Any:
-    return _parsed(read_text(path), str(path), 1)
+    return _parsed(read_text(path, encoding="utf-8"), str(path), 1)
 
 
 def read_rows(path: str | os.PathLike[str], encoding: str | None = None) -> Rows:
-    """The objects of a JSON Lines file, read one at a time, or of a file with one JSON array."""
-    from bs4.dammit import EncodingDetector
+    """Yield the objects of a JSON Lines file one at a time, or those of one JSON array.
 
+    JSON is UTF-8, unless `encoding` says otherwise.
+    """
     with _opened(path, ROWS_LIMIT) as file:
-        _refuse_other_formats(sample := file.peek(_SAMPLE), str(path))
-        if encoding is None:
-            detector = EncodingDetector(sample, exclude_encodings=["ascii", *_UNLIKELY])
-            encoding = next(detector.encodings)
-            if note := _note(str(path), encoding, detector.sniffed_encoding):
-                warnings.warn(note, stacklevel=2)
-        with _decoding(str(path), encoding):
-            yield from rows_in(io.TextIOWrapper(file, encoding), str(path))
+        _refuse_other_formats(file.peek(), str(path))
+        yield from rows_in(_lines(file, str(path), encoding or "utf-8"), str(path))
 
 
 def rows_in(lines: Iterable[str], name: str) -> Rows:
@@ -145,27 +143,47 @@ def _number(cell: str, where: str) -> float:
 
 
 def decode(data: bytes, name: str, encoding: str | None = None) -> Decoded:
-    from bs4.dammit import UnicodeDammit
-
     _check_size(name, len(data), TEXT_LIMIT)
     _refuse_other_formats(data, name)
-    if encoding is not None:
-        with _decoding(name, encoding):
-            return Decoded(_plain(data.decode(encoding), name))
-    found = UnicodeDammit(data, exclude_encodings=_UNLIKELY)
-    text, marked = _plain(found.unicode_markup or "", name), found.detector.sniffed_encoding
-    # It would read broken Unicode as something else, or with characters replaced.
-    meant = marked or found.detector.chardet_encoding or ""
-    broken = meant.startswith("utf") and meant not in (*_UNLIKELY, found.original_encoding)
-    if broken or found.contains_replacement_characters:
-        raise ValueError(f"{name} is cut off or damaged; save it again as UTF-8")
-    return Decoded(text, _note(name, found.original_encoding, marked))
+    used = encoding or ("utf-8" if is_json(name) else _guess(data))
+    if used is None:  # chardet also takes a text that begins with "BM" for a picture
+        _refuse_controls(data[:10_000].decode("latin-1"), name)
+        used = "utf-8"
+    text = "".join(_lines(io.BytesIO(data), name, used))
+    _refuse_controls(text[:10_000], name)
+    sure = encoding or used in ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
+    note = "" if sure else f"{name} is not UTF-8. It was read as {used}, which is a guess."
+    return Decoded(clean(text, name), note)
 
 
-def _plain(text: str, name: str) -> str:
-    if len(_CONTROLS.findall(text[:10_000])) > len(text[:10_000]) / 50:
-        raise _not_text(name, "a binary file")
-    return clean(text, name)
+def _guess(data: bytes) -> str | None:
+    import chardet
+
+    era = chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(data, encoding_era=era, max_bytes=TEXT_LIMIT)
+    name = found["encoding"] if found["confidence"] > _NO_EVIDENCE else "windows-1252"
+    return name and name.lower()
+
+
+def _lines(file: IO[bytes], name: str, encoding: str) -> Iterator[str]:
+    """Yield the file's lines as text, and refuse the first one that is not in `encoding`."""
+    number = 1
+    try:
+        # Bad bytes become surrogates, since an error would not say in which line they are.
+        for line in io.TextIOWrapper(file, encoding, "surrogateescape"):
+            if _SURROGATES.search(line):
+                raise UnicodeError
+            yield line
+            number += 1
+    except LookupError:
+        raise ValueError(
+            f"encoding must be one such as 'utf-8' or 'cp1252', not {encoding!r}"
+        ) from None
+    except UnicodeError:
+        raise ValueError(
+            f"{name}, line {number}: this is damaged, or not {encoding} text. Save the file as "
+            "UTF-8, or name its `encoding` where that is an option"
+        ) from None
 
 
 def clean(text: str, name: str) -> str:
@@ -180,38 +198,18 @@ def check_length(text: str) -> None:
         raise ValueError(
             f"text has {len(text):,} characters, and the limit is {TEXT_LIMIT:,} at a time"
         )
-    if lone := re.search(r"[\ud800-\udfff]", text):
+    if lone := _SURROGATES.search(text):
         raise ValueError(f"text holds half of a character at place {lone.start()}")
 
 
 @contextmanager
 def _opened(path: str | os.PathLike[str], limit: int) -> Iterator["io.BufferedReader[io.FileIO]"]:
     try:
-        with io.BufferedReader(io.FileIO(Path(path)), _SAMPLE) as file:
+        with io.BufferedReader(io.FileIO(Path(path))) as file:
             _check_size(str(path), os.fstat(file.fileno()).st_size, limit)
             yield file
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
-
-
-@contextmanager
-def _decoding(name: str, encoding: str) -> Iterator[None]:
-    try:
-        yield
-    except LookupError:
-        raise ValueError(
-            f"encoding must be one such as 'utf-8' or 'cp1252', not {encoding!r}"
-        ) from None
-    except UnicodeError as error:
-        raise ValueError(
-            f"{name} is damaged, or not in {encoding}: give the right one, or save it as UTF-8"
-        ) from error
-
-
-def _note(name: str, encoding: str | None, by_mark: str | None) -> str:
-    if encoding in ("ascii", "utf-8", by_mark):
-        return ""
-    return f"{name} is not UTF-8. It was read as {encoding}, which is a guess."
 
 
 def _refuse_other_formats(data: bytes, name: str) -> None:
@@ -221,6 +219,11 @@ def _refuse_other_formats(data: bytes, name: str) -> None:
     # Short signatures such as "BM" also begin ordinary sentences.
     if kind and (kind.extension in _KINDS or b"\0\0" in data):
         raise _not_text(name, _KINDS.get(kind.extension, f"a binary file ({kind.mime})"))
+
+
+def _refuse_controls(start: str, name: str) -> None:
+    if len(_CONTROLS.findall(start)) > len(start) / 50:
+        raise _not_text(name, "a binary file")
 
 
 def _check_size(name: str, size: int, limit: int) -> None:

@@ -190,6 +190,7 @@ assert not {{"torch", "ipywidgets"}} & set(sys.modules)
     assert printed.splitlines() == [ex.plot(trace, view).to_json() for view in VIEWS]
 
 
+@pytest.mark.slow
 def test_svg_and_pdf_are_written_offline_and_a_users_text_stays_text(tmp_path):
     tokens = ["<b>x</b>", "$a_b$", "&amp;"]
     trace = tiny.run(tiny.model(), ex.Sink(1, 3), [3, 4, 5] * 3).trace

@@ -28,10 +28,17 @@ CHINESE = "今天天气很好，我们一起去公园散步。\n河边有很多�
         ("It was a naïve plan.\n", "cp1252", b"", "windows-1252"),
         ("We met at the café", "cp1252", b"", "windows-1252"),
         pytest.param("Plain words.\n" * 20_000 + WESTERN, "cp1252", b"", "1252", id="late accent"),
-        ("BMW opened a café in München.", "cp1252", b"", "windows-1252"),
+        ("Good morning, Señor.", "cp1252", b"", "windows-1252"),
+        ("¿Qué tal, Señor?\n", "cp1252", b"", "windows-1252"),
+        ("It costs £5.", "cp1252", b"", "windows-1252"),
+        ("Dzień dobry, jak się pan ma? Wszystko w porządku.", "cp1250", b"", "windows-1250"),
+        ("今日は天気がいいので、公園へ散歩に行きます。\n", "shift_jis", b"", "read as"),
+        ('<meta charset="latin1"> Señor', "utf-8", b"", ""),
         ("Grüße aus Köln, schön daß du da bist.", "cp1252", b"", "windows-1252"),
         ("今日は天気がいいので、公園へ散歩に行きます。\n", "iso2022_jp", b"", "iso-2022-jp"),
         ("x ~{ab~} y", "utf-8", b"", ""),
+        ("\x1b[1mBold\x1b[0m", "utf-8", b"", ""),
+        ("BMW opened a café in München.", "utf-8", b"", ""),
         (CHINESE, "gb18030", b"", "gb18030"),
         ("今天天气很好 🙂\n", "gb18030", b"", "gb18030"),
         ("Сегодня хорошая погода, и мы идём гулять в парк.\n" * 3, "cp1251", b"", "1251"),
@@ -63,7 +70,7 @@ def test_a_named_encoding_overrules_the_guess(tmp_path, capsys):
     with pytest.raises(ValueError, match="encoding must be one such as"):
         ex.read_text(path, encoding="roman")
     assert main(["sweep", str(path), "--encoding", "utf-8"]) == 2
-    assert "a.txt is damaged, or not in utf-8" in capsys.readouterr().err
+    assert "a.txt, line 1: this is damaged, or not utf-8 text" in capsys.readouterr().err
 
 
 def word_file():
@@ -90,11 +97,12 @@ def picture():
         (word_file(), "is a Word document"),
         (picture(), "image/png"),
         (bytes(range(256)) * 9, "binary file"),
-        (CHINESE.encode()[:-3], "cut off"),
+        (CHINESE.encode()[:-3], "line 6: this is damaged"),
+        (CHINESE.encode("utf-16")[:-1], "this is damaged"),
         (b"a" * (reader.TEXT_LIMIT + 1_000_000), r"has 11\.0 MB, and the limit is 10\.0 MB"),
         (b"a" * (reader.TEXT_LIMIT + 1), "has 10,000,001 bytes, and the limit is 10,000,000"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_what_is_not_a_text_is_refused_for_what_it_is(tmp_path, data, words):
     (tmp_path / "upload").write_bytes(data)
@@ -120,4 +128,27 @@ def test_json_lines(tmp_path):
     assert list(reader.read_rows(path)) == [("line 1", {"a": "x\u2028y"}), ("line 4", {"a": 2})]
     path.write_text('{"a": 1}\n\n{"a": \n')
     with pytest.raises(ValueError, match=r"rows\.jsonl, line 3: not valid JSON"):
+        list(reader.read_rows(path))
+
+
+@pytest.mark.parametrize("plain_rows", [0, 1100], ids=["short", "late accent"])
+def test_json_is_utf_8_unless_its_encoding_is_named(tmp_path, plain_rows):
+    data = b'{"text": "%s"}\n' % (b"a" * 1000) * plain_rows + '\n{"text": "Señor"}\n'.encode(
+        "cp1252"
+    )
+    (path := tmp_path / "rows.jsonl").write_bytes(data)
+    for read in (
+        lambda: list(reader.read_rows(path)),
+        lambda: reader.read_json(path),
+        lambda: reader.decode(data, "rows.jsonl"),  # as the page's uploads are
+    ):
+        with pytest.raises(ValueError, match=f"rows.jsonl, line {plain_rows + 2}: .*`encoding`"):
+            read()
+    assert list(reader.read_rows(path, "cp1252"))[-1][1] == {"text": "Señor"}
+
+
+def test_json_lines_in_utf_16(tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text('{"text": "Señor"}\n', "utf-16")
+    assert list(reader.read_rows(path, "utf-16")) == [("line 1", {"text": "Señor"})]
+    with pytest.raises(ValueError, match=r"line 1: .*not utf-8"):
         list(reader.read_rows(path))

@@ -9,6 +9,7 @@ from typing import Any
 
 from explorer.app.state.setup import DTYPES, MODELS
 from explorer.cli import commands
+from explorer.cli.policy import KINDS, KNOBS, SPARSITY
 from explorer.core.policies.quantized import BITS
 from explorer.core.policies.serving import engine_named
 
@@ -17,7 +18,7 @@ _SHARED: dict[str, dict[str, Any]] = {
     "model": {"default": MODELS[0], "help": "a name on huggingface.co, or a folder"},
     "device": {"default": "auto", "help": "auto, cuda, mps or cpu"},
     "dtype": {"default": "auto", "choices": DTYPES},
-    "encoding": {"help": "of the files, such as cp1252 (default: it is worked out)"},
+    "encoding": {"help": "of the files, such as cp1252 (default: UTF-8 for JSON, else detected)"},
 }
 
 
@@ -107,9 +108,9 @@ def _choose_options(parser: ArgumentParser) -> None:
         "--policies",
         type=str.lower,
         nargs="+",
-        choices=commands.KINDS,
+        choices=KINDS,
         metavar="NAME",
-        help=f"of {', '.join(commands.KINDS)}; default: all but recompute",
+        help=f"of {', '.join(KINDS)}; default: all but recompute",
     )
     option("--bits", type=int, nargs="*", choices=BITS, default=BITS, help="also try these")
     option("--kv-dtype", choices=DTYPES[1:], help="count bytes in this (default: the model's)")
@@ -133,14 +134,29 @@ def _sweep_options(parser: ArgumentParser) -> None:
 
 
 def _longbench_options(parser: ArgumentParser) -> None:
+    def share_or_pattern(given: str) -> float | Path:
+        try:
+            return float(given)
+        except ValueError:
+            return Path(given)
+
     option = parser.add_argument
     option("files", type=Path, nargs="+", metavar="FILE.jsonl")
-    option("--policy", type=str.lower, choices=commands.KINDS)
-    for name, knob in commands.KNOBS.items():
-        kind = str if knob.choices else float if knob.real else int
-        option(f"--{name.replace('_', '-')}", dest=f"knob_{name}", type=kind, metavar=name.upper())
+    option("--policy", type=str.lower, choices=KINDS)
+    for name, knob in KNOBS.items():
+        kind: Callable[[str], Any] = str if knob.choices else float if knob.real else int
+        shown = name.upper()
+        if name == "full_heads":
+            kind, shown = share_or_pattern, "SHARE|PATTERN"
+        option(f"--{name.replace('_', '-')}", dest=f"knob_{name}", type=kind, metavar=shown)
+    option(
+        "--sparsity",
+        type=float,
+        help=f"the share of a pattern's heads that are not full (default: {SPARSITY})",
+    )
     option("--bits", type=int, choices=BITS, help="store the cache quantized")
     option("--snapkv-config", type=Path, metavar="FILE")
-    option("--prompts", type=Path, metavar="FILE", help="dataset2prompt.json")
+    option("--prompts", type=Path, metavar="FILE", help="LongBench's dataset2prompt.json")
+    option("--own-prompts", action="store_true", help="ours, which give other scores")
     option("--max-length", type=int, help="longer prompts lose their middle")
     option("--out", type=Path, default=Path("predictions"), metavar="FOLDER")

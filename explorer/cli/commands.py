@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from explorer import bundle, checks, reader
 from explorer.app.state.setup import MODELS
-from explorer.core.policies import POLICIES, Policy, Quantized, Sink
+from explorer.cli.outputs import model_files, refuse_overwriting
+from explorer.cli.policy import KINDS, PolicyOptions
+from explorer.core.policies import Sink
 from explorer.record.files import check_writable
-from explorer.studies.given import given_texts
+from explorer.studies.given import given_texts, only_one
 
 if TYPE_CHECKING:
     from explorer.core.runtime.model import Model
-
-KINDS = {name.lower(): kind for name, kind in POLICIES.items()}
-KNOBS = {name: knob for kind in POLICIES.values() for name, knob in kind.knobs().items()}
 
 
 def dashboard(options: Namespace) -> None:
@@ -43,6 +42,7 @@ def choose(options: Namespace) -> None:
     for budget in options.budget_mb:
         checks.number("--budget-mb", budget, 1e-6)
     texts = list(given_texts(options.paths, options.encoding))
+    _check_csv(options, options.paths)
     from explorer.studies.choosing.choice import choose
 
     names = ("budget_mb", "bits", "kv_dtype", "engine", "by", "max_tokens", "new_tokens")
@@ -52,7 +52,8 @@ def choose(options: Namespace) -> None:
 
 
 def sweep(options: Namespace) -> None:
-    text = reader.read_text(options.file, encoding=options.encoding)
+    text = only_one(given_texts(options.file, options.encoding))
+    _check_csv(options, [options.file])
     from explorer.studies.sweep import sweep
 
     given = {name: getattr(options, name) for name in ("windows", "tolerance", "max_tokens")}
@@ -60,28 +61,35 @@ def sweep(options: Namespace) -> None:
 
 
 def longbench(options: Namespace) -> None:
-    from explorer.studies.longbench import inputs, scoring
+    from explorer.studies.longbench import folder, inputs, scoring
 
     rows = inputs.Inputs(options.files, options.encoding)
+    if bool(options.prompts) == options.own_prompts:
+        raise ValueError(
+            "scores depend on the prompts, so give one of --prompts dataset2prompt.json (from "
+            "LongBench's repository, to compare with published scores) and --own-prompts"
+        )
     prompts = inputs.read_prompts(options.prompts, list(rows.counts))
-    policy = _policy(options)
+    wanted = PolicyOptions(options)
     if options.max_length is not None:
         checks.whole("--max-length", options.max_length, 2)
-    from explorer.studies.longbench.run import claiming, run
+    read = [*options.files, options.prompts, *wanted.files]
+    refuse_overwriting(folder.files_written(options.out, rows.counts), read)
+    scoring.read_result(options.out)  # one that cannot be added to is refused before the work
+    with folder.claiming(options.out):
+        from explorer.studies.longbench.run import run
 
-    with claiming(options.out):
-        model = _load(options)
+        policy = wanted.on(model := _load(options))
         run(model, policy, rows, prompts, options.out, options.max_length)
-    _, report = scoring.score_files([options.out / f"{task}.jsonl" for task in rows.counts])
+        report = scoring.score_tasks(options.out, rows.counts)
     print(f"{model.name}, {policy.label}\n{report}")
-    if not options.prompts:
-        print("Scores depend on the prompts. To compare with published ones, give --prompts.")
 
 
 def score(options: Namespace) -> None:
-    from explorer.studies.longbench.scoring import score_folder
+    from explorer.studies.longbench import folder, scoring
 
-    print(score_folder(options.folder, all_e=options.e))
+    refuse_overwriting([options.folder / folder.RESULT], options.folder.glob("*.jsonl"))
+    print(scoring.score_folder(options.folder, all_e=options.e))
 
 
 def bench(options: Namespace) -> None:
@@ -101,29 +109,18 @@ def _load(options: Namespace) -> "Model":
     return load(options.model, options.device, options.dtype)
 
 
+def _check_csv(options: Namespace, inputs: list[Path]) -> None:
+    if options.csv:
+        check_writable(options.csv)
+        refuse_overwriting([options.csv], [*inputs, *model_files(options.model)])
+
+
 def _study(options: Namespace, study: Callable[..., Any]) -> None:
     from tqdm import tqdm
 
-    if options.csv:
-        check_writable(options.csv)
     model = _load(options)
     with tqdm(total=1.0, bar_format="{l_bar}{bar}| {elapsed}<{remaining}") as bar:
         result = study(model, progress=lambda share: bar.update(share - bar.n))
     print(result)
     if options.csv:
         result.to_csv(options.csv)
-
-
-def _policy(options: Namespace) -> Policy:
-    from explorer.studies.longbench.inputs import read_snapkv
-
-    given = {name: vars(options)[f"knob_{name}"] for name in KNOBS}
-    fields = {name: value for name, value in given.items() if value is not None}
-    policy: Policy
-    if options.snapkv_config:
-        if fields or options.policy not in (None, "snapkv"):
-            raise ValueError("--snapkv-config sets the whole policy; leave out the other settings")
-        policy = read_snapkv(options.snapkv_config)
-    else:
-        policy = KINDS[options.policy or "dense"](**fields)
-    return Quantized(policy, options.bits) if options.bits else policy

@@ -6,9 +6,10 @@ from explorer.plots import style
 _HEADS_SHOWN = 12
 
 
-def eviction_figure(tokens: pd.DataFrame, heads: pd.DataFrame, first: int) -> Figure:
+def eviction_figure(tokens: pd.DataFrame, heads: pd.DataFrame, first: int, policy: str) -> Figure:
+    divergence = f"KL divergence of {style.literal(policy)} from dense"
     figure = style.panels(
-        ["Dense attention on evicted tokens", "Heads that lose most", "KL divergence from dense"],
+        ["Dense attention on evicted tokens", "Heads that lose most", divergence],
         2,
         440,
         cols=2,

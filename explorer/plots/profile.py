@@ -10,7 +10,7 @@ _TOKENS = {
 }
 
 
-def profile_figure(layers: pd.DataFrame, line_breaks: pd.DataFrame) -> Figure:
+def profile_figure(layers: pd.DataFrame, line_breaks: pd.DataFrame, policy: str) -> Figure:
     titles = ["Sink mass and sink rate", "Perplexity when the first tokens are…"]
     figure = style.panels([*titles, "Key norm", "Value norm"], 2, 620, cols=2, vertical_spacing=0.2)
 
@@ -45,6 +45,6 @@ def profile_figure(layers: pd.DataFrame, line_breaks: pd.DataFrame) -> Figure:
         row=1,
         col=2,
     )
-    figure.update_xaxes(tickangle=0, row=1, col=2)
+    figure.update_xaxes(title_text=style.literal(policy), tickangle=0, row=1, col=2)
     figure.update_yaxes(rangemode="tozero")
     return figure.update_yaxes(tickformat=".0%", row=1, col=1)

@@ -14,7 +14,8 @@ _FACTS = ["sinks", "window", "perplexity", "excess", "excess_low", "excess_high"
 
 def sweep_figure(cells: pd.DataFrame, tolerance: float, winner: tuple[int, int] | None) -> Figure:
     """Every cell and point carries its sinks and window as the first two of its `customdata`."""
-    titles = ["Perplexity above dense", "Quality against bytes, with 95% intervals"]
+    ran = f", with {cells['positions'].iloc[0]} positions" if "positions" in cells else ""
+    titles = [f"Perplexity above dense{ran}", "Quality against bytes, with 95% intervals"]
     figure = style.panels(titles, 1, 440, cols=2, horizontal_spacing=0.1)
     grid = cells.pivot(index="sinks", columns="window", values="excess")
     facts = cells.sort_values(["sinks", "window"])[_FACTS].to_numpy().reshape(*grid.shape, -1)

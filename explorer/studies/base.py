@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,15 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from explorer.core.policies import Policy
+from explorer.core.runtime.model import Model, require_model
 from explorer.record.csv_files import write_csv
 from explorer.words import size_text
 
 _SHARES = ("success", "sink_mass", "sink_rate", "lost_attention", "recall", "answers")
+_STALE = (
+    "This model's positions are learned and cannot be shifted, so a window that moves runs with "
+    "stale positions."
+)
 
 
 class Result(ABC):
@@ -70,12 +75,30 @@ def _cell(column: str, value: Any) -> str:
     return f"{value:.1%}" if column.startswith(_SHARES) else f"{value:,.2f}"
 
 
-def require_policies(policies: Any) -> list[Policy]:
+def require_policies(model: Model, policies: Any) -> list[Policy]:
+    """Return each of the policies once, as it runs on `model`."""
     listed = list(policies) if isinstance(policies, Sequence) else []
     if not listed or not all(isinstance(policy, Policy) for policy in listed):
         raise ValueError(f"policies must be a list of cache policies, not {policies!r}")
+    listed = [as_run(model, policy) for policy in listed]
     # Not by hashing, since a user's policy may have a list for a field.
     return [policy for at, policy in enumerate(listed) if policy not in listed[:at]]
+
+
+def as_run(model: Model, policy: Policy) -> Policy:
+    """Return `policy`, or the one that runs in its place if the model cannot shift positions."""
+    run = policy.as_run(shiftable=not require_model(model).anatomy.learned_positions)
+    return policy if run == policy.as_run(shiftable=True) else run
+
+
+def stale_note(model: Model, policies: Iterable[Policy]) -> str:
+    """Return the sentence that explains why policies ran with stale positions, or ""."""
+    stale = any(policy.unwrapped.position_scheme == "stale" for policy in policies)
+    return _STALE if stale and model.anatomy.learned_positions else ""
+
+
+def paragraph(*sentences: str) -> str:
+    return " ".join(filter(None, sentences))
 
 
 def labels_of(policies: list[Policy]) -> list[str]:

@@ -1,6 +1,6 @@
 """Several policies on the same texts: the main experiment of the StreamingLLM paper."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from explorer.core.policies import Dense, Policy, Recompute, Sink, Window
 from explorer.core.runtime.model import Model
 from explorer.plots.compare import comparison_figure
 from explorer.studies import base, intervals, texts, trials
-from explorer.studies.given import GivenText, Text, Texts, are_several, given_texts
+from explorer.studies.given import Text, Texts, one_or_more
 from explorer.studies.texts import Tokenized
 from explorer.studies.trials import Outcome, Trial
 from explorer.words import size_text
@@ -54,14 +54,14 @@ def compare(
 ) -> Comparison:
     """Score all policies on the same tokens: those after the latest of their first evictions.
 
-    `text` may also be a list of texts, or the `Path` of a folder or a JSON Lines file.
+    `text` may also be a list of texts, or the path of a file or a folder.
+    `excess` is measured only on tokens that the yardstick predicts within the trained length.
     Recompute scores `recompute_samples` evenly spaced tokens of each text. Its `perplexity` is then
     NaN, and `perplexity_on_sample` has every policy's on just those tokens.
     """
-    given: Any = text
-    listed = given_texts(given) if are_several(text) else [GivenText("text", given)]
-    documents = [same[0] for same in texts.grouped(texts.tokenized(model, listed, max_tokens))]
-    policies = base.require_policies(policies)
+    given = texts.tokenized(model, one_or_more(text), max_tokens)
+    documents = [same[0] for same in texts.grouped(given)]
+    policies = base.require_policies(model, policies)
     checks.whole("recompute_samples", recompute_samples, 1)
     named = dict(zip(base.labels_of(policies), policies, strict=True))
     tokens, starts = _measure(model, named, documents, recompute_samples, executor, progress)
@@ -69,6 +69,7 @@ def compare(
     scored = tokens[tokens.pop("scored")]
     losses = scored.pivot(index=["document", "token"], columns="policy", values="loss")
     yardstick = next((x for x, policy in named.items() if policy == Dense()), next(iter(named)))
+    sound = _within_trained_length(model, named[yardstick], losses)
     rows = []
     for label in named:
         own = losses[label].to_numpy()
@@ -78,19 +79,28 @@ def compare(
                 "scored_tokens": losses[label].count(),
                 "loss": own.mean(),
                 "perplexity": base.perplexity(own),
-                **intervals.excess_columns(_gap(losses, label, yardstick)),
+                **intervals.excess_columns(_gap(sound, label, yardstick)),
+                "excess_tokens": sound[label].count(),
                 "perplexity_on_sample": base.perplexity(losses.dropna()[label].to_numpy()),
                 "cache_bytes": tokens["cache_bytes"][tokens["policy"] == label].max(),
                 "ms_per_token": 1000 * scored["seconds"][scored["policy"] == label].mean(),
             }
         )
     table = pd.DataFrame(rows)
-    summary = _ranking(table, losses) + _method(named, starts, losses, yardstick)
+    summary = base.paragraph(
+        *_ranking(table, losses),
+        _scope(starts, losses),
+        *_excess_method(yardstick, losses, sound, model.trained_length),
+        base.stale_note(model, policies),
+        *_method(named, starts, losses),
+    )
+    if len(sound) == len(losses):
+        table = table.drop(columns="excess_tokens")
     if not any(policy.unwrapped.rereads for policy in policies):
         table = table.drop(columns="perplexity_on_sample")
     evictions = sorted({min(filter(None, each)) for each in starts.values() if any(each)})
     first = int(scored["token"].min())
-    return Comparison(" ".join(summary), tokens, table, first, evictions, model.trained_length)
+    return Comparison(summary, tokens, table, first, evictions, model.trained_length)
 
 
 def _measure(
@@ -146,6 +156,14 @@ def _sampled_rows(sample: list[int], outcomes: list[Outcome]) -> pd.DataFrame:
     return frame.assign(token=sample)[["token", *frame.columns]]
 
 
+def _within_trained_length(model: Model, yardstick: Policy, losses: pd.DataFrame) -> pd.DataFrame:
+    """Return the rows of the tokens that `yardstick` predicts from positions the model knows."""
+    tokens, trained = losses.index.get_level_values("token"), model.trained_length
+    if trained and yardstick.as_run(shiftable=True).reach(tokens.max()) > trained:
+        return losses[tokens <= trained]
+    return losses
+
+
 def _gap(losses: pd.DataFrame, ours: str, theirs: str, tail: float = 0.025) -> intervals.Estimate:
     """On the tokens that both have scored."""
     by_document = (losses[ours] - losses[theirs]).dropna().groupby("document")
@@ -172,26 +190,37 @@ def _ranking(table: pd.DataFrame, losses: pd.DataFrame) -> list[str]:
     return sentences + ["Caches of different sizes are not ranked."] * (len(sizes) > 1)
 
 
-def _method(
-    policies: dict[str, Policy],
-    starts: dict[str, list[int | None]],
-    losses: pd.DataFrame,
-    yardstick: str,
-) -> list[str]:
+def _scope(starts: dict[str, list[int | None]], losses: pd.DataFrame) -> str:
     evicts = any(map(any, starts.values()))
     when = "after the first eviction" if evicts else "but the text is too short for any eviction"
     documents, tokens = (losses.index.unique(level) for level in ("document", "token"))
-    if (given := len(starts[yardstick])) > 1:
+    if (given := max(map(len, starts.values()))) > 1:
         scope = f"{len(losses):,} tokens of {len(documents)} of the {given} texts"
     else:
         scope = f"Tokens {tokens.min():,} to {tokens.max():,}"
-    over = "texts" if len(documents) > 1 else "blocks of this one text"
-    parts = [
-        f"{scope} are scored, {when}.",
-        f"Excess is against {yardstick}, with a 95% interval over {over}.",
-    ]
-    if len(losses) < intervals.FEWEST_TOKENS:
-        parts.append("That is too few tokens for the intervals to be trusted.")
+    return f"{scope} are scored, {when}."
+
+
+def _excess_method(
+    yardstick: str, losses: pd.DataFrame, sound: pd.DataFrame, trained: int | None
+) -> Iterator[str]:
+    if len(sound) < len(losses):
+        measured = f"only on the {len(sound):,} before that" if len(sound) else "on none"
+        yield (
+            f"{yardstick} fails past the model's trained length of {trained:,} tokens, so of the "
+            f"scored tokens, excess is measured {measured}."
+        )
+    if len(sound):
+        over = "texts" if len(sound.index.unique("document")) > 1 else "blocks of this one text"
+        yield f"Excess is against {yardstick}, with a 95% interval over {over}."
+        if len(sound) < intervals.FEWEST_TOKENS:
+            yield "That is too few tokens for the intervals to be trusted."
+
+
+def _method(
+    policies: dict[str, Policy], starts: dict[str, list[int | None]], losses: pd.DataFrame
+) -> list[str]:
+    parts = []
     if len(losses.dropna()) < len(losses):
         parts.append(
             f"Recompute is slow, so it scores a sample of {len(losses.dropna())} tokens: compare "
@@ -203,6 +232,6 @@ def _method(
     if any(policy.unwrapped.position_scheme == "original" for policy in policies.values()):
         parts.append("Original and shifted positions part only beyond the trained length.")
     roomy = [label for label, policy in policies.items() if policy.size and not any(starts[label])]
-    if evicts and roomy:
+    if roomy and any(map(any, starts.values())):
         parts.append(f"Nothing of this text is evicted by {', '.join(roomy)}.")
     return [*parts, "Times are for reading in chunks."]

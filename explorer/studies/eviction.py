@@ -33,6 +33,7 @@ class EvictionCost(base.Result):
     labels: list[str]  # each token on its own, as `Step.label`
     _first: int
     _layer_numbers: list[int]
+    _policy: str
 
     def to_frame(self) -> pd.DataFrame:
         """One row per token, with the figures of the step that predicted it."""
@@ -62,7 +63,7 @@ class EvictionCost(base.Result):
         return pd.DataFrame(rows, columns=["token", "text", "attention"])
 
     def figure(self) -> Figure:
-        return eviction_figure(self.to_frame(), self.heads(), self._first)
+        return eviction_figure(self.to_frame(), self.heads(), self._first, self._policy)
 
 
 @checks.known_keywords
@@ -74,8 +75,11 @@ def eviction_cost(
     max_tokens: int | None = None,
     progress: trials.Progress = None,
 ) -> EvictionCost:
-    """Read `text` under `policy` and under Dense, side by side."""
-    ids = texts.tokens_of(model, text, max_tokens)
+    """Read `text` under `policy` and under Dense, side by side, up to the trained length."""
+    ids, cut = texts.tokens_for_dense(model, text, max_tokens)
+    if not isinstance(policy, Policy):
+        raise ValueError(f"policy must be a cache policy such as Sink(4, 252), not {policy!r}")
+    policy = base.as_run(model, policy)
     for each in (Dense(), policy):
         trials.check_fit(model, each, len(ids))
     layers, heads = len(model.anatomy.layers), model.anatomy.heads
@@ -111,7 +115,7 @@ def eviction_cost(
         }
     )
     first = trials.first_eviction(bounded)
-    summary = f"{policy.label} evicts nothing from this text."
+    summary = f"{policy.label} evicts nothing from {len(ids):,} tokens of this text."
     if policy.storage_bits:
         rounding = kl[prompt:].mean()
         summary += f" Its rounding changes the predictions by {rounding:.2g} nats (KL divergence)."
@@ -121,8 +125,11 @@ def eviction_cost(
             f"falls on tokens that {policy.label} has evicted, and their predictions differ by "
             f"{kl[first:].mean():.3f} nats (KL divergence)."
         )
+    summary = base.paragraph(summary, cut, base.stale_note(model, [policy]))
     labels, numbers = list(map(model.vocabulary.label, ids)), dense.trace.info.layer_numbers
-    return EvictionCost(summary, lost, kl, tokens, missed, labels, first or 0, numbers)
+    return EvictionCost(
+        summary, lost, kl, tokens, missed, labels, first or 0, numbers, policy.label
+    )
 
 
 @in_turn

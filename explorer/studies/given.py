@@ -1,65 +1,107 @@
 """The texts that a study is given: lists, folders, files and rows. It needs no torch."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from explorer import reader
 
-Text = str | Iterable[int]
+Text = str | os.PathLike[str] | Iterable[int]
 Texts = str | os.PathLike[str] | Iterable[Any]
-ROW_FILES = (".jsonl", ".ndjson", ".json")
+
+_LONGEST_PATH = 1024
+_PATH_SHAPES = re.compile(
+    r"""
+      [-\w~:]{1,40}                                        # one word
+    | [-\w~:./\\]*[/\\][-\w~.]{0,40}                       # no spaces, and a folder
+    | \S+\.[a-z]\w{0,7}                                    # no spaces, and a suffix
+    | .+\.(txt|text|md|rst|csv|tsv|json|jsonl|ndjson)      # a text file's suffix
+    | (/|~/|\.\.?[/\\]|[a-z]:[/\\])[^\s/*].*               # the start of a path
+    """,
+    re.VERBOSE | re.IGNORECASE | re.ASCII,
+)
 
 
 @dataclass(frozen=True)
 class GivenText:
+    """One text. Its `text` is studied as it is, and is never taken for a path."""
+
     name: str
-    text: Text = field(repr=False)
+    text: Any = field(repr=False)
     question: str = ""
     answers: tuple[str, ...] = ()
 
 
-def are_several(text: Any) -> bool:
-    """Whether this is a path or a list of texts, and not one string or its token ids."""
+def is_path(given: Any) -> bool:
+    """Return whether this is a `Path`, or a string that names a file or is shaped like a path."""
+    if not isinstance(given, str):
+        return isinstance(given, os.PathLike)
+    if len(given) > _LONGEST_PATH or "\n" in given:
+        return False
+    # Path.exists raises on a long name.
+    return os.path.exists(given) or bool(_PATH_SHAPES.fullmatch(given))  # noqa: PTH110
+
+
+def one_or_more(text: Any) -> Iterator[GivenText]:
+    """Yield the texts of an argument that may also be the token ids of a single text."""
     if isinstance(text, list | tuple):
-        return any(isinstance(x, str | Mapping | os.PathLike | GivenText) for x in text) or (
-            len(text) > 1 and hasattr(text[0], "__len__")
-        )
-    return isinstance(text, os.PathLike)
+        named = any(isinstance(x, str | Mapping | os.PathLike | GivenText) for x in text)
+        if named or (len(text) > 1 and hasattr(text[0], "__len__")):
+            return given_texts(text)
+    return _from_item("text", text, None)
+
+
+def only_one(texts: Iterable[GivenText]) -> GivenText:
+    """Return the text of a study that takes just one."""
+    first, *others = islice(texts, 2)
+    if others:
+        raise ValueError(f"text must be one text, but {first.name} is followed by {others[0].name}")
+    return first
 
 
 def given_texts(texts: Texts, encoding: str | None = None) -> Iterator[GivenText]:
-    """From a file or a folder, or from a list of strings, token ids, rows and paths."""
+    """Yield the texts of a path or a string, or of a list of strings, token ids, rows and paths."""
     if isinstance(texts, str | os.PathLike):
-        if not os.path.exists(texts):  # noqa: PTH110, since Path's raises on a long string
-            hint = ". To study a string itself, put it in a list" if isinstance(texts, str) else ""
-            raise ValueError(f"there is no file or folder {str(texts)[:200]!r}{hint}")
-        for file in _files(Path(texts)):
-            if file.suffix.lower() in ROW_FILES:
-                yield from from_rows(str(file), reader.read_rows(file, encoding))
-            else:
-                yield GivenText(str(file), reader.read_text(file, encoding=encoding))
+        yield from _from_item("text", texts, encoding)
         return
     if isinstance(texts, Mapping) or not isinstance(texts, Iterable) or hasattr(texts, "columns"):
         raise ValueError(
             f"texts must be a list, a folder or a JSON Lines file, not a {type(texts).__name__}"
         )
     for at, item in enumerate(texts):
-        if isinstance(item, os.PathLike):
-            yield from given_texts(item, encoding)
-        elif isinstance(item, Mapping) and "input_ids" not in item:
-            yield _from_row(f"texts[{at}]", item)
+        yield from _from_item(f"texts[{at}]", item, encoding)
+
+
+def _from_item(name: str, item: Any, encoding: str | None) -> Iterator[GivenText]:
+    if is_path(item):
+        yield from _from_path(item, encoding)
+    elif isinstance(item, Mapping) and "input_ids" not in item:
+        yield _from_row(name, item)
+    else:
+        yield item if isinstance(item, GivenText) else GivenText(name, item)
+
+
+def _from_path(path: str | os.PathLike[str], encoding: str | None) -> Iterator[GivenText]:
+    if not os.path.exists(path):  # noqa: PTH110
+        hint = '. To study the string itself, give {"text": …}' if isinstance(path, str) else ""
+        raise ValueError(f"there is no file or folder {str(path)[:200]!r}{hint}")
+    for file in files_in(Path(path)):
+        if reader.is_json(file.name):
+            yield from from_rows(str(file), reader.read_rows(file, encoding))
         else:
-            yield item if isinstance(item, GivenText) else GivenText(f"texts[{at}]", item)
+            yield GivenText(str(file), reader.read_text(file, encoding=encoding))
 
 
 def from_rows(name: str, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> Iterator[GivenText]:
     return (_from_row(f"{name}, {place}", row) for place, row in rows)
 
 
-def _files(path: Path) -> list[Path]:
+def files_in(path: Path) -> list[Path]:
+    """Return the files that are read for `path`: itself, or all in a folder that are not hidden."""
     if not path.is_dir():
         return [path]
     inside = (each for each in path.rglob("*") if each.is_file())

@@ -23,6 +23,8 @@ def estimate(by_document: Sequence[np.ndarray], tail: float = 0.025) -> Estimate
     the jackknife's standard error. A lone document of n values is cut into √n blocks instead.
     """
     units = [values for values in by_document if len(values)]
+    if not units:
+        return Estimate(np.nan, np.nan, np.nan)
     if len(units) == 1:
         units = np.array_split(units[0], round(len(units[0]) ** 0.5))
     sums = np.array([values.sum(dtype=np.float64) for values in units])

@@ -26,13 +26,14 @@ class SinkProfile(base.Result):
     sink_rate: float  # of the whole model
     line_breaks: pd.DataFrame  # first_tokens, perplexity
     _table: pd.DataFrame
+    _policy: str
 
     def to_frame(self) -> pd.DataFrame:
         """One row per layer."""
         return self._table.copy()
 
     def figure(self) -> Figure:
-        return profile_figure(self._table, self.line_breaks)
+        return profile_figure(self._table, self.line_breaks, self._policy)
 
 
 @checks.known_keywords
@@ -53,6 +54,7 @@ def sink_profile(
         policy.sink_count and policy.unwrapped.position_scheme
     ):
         raise ValueError(f"policy must be a Sink with at least one sink, not {policy!r}")
+    policy = base.as_run(model, policy)
     size, sinks = policy.size or 0, policy.sink_count
     start = size + 1
     ids = texts.tokens_of(model, text, max_tokens, least=max(start + 2, _RATE_QUERIES))
@@ -83,9 +85,11 @@ def sink_profile(
     scores = {name: base.perplexity(stream.nll[start:]) for name, stream in runs.items()}
     summary = (
         f"{is_sink_head.mean():.0%} of heads give the first token more than {_RATE_THRESHOLD:.0%} "
-        f"of their attention (the sink rate). Perplexity with the first {sinks} tokens "
+        f"of their attention (the sink rate). "
+        f"Under {policy.label}, perplexity with the first {sinks} tokens "
         + ", ".join(f"{name}: {score:.1f}" for name, score in scores.items())
         + "."
     )
     line_breaks = pd.DataFrame(list(scores.items()), columns=["first_tokens", "perplexity"])
-    return SinkProfile(summary, float(is_sink_head.mean()), line_breaks, table)
+    summary = base.paragraph(summary, base.stale_note(model, [policy]))
+    return SinkProfile(summary, float(is_sink_head.mean()), line_breaks, table, policy.label)

@@ -47,7 +47,7 @@ def recall(
 
     A trial succeeds if greedy decoding gives the password. Each has its own word and filler.
     """
-    policies = base.require_policies(policies)
+    policies = base.require_policies(model, policies)
     distances = checks.wholes("distances", distances, _FLUENCY)
     checks.whole("trials", trials, 1)
     essay = texts.tokens_of(model, sample_text("essay"), None)
@@ -73,6 +73,7 @@ def recall(
         f"Fluency is its loss on the {_FLUENCY} tokens just before the question, and the cache is "
         "measured as the question ends."
     )
+    summary = base.paragraph(summary, base.stale_note(model, policies))
     return Recall(summary, table.assign(trials=trials).astype({"cache_bytes": int}))
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -50,13 +52,19 @@ def sweep(
     """Score every pair of `sinks` and `windows` on the tokens after the largest has evicted.
 
     A cache is good enough if its whole interval lies within `tolerance` of dense perplexity
-    (0.05 is 5%). With an `executor`, each cell is one task.
+    (0.05 is 5%). The text is read up to the model's trained length. With an `executor`, each cell
+    is one task.
     """
     checks.number("tolerance", tolerance, 0)
     sizes = checks.wholes("sinks", sinks, 0), checks.wholes("windows", windows, 1)
-    cells = [Sink(count, window) for count in sizes[0] for window in sizes[1]]
+    cells: list[Any] = [base.as_run(model, Sink(*size)) for size in product(*sizes)]
     start = max(cell.budget for cell in cells) + 1
-    ids = texts.tokens_of(model, text, max_tokens)
+    ids, cut = texts.tokens_for_dense(model, text, max_tokens)
+    if len(ids) < start + 2 and cut:
+        raise ValueError(
+            f"windows must be smaller: the largest cache holds {start - 1:,} tokens, and Dense is "
+            f"a yardstick only within the model's trained length of {len(ids):,}"
+        )
     if len(ids) < start + 2:
         raise ValueError(
             f"text is too short to tell: its {len(ids)} tokens fit in the largest cache, which "
@@ -76,16 +84,13 @@ def sweep(
         }
         for cell, outcome in zip(cells, outcomes, strict=True)
     )
+    if stale := base.stale_note(model, cells):
+        table.insert(2, "positions", "stale")
     by_size = table.sort_values(["cache_bytes", "perplexity"])["perplexity"]
     table["best_trade_off"] = by_size < by_size.cummin().shift(fill_value=np.inf)
     smallest, verdict = _verdict(table.loc[by_size.index], tolerance, len(dense))
-    if (trained := model.trained_length) and len(ids) - 1 > trained:
-        smallest = None
-        verdict = (
-            f"No cache is recommended: the text runs past the model's trained length of "
-            f"{trained:,} tokens, where dense itself fails. Sweep at most that many."
-        )
-    summary = f"{verdict} Dense scores {base.perplexity(dense):.1f} on the {len(dense):,} tokens."
+    dense_score = f"Dense scores {base.perplexity(dense):.1f} on the {len(dense):,} tokens."
+    summary = base.paragraph(verdict, dense_score, cut, stale)
     return Sweep(summary, smallest, base.perplexity(dense), table, tolerance)
 
 
@@ -98,7 +103,7 @@ def _verdict(by_size: pd.DataFrame, tolerance: float, scored: int) -> tuple[Sink
     if proven.empty:
         return None, f"None of these caches is {goal}: try larger windows."
     best = proven.iloc[0]
-    policy = Sink(int(best["sinks"]), int(best["window"]))
+    policy = Sink(int(best["sinks"]), int(best["window"]), best.get("positions", "shifted"))
     verdict = (
         f"The smallest cache {goal} is {policy.label}: {size_text(best['cache_bytes'])}, "
         f"{base.interval_text(*best[['excess', 'excess_low', 'excess_high']])}."

@@ -1,13 +1,11 @@
 """A study's texts as token ids."""
 
-import os
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from explorer import checks
 from explorer.core.runtime.model import Model, require_model
-from explorer.studies.given import GivenText, Text
+from explorer.studies.given import GivenText, Text, one_or_more, only_one
 from explorer.words import numbered
 
 
@@ -21,8 +19,24 @@ class Tokenized:
 
 
 def tokens_of(model: Model, text: Text, max_tokens: int | None, least: int = 2) -> list[int]:
-    [only] = tokenized(model, [GivenText("text", text)], max_tokens, least)
+    """Return the token ids of a study that takes one text."""
+    [only] = tokenized(model, [only_one(one_or_more(text))], max_tokens, least)
     return only.ids
+
+
+def tokens_for_dense(model: Model, text: Text, max_tokens: int | None) -> tuple[list[int], str]:
+    """Return the ids on which Dense is a yardstick, and a sentence if the text was cut to them."""
+    trained = require_model(model).trained_length
+    if max_tokens is not None:
+        checks.whole("max_tokens", max_tokens, 2)
+    if trained is None:
+        return tokens_of(model, text, max_tokens), ""
+    ids = tokens_of(model, text, min(max_tokens or trained + 1, trained + 1))
+    cut = (
+        f"Only the first {trained:,} tokens are measured: past the model's trained length, Dense "
+        "itself fails."
+    )
+    return ids[:trained], cut if len(ids) > trained else ""
 
 
 def tokenized(
@@ -34,14 +48,10 @@ def tokenized(
     vocabulary, found = require_model(model).vocabulary, {}
     for given in texts:
         ids = vocabulary.ids(given.text, given.name, max_tokens and max_tokens + 1)
-        is_path = isinstance(given.text, str) and os.path.exists(given.text)  # noqa: PTH110
-        hint = f". To read a file, give Path({given.text!r}) or use read_text" if is_path else ""
         if len(ids) < least:
             raise ValueError(
-                f"{given.name} is too short: it has {len(ids)} tokens, and this needs {least}{hint}"
+                f"{given.name} is too short: it has {len(ids)} tokens, and this needs {least}"
             )
-        if is_path:
-            warnings.warn(f"{given.name} is a file's name, and that is studied{hint}", stacklevel=4)
         name, kept = next(x for x in numbered(given.name) if x not in found), ids[:max_tokens]
         found[name] = Tokenized(name, kept, len(kept) < len(ids), given.question, given.answers)
     if not found:

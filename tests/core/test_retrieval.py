@@ -1,3 +1,6 @@
+import json
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -64,6 +67,30 @@ def test_a_bad_pattern_file_is_refused_with_the_cause(tmp_path, text, words):
         ex.retrieval_heads(tiny.model(), tmp_path / "heads.tsv")
 
 
+def test_equal_scores_are_spread_over_the_layers(tmp_path):
+    model, scores = ex.wrap(tiny.build(num_hidden_layers=8), compile=False), np.ones((8, 2))
+    scores[7, 1], scores[0, 0] = 2, 0.5
+    np.savetxt(tmp_path / "heads.tsv", scores, delimiter="\t")
+    found = ex.retrieval_heads(model, tmp_path / "heads.tsv")
+    (best, *few), (_, *more) = found.top(5 / 16), found.top(9 / 16)
+    assert (best, found.top(1)[-1]) == ((7, 1), (0, 0))
+    assert Counter(layer // 4 for layer, _ in few) in ({0: 2, 1: 2}, {0: 3, 1: 1})
+    assert sorted(layer for layer, _ in more) == [*range(8)]
+
+
+def test_a_patterns_sizes_are_read_from_its_config(tmp_path):
+    (tmp_path / "full_attention_heads.tsv").write_text("0\t1\n0.5\t0\n")
+    assert ex.retrieval_heads(tiny.model(), tmp_path).policy(0.25) == ex.DuoAttention([(0, 1)])
+    config = {"lr": 0.02, "sink_size": 128, "recent_size": 256, "deploy_sink_size": None}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    policy = ex.retrieval_heads(tiny.model(), tmp_path).policy(0.5)
+    assert policy == ex.DuoAttention([(0, 1), (1, 0)], 128, 256)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"recent_size": "many"}))
+    with pytest.raises(ValueError, match=r"recent_size in .*config\.json must be a whole number"):
+        ex.retrieval_heads(tiny.model(), tmp_path)
+
+
+@pytest.mark.slow
 def test_a_quarter_of_the_heads_recall_a_code_that_sinks_at_equal_bytes_cannot():
     model = tiny.real()
     story = model.tokenizer(ex.sample_text())["input_ids"]

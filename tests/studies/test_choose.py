@@ -120,6 +120,7 @@ def test_one_text_with_five_questions_is_one_text():
     assert "one text is too few" in asked.summary
 
 
+@pytest.mark.slow
 def test_the_verdict_on_a_real_model():
     model, text = tiny.real(), ex.sample_text("essay") + ex.sample_text()
     question = {"question": "What colour is the door of the lighthouse?", "answers": ["Green"]}
@@ -219,9 +220,8 @@ def test_a_list_a_folder_a_file_and_the_command_give_one_result(model_folder, tm
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"texts": "Once upon a time " * 99}, "put it in a list"),
         ({"texts": []}, "holds no text"),
-        ({"texts": ["README.md"]}, r"texts\[0\] is too short.*Path\('README.md'\)"),
+        ({"texts": ["Two words"]}, r"texts\[0\] is too short"),
         ({"texts": [{"body": "x"}]}, r"""needs a string as its "text"; it has \['body'\]"""),
         ({"texts": [{"text": "x", "question": "y"}]}, 'both a "question"'),
         ({"budget_mb": "200"}, "budget_mb must be a number"),

@@ -1,4 +1,5 @@
 import errno
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -57,6 +58,46 @@ def test_bad_options_stop_the_command(arguments, words, capsys):
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sweep texts/mine.txt --csv texts/mine.txt",
+        "sweep texts/mine.txt --csv {here}/texts/../texts/mine.txt",
+        "sweep texts/mine.txt --csv soft",
+        "sweep soft --csv texts/mine.txt",
+        "sweep texts/mine.txt --csv hard",
+        "sweep texts/mine.txt --model model --csv model/config.json",
+        "choose hard texts/mine.txt --budget-mb 1 --csv soft",
+        "choose texts --budget-mb 1 --csv hard",
+        "choose texts --budget-mb 1 --csv linked/new.csv",
+        "longbench lcc.jsonl --own-prompts --out {here}",
+        "longbench lcc.jsonl --own-prompts --out out",
+        "longbench lcc.jsonl --prompts texts/result.json --out linked",
+        "score out",
+    ],
+)
+def test_no_command_writes_over_its_input(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    row = '{"context": "a", "input": "", "answers": ["b"], "pred": "b", "text": "c"}'
+    files = {"texts/mine.txt": "Some words.", "lcc.jsonl": row, "model/config.json": "{}"}
+    files |= {"texts/result.json": '{"lcc": "{context}", "text": "c"}'}
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    Path("soft").symlink_to("texts/mine.txt")
+    Path("hard").hardlink_to("texts/mine.txt")
+    Path("linked").symlink_to("texts")
+    Path("out").mkdir()
+    Path("out/lcc.jsonl").hardlink_to("lcc.jsonl")
+    if command == "score out":
+        Path("out/result.json").symlink_to("lcc.jsonl")
+    assert main([word.format(here=tmp_path) for word in command.split()]) == 2
+    error = capsys.readouterr().err
+    assert "would overwrite the input" in error or "is read as input" in error
+    assert {name: Path(name).read_text() for name in files} == files
+
+
+@pytest.mark.slow
 def test_bench_prints_a_groups_rows(model_folder, capfd):
     assert main(["bench", "lookahead", "--model", str(model_folder)]) == 0
     assert capfd.readouterr().out.count("× greedy's time; the same text |") == 2

@@ -1,5 +1,6 @@
-import hashlib
+import copy
 import json
+import shutil
 import tracemalloc
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 
 import explorer as ex
 from explorer.cli import main
-from explorer.studies.longbench import inputs, run
+from explorer.studies.longbench import folder, inputs, run
+from explorer.studies.longbench.prompting import fitted_prompt
 from explorer.studies.longbench.tasks import TASKS
 from tests import tiny
 
@@ -76,35 +78,32 @@ def test_a_prediction_equals_stock_on_a_prompt_without_its_middle(task):
     expected = model.hf_model.generate(ids, max_new_tokens=TASKS[task].new_tokens)[
         0, ids.shape[1] :
     ]
-    got = run.predict(model, ex.Dense(), TASKS[task], "".join(words), max_length=8)
+    fitted = fitted_prompt(model, "".join(words), 32, TASKS[task].chat, max_length=8)
+    assert fitted.tokens_cut == 22
+    got = run.predict(model, ex.Dense(), TASKS[task], fitted.ids)
     assert got == model.tokenizer.decode(expected, skip_special_tokens=True)
 
 
+def test_a_prompt_leaves_room_for_a_long_chat_template():
+    tokenizer = copy.copy(tiny.speaker().tokenizer)
+    tokenizer.chat_template = "Be good. " * 40 + tokenizer.chat_template
+    model = ex.wrap(tiny.build(vocab_size=len(tokenizer)), tokenizer, compile=False)
+    assert 240 < len(fitted_prompt(model, "word " * 999, 32, as_chat=True).ids) + 32 <= 256
+
+
+@pytest.mark.usefixtures("one_load")
 def test_an_interrupted_run_resumes_with_no_row_lost_or_doubled(
     model_folder, rows, tmp_path, monkeypatch, capsys
 ):
     def command(out, *more):
-        return main(
-            [
-                "longbench",
-                str(rows),
-                "--model",
-                str(model_folder),
-                "--out",
-                str(tmp_path / out),
-                "--policy",
-                "SnapKV",
-                "--capacity",
-                "40",
-                *more,
-            ]
-        )
+        policy = ["--policy", "SnapKV", "--capacity", "40"]
+        return longbench(model_folder, tmp_path / out, rows, *policy, *more)
 
     assert command("whole") == 0
     printed = capsys.readouterr().out
     assert "SnapKV(40, 32, 7)" in printed
     assert ["hotpotqa", "4"] in [line.split()[:2] for line in printed.splitlines()]
-    assert "Scores depend on the prompts" in printed
+    assert "Sink Explorer's own" in printed
 
     predict, calls = run.predict, []
 
@@ -123,12 +122,13 @@ def test_an_interrupted_run_resumes_with_no_row_lost_or_doubled(
     whole, parts = ((tmp_path / out / "hotpotqa.jsonl").read_text() for out in ("whole", "parts"))
     assert whole == parts
     assert [list(json.loads(line)) for line in parts.splitlines()] == [
-        ["pred", "answers", "all_classes", "length"]
+        ["pred", "answers", "all_classes", "length", "tokens_cut"]
     ] * 4
     assert command("parts", "--kernel", "3") == 2
-    assert "made with another policy" in capsys.readouterr().err
+    assert "differs in its policy;" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("one_load")
 def test_the_authors_settings_and_prompt_files(model_folder, rows, tmp_path, capsys):
     settings = {
         "window_sizes": [4, 8],
@@ -139,7 +139,7 @@ def test_the_authors_settings_and_prompt_files(model_folder, rows, tmp_path, cap
     (tmp_path / "snap.json").write_text(json.dumps(settings))
     (tmp_path / "prompts.json").write_text(json.dumps({"hotpotqa": "{context} Q: {input} {other}"}))
     assert inputs.read_snapkv(tmp_path / "snap.json") == ex.SnapKV(24, (4, 8), (5, 7), "avg")
-    prompt = inputs.read_prompts(tmp_path / "prompts.json", ["hotpotqa"])["hotpotqa"]
+    prompt = inputs.read_prompts(tmp_path / "prompts.json", ["hotpotqa"]).by_task["hotpotqa"]
     assert inputs.fill(prompt, {"context": "{input}", "input": "x"}) == "{input} Q: x {other}"
     files = [
         "--snapkv-config",
@@ -147,25 +147,73 @@ def test_the_authors_settings_and_prompt_files(model_folder, rows, tmp_path, cap
         "--prompts",
         str(tmp_path / "prompts.json"),
     ]
-    assert (
-        main(["longbench", str(rows), "--model", str(model_folder), "--out", str(tmp_path), *files])
-        == 2
-    )
-    assert "another" in capsys.readouterr().err  # the input file is never taken for predictions
-    assert (
-        main(
-            [
-                "longbench",
-                str(rows),
-                "--model",
-                str(model_folder),
-                "--out",
-                str(tmp_path / "out"),
-                *files,
-            ]
-        )
-        == 0
-    )
+    assert longbench(model_folder, tmp_path / "out", rows, *files) == 0
+    assert "SnapKV(24, (4, 8), (5, 7), avg)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("prompts", [[], ["--own-prompts", "--prompts", "p.json"]])
+def test_the_prompts_must_be_chosen(rows, capsys, prompts):
+    assert main(["longbench", str(rows), "--model", "not a model", *prompts]) == 2
+    assert "give one of --prompts dataset2prompt.json" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("one_load")
+def test_the_table_and_the_result_give_the_prompts_and_the_rows_cut(model_folder, tmp_path, capsys):
+    made = [{"context": " cat" * count, "input": "", "answers": ["x"]} for count in (1952, 3000)]
+    write_rows(rows := tmp_path / "hotpotqa.jsonl", made)  # 2,048 positions, less 32 and 64
+    out = tmp_path / "out"
+    (tmp_path / "p.json").write_text(json.dumps({"hotpotqa": "{context}"}))
+    assert longbench(model_folder, out, rows, "--prompts", tmp_path / "p.json") == 0
+    assert main(["score", str(out)]) == 0
+    lines = [line.split()[:4] for line in capsys.readouterr().out.splitlines()]
+    assert lines.count(["hotpotqa", "2", "1", "p.json"]) == 2
+    details = {"prompts": "p.json", "prompt": "{context}", "rows": 2, "rows_cut": 1}
+    assert result_in(out)["details"] == {"hotpotqa": details}
+
+
+def test_a_run_is_not_resumed_with_another_model_of_the_same_name(
+    model_folder, rows, tmp_path, capsys
+):
+    write_rows(rows, [{"context": "a", "input": "b", "answers": ["c"]}] * 2)
+    shutil.copytree(model_folder, saved := tmp_path / "model")
+    out = tmp_path / "out"
+    assert longbench(saved, out, rows, "--max-length", 8) == 0
+    begun = (out / "hotpotqa.jsonl").read_text().splitlines(keepends=True)[0]
+    (out / "hotpotqa.jsonl").write_text(begun)
+    hf_model = copy.deepcopy(tiny.speaker().hf_model)
+    hf_model.model.norm.weight.data[0] += 1
+    hf_model.save_pretrained(saved)
+    (saved / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert longbench(saved, out, rows, "--max-length", 8) == 2
+    assert "differs in its weights, configuration;" in capsys.readouterr().err
+    assert (out / "hotpotqa.jsonl").read_text() == begun
+
+
+@pytest.mark.usefixtures("one_load")
+def test_duo_attentions_published_pattern(model_folder, rows, tmp_path, capsys):
+    (table := tmp_path / "full_attention_heads.tsv").write_text("1\t1\n1\t0.2\n")
+    (tmp_path / "config.json").write_text('{"sink_size": 3, "recent_size": 5}')
+    rows.write_text(rows.read_text("utf-8-sig").splitlines()[0])
+
+    def policy(out, *options):
+        assert longbench(model_folder, tmp_path / out, rows, "--full-heads", *options) == 0
+        settings = json.loads((tmp_path / out / "hotpotqa.settings").read_text())
+        return [settings["policy"][name] for name in ("full_heads", "sinks", "window")]
+
+    assert policy("a", table, "--policy", "duoattention") == [[[0, 0], [1, 0]], 3, 5]
+    assert policy("b", tmp_path, "--sparsity", 0.25, "--window", 7) == [
+        [[0, 0], [0, 1], [1, 0]],
+        3,
+        7,
+    ]
+    for options, words in (
+        (["--full-heads", table, "--policy", "sink"], "--full-heads applies only to"),
+        (["--full-heads", table, "--sparsity", 2], "--sparsity must be"),
+        (["--policy", "duoattention", "--full-heads", 0.5, "--sparsity", 0], "only to a pattern"),
+        (["--full-heads", tmp_path / "typo.tsv"], "cannot read"),
+    ):
+        assert longbench("not a model", tmp_path / "c", rows, *options) == 2
+        assert words in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -186,10 +234,43 @@ def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
+@pytest.fixture
+def one_load(monkeypatch):
+    """Commands take the speaker as it is, which saves loading it again for each."""
+    monkeypatch.setattr("explorer.cli.commands._load", lambda _: tiny.speaker())
+
+
 def longbench(model_folder, out, *arguments):
+    prompts = [] if "--prompts" in arguments else ["--own-prompts"]
     return main(
-        ["longbench", *map(str, arguments), "--model", str(model_folder), "--out", str(out)]
+        ["longbench", *map(str, [*arguments, *prompts, "--model", model_folder, "--out", out])]
     )
+
+
+def result_in(out):
+    return json.loads((out / "result.json").read_text())
+
+
+def test_score_keeps_other_scores_and_gives_none_to_an_unfinished_task(tmp_path, capsys):
+    (result := tmp_path / "result.json").write_text('{"dureader": 12.5, "lcc": 40.0, "qasper": 1}')
+    row = {"pred": "x", "answers": ["x"]}
+    for task, done, wanted in (("qasper", 2, 2), ("musique", 1, 2), ("lcc", 0, 3)):
+        (tmp_path / f"{task}.settings").write_text(json.dumps({"count": wanted}))
+        if done:
+            write_rows(tmp_path / f"{task}.jsonl", [row] * done)
+    assert main(["score", str(tmp_path)]) == 0
+    scores = {"dureader": 12.5, "lcc": 40.0, "qasper": 100.0}
+    unfinished = {"lcc": "0 of 3 rows", "musique": "1 of 2 rows"}
+    assert result_in(tmp_path) == scores | {"unfinished": unfinished}
+    for task, done in (("musique", 2), ("lcc", 3)):
+        write_rows(tmp_path / f"{task}.jsonl", [row] * done)
+    assert main(["score", str(tmp_path)]) == 0
+    assert result_in(tmp_path) == scores | {"lcc": 100.0, "musique": 100.0}
+
+    for foreign in ("[1]", '{"lcc": ', '{"details": 1}'):
+        result.write_text(foreign)
+        assert (main(["score", str(tmp_path)]), result.read_text()) == (2, foreign)
+        assert "result.json" in capsys.readouterr().err
 
 
 def test_anyones_predictions_are_scored_and_longbench_e_by_length(tmp_path, capsys):
@@ -212,6 +293,7 @@ def test_anyones_predictions_are_scored_and_longbench_e_by_length(tmp_path, caps
     assert "lcc.jsonl, line 2: pred must be a string" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("one_load")
 def test_longbench_e_is_kept_apart_and_an_array_is_read(model_folder, rows, tmp_path):
     given = [json.loads(line) for line in rows.read_text("utf-8-sig").split("\n\n")]
     (tmp_path / "hotpotqa_e.json").write_text(json.dumps(given[:2], indent=1))
@@ -220,18 +302,15 @@ def test_longbench_e_is_kept_apart_and_an_array_is_read(model_folder, rows, tmp_
         (tmp_path / "out" / f"hotpotqa{x}.jsonl").read_text().splitlines() for x in ("", "_e")
     )
     assert (len(plain), e) == (4, plain[:2])
-    assert main(["score", str(tmp_path / "out")]) == 0
-    assert list(json.loads((tmp_path / "out" / "result.json").read_text())) == [
-        "hotpotqa",
-        "hotpotqa_e",
-    ]
+    assert list(result_in(tmp_path / "out")) == ["hotpotqa", "hotpotqa_e", "details"]
 
 
+@pytest.mark.usefixtures("one_load")
 def test_a_second_run_is_refused_and_surplus_rows_are_an_error(
     model_folder, rows, tmp_path, capsys
 ):
     out = tmp_path / "out"
-    with run.claiming(out):
+    with folder.claiming(out):
         assert longbench("not a model", out, rows) == 2
     assert "another run is writing" in capsys.readouterr().err
     assert longbench(model_folder, out, rows) == 0
@@ -244,16 +323,9 @@ def test_a_second_run_is_refused_and_surplus_rows_are_an_error(
     assert capsys.readouterr().err.count("has 5 rows for 4 inputs") == 2
 
 
-def test_a_folder_of_an_earlier_release_is_known_by_the_same_digest(rows):
-    listed = [json.loads(line) for line in rows.read_text("utf-8-sig").split("\n\n")]
-    expected = hashlib.sha256(json.dumps(listed).encode()).hexdigest()
-    assert inputs.Inputs([rows]).digests == {"hotpotqa": expected}
-
-
 def test_a_large_file_is_read_row_by_row(tmp_path):
     row = {"context": "Some words. " * 5000, "input": "Which?", "answers": ["x"]}
     write_rows(tmp_path / "musique.jsonl", [row] * 400)
-    inputs.Inputs([tmp_path / "musique.jsonl"])  # which loads the detector of encodings
     tracemalloc.start()
     counts, (_, peak) = (
         inputs.Inputs([tmp_path / "musique.jsonl"]).counts,
@@ -279,5 +351,5 @@ def test_samsum_stops_at_a_line_break_but_never_at_once():
     bias[line_break], bias[word] = 200, 100
     hf_model.lm_head.bias = torch.nn.Parameter(bias)
     model = ex.wrap(hf_model, tiny.speaker().tokenizer, compile=False)
-    assert run.predict(model, ex.Dense(), TASKS["samsum"], "Hello", None) == " cat"
-    assert run.predict(model, ex.Dense(), TASKS["triviaqa"], "Hello", None) == "\n" * 32
+    assert run.predict(model, ex.Dense(), TASKS["samsum"], word) == " cat"
+    assert run.predict(model, ex.Dense(), TASKS["triviaqa"], word) == "\n" * 32

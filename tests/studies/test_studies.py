@@ -2,13 +2,12 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise, product
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from distributed import Client
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -156,10 +155,60 @@ def test_compare_pools_several_texts_and_pairs_its_interval_over_them():
     assert "72 tokens of 4 of the 5 texts are scored" in result.summary
 
 
-def test_sweep_recommends_nothing_past_the_trained_length():
-    within, past = (ex.sweep(tiny.model(), tiny.ids(n), [0], [4], tolerance=99) for n in (256, 300))
-    assert (within.smallest, past.smallest) == (ex.Sink(0, 4), None)
-    assert "trained length of 256" in past.summary
+def test_compare_measures_excess_only_within_the_trained_length():
+    stock, ids = tiny.build(max_position_embeddings=30), IDS
+    model, policies = ex.wrap(stock, compile=False), [ex.Dense(), ex.Sink(2, 8)]
+    dense, sink = (naive.sink(stock, ids, 2, window).nll(ids)[11:] for window in (99, 8))
+    result = ex.compare(model, ids, policies)
+    table = result.to_frame()
+    assert table["perplexity"].tolist() == [perplexity(dense), perplexity(sink)]
+    assert table["excess"][1] == pytest.approx(np.expm1((sink - dense)[:19].mean()), abs=1e-3)
+    assert table["excess_tokens"].tolist() == [19, 19]  # tokens 12 to 30
+    assert "trained length of 30 tokens" in result.summary
+    assert "only on the 19" in result.summary
+
+    nothing = ex.compare(model, tiny.ids(70), [ex.Dense(), ex.SnapKV(9, 2)])
+    assert nothing.to_frame()["excess"].isna().all()
+    assert "excess is measured on none" in repr(nothing)
+    for first, is_limited in ((ex.Window(10), False), (ex.Sink(2, 8, "original"), True)):
+        table = ex.compare(model, ids, [first, ex.Sink(2, 8)]).to_frame()
+        assert ("excess_tokens" in table) == is_limited
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_sweep_and_a_cost_end_at_the_trained_length(family):
+    model = ex.wrap(tiny.build(family, max_position_embeddings=30), compile=False)
+    for study in (
+        partial(ex.sweep, model, sinks=[2], windows=[8]),
+        partial(ex.eviction_cost, model, policy=ex.Sink(2, 8)),
+    ):
+        within, past = study(IDS[:30]), study(IDS)
+        pd.testing.assert_frame_equal(past.to_frame(), within.to_frame())
+        assert "Only the first 30 tokens are measured" in past.summary
+        assert "Only" not in within.summary + study(IDS, max_tokens=30).summary
+    with pytest.raises(ValueError, match=r"windows must be smaller.*trained length of 30"):
+        ex.sweep(model, IDS, [2], [32])
+
+
+def test_every_study_names_the_stale_positions_that_run_on_gpt2():
+    tokenizer, asked, runs = tiny.speaker().tokenizer, ex.Sink(2, 8), ex.Sink(2, 8, "stale")
+    model = ex.wrap(tiny.build("gpt2", vocab_size=len(tokenizer)), tokenizer, compile=False)
+    ids, label = tiny.ids(70), "Sink(2, 8, stale)"
+    compared = ex.compare(model, ids, [asked, runs, ex.Quantized(ex.Window(8)), ex.H2O(4, 4)])
+    labels = [label, "Quantized(Sink(0, 8, stale), 8)", "H2O(4, 4)"]
+    assert compared.to_frame()["policy"].tolist() == labels
+    chosen = ex.choose(model, [ids], 0.006, policies=[asked], new_tokens=8)
+    recalled = ex.recall(model, [asked], [16], trials=1)
+    assert (chosen.best, recalled.to_frame()["policy"][0]) == (runs, label)
+    cost, profile = ex.eviction_cost(model, ids, asked), ex.sink_profile(model, ids, asked)
+    for result in (compared, chosen, recalled, cost, profile):
+        assert label in repr(result)
+        assert label in result.figure().to_json()
+        assert "cannot be shifted" in result.summary
+    swept = ex.sweep(model, tiny.ids(220), [2], [8], tolerance=99)
+    assert (swept.smallest, swept.to_frame()["positions"][0]) == (runs, "stale")
+    assert label in swept.summary
+    assert "stale positions" in swept.figure().layout.annotations[0].text
 
 
 def test_the_worst_tokens_are_those_with_most_loss_above_dense():
@@ -200,7 +249,20 @@ def test_the_verdict_follows_the_interval(tolerance, scored, smallest, words):
     assert words in verdict
 
 
-def test_studies_on_threads_and_on_a_dask_cluster(tmp_path):
+@pytest.fixture(params=["threads", pytest.param("dask", marks=pytest.mark.slow)])
+def executor(request):
+    if request.param == "threads":
+        with ThreadPoolExecutor(2) as pool:
+            yield pool
+        return
+    from distributed import Client
+
+    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
+    with Client(host="127.0.0.1", **options) as cluster:
+        yield cluster.get_executor()
+
+
+def test_studies_on_an_executor(executor, tmp_path):
     tiny.build().save_pretrained(tmp_path)
     model = ex.load(tmp_path, device="cpu")
     kinds, texts = [ex.Sink, ex.SnapKV, Loud], [IDS, IDS[::-1]]
@@ -208,17 +270,16 @@ def test_studies_on_threads_and_on_a_dask_cluster(tmp_path):
         partial(ex.sweep, model, IDS, [0, 2], [4, 8]),
         partial(ex.choose, model, texts, 0.005, policies=kinds, bits=[], new_tokens=8),
     ]
-    cluster = Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
-    with cluster, ThreadPoolExecutor(2) as pool:
-        for study, executor in product(studies, (pool, cluster.get_executor())):
-            shares = []
-            got = study(executor=executor, progress=shares.append).to_frame()
-            pd.testing.assert_frame_equal(got, study().to_frame(), atol=1e-4)
-            assert shares[0] < shares[-1] == 1
-            with pytest.raises(ZeroDivisionError):
-                study(executor=executor, progress=lambda _: 1 / 0)
+    for study in studies:
+        shares = []
+        got = study(executor=executor, progress=shares.append).to_frame()
+        pd.testing.assert_frame_equal(got, study().to_frame(), atol=1e-4)
+        assert shares[0] < shares[-1] == 1
+        with pytest.raises(ZeroDivisionError):
+            study(executor=executor, progress=lambda _: 1 / 0)
 
 
+@pytest.mark.slow
 def test_sinks_keep_the_real_model_fluent_but_give_it_no_longer_memory():
     policies = [ex.Dense(), ex.Window(64), ex.Sink(4, 60), ex.DuoAttention(0.25, 4, 12)]
     table = (
@@ -235,6 +296,7 @@ def test_sinks_keep_the_real_model_fluent_but_give_it_no_longer_memory():
     assert far["Sink(4, 60)"] < far["Dense"] + 0.5 < far["Window(64)"]
 
 
+@pytest.mark.slow
 def test_sink_profile_equals_stock():
     model = tiny.real(tiny.PYTHIA)
     ids = model.tokenizer(ex.sample_text())["input_ids"][:100]
@@ -318,8 +380,8 @@ def test_a_users_text_stays_text_in_figures_and_spreadsheets(tmp_path):
 
 def test_a_study_that_cannot_fit_is_refused_before_any_work(monkeypatch):
     monkeypatch.setattr("explorer.core.runtime.memory.free_memory", lambda _: 20e6)
-    book = tiny.ids(100_000)
+    book, model = tiny.ids(100_000), ex.wrap(tiny.build(max_position_embeddings=10**5))
     with pytest.raises(ValueError, match=r"Dense\(\) would hold 100,000 tokens"):
-        ex.compare(tiny.model(), book, [ex.Sink(), ex.Dense()], progress=pytest.fail)
+        ex.compare(model, book, [ex.Sink(), ex.Dense()], progress=pytest.fail)
     with pytest.raises(ValueError, match=r"Dense\(\) would hold 100,000 tokens"):
-        ex.eviction_cost(tiny.model(), book, progress=pytest.fail)
+        ex.eviction_cost(model, book, progress=pytest.fail)

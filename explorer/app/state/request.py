@@ -13,7 +13,7 @@ from explorer.app.state.catalogue import BITS, FIELDS, STUDIES
 from explorer.app.state.choices import PolicyChoices
 from explorer.app.state.setup import Document, Setup
 from explorer.core.policies import Sink, name_of
-from explorer.studies.given import ROW_FILES, GivenText, from_rows
+from explorer.studies.given import GivenText, from_rows
 
 if TYPE_CHECKING:
     from explorer.core.runtime.model import Model
@@ -37,6 +37,9 @@ class StudyRequest:
         elif len(model.vocabulary.ids(arguments["text"], most=most + 1)) > most:
             caption += f", its first {most:,} tokens"
             advice = f" The Tokens control cut it to the first {most:,} tokens: raise that."
+
+        if "text" in arguments:  # a visitor's text is never taken for the name of a file
+            arguments["text"] = GivenText("text", arguments["text"])
 
         def explained(words: str) -> str:
             return f"{words.rstrip('.')}.{advice}" if "too short" in words else words
@@ -116,7 +119,7 @@ def _argument(name: str, value: Any) -> Any:
 
 def _given(documents: list[Document]) -> Iterator[GivenText]:
     for each in documents:
-        if re.sub(r" \(\d+\)$", "", each.name.lower()).endswith(ROW_FILES):  # see `numbered`
+        if reader.is_json(re.sub(r" \(\d+\)$", "", each.name)):  # see `numbered`
             yield from from_rows(each.name, reader.rows_in(io.StringIO(each.text), each.name))
         else:
             yield GivenText(each.name, each.text)

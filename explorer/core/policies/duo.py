@@ -8,6 +8,8 @@ from explorer import checks
 from explorer.core.policies.base import Array, FullHeads, Head, ModelHeads, Policy
 from explorer.core.settings import knob
 
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples, modulo 1, spread most evenly
+
 
 @dataclass(frozen=True)
 class DuoAttention(Policy):
@@ -94,8 +96,14 @@ class DuoAttention(Policy):
 
 
 def top_heads(scores: np.ndarray, grid: list[list[Head]], share: float) -> list[Head]:
-    """The best `share` of the heads in `grid`, rounded to a whole number of them, best first."""
-    places = np.argsort(-scores, axis=None, kind="stable").tolist()
+    """Return the best `share` of the heads in `grid`, rounded to a whole number, best first.
+
+    Trained patterns have many equal scores. Among those, the layers take turns, in an order that
+    is spread over the model's depth.
+    """
+    turn = np.tril(scores[:, :, None] == scores[:, None, :]).sum(-1)
+    spread = np.indices(scores.shape)[0] * _GOLDEN_RATIO % 1
+    places = np.lexsort((spread.ravel(), turn.ravel(), -scores.ravel())).tolist()
     heads = [head for row in grid for head in row]
     ranked = list(dict.fromkeys(heads[place] for place in places))
     return ranked[: round(share * len(ranked))]

@@ -2,13 +2,13 @@
 
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
-from explorer import checks, reader
+from explorer import checks
 from explorer.core.policies.base import Head
-from explorer.core.policies.duo import top_heads
+from explorer.core.policies.duo import DuoAttention, top_heads
+from explorer.core.policies.duo_pattern import Pattern, read_pattern
 from explorer.core.runtime.model import Model, require_model
 
 
@@ -16,10 +16,15 @@ from explorer.core.runtime.model import Model, require_model
 class RetrievalHeads:
     scores: np.ndarray  # [layers, groups]; higher is fuller
     _grid: list[list[Head]] = field(repr=False)
+    _sizes: dict[str, int] = field(repr=False, default_factory=dict)
 
     def top(self, share: float) -> list[Head]:
         """That share of the key-value heads as (layer, group) pairs, best first."""
         return top_heads(self.scores, self._grid, checks.number("share", share, 0, 1))
+
+    def policy(self, share: float) -> DuoAttention:
+        """Return DuoAttention with those heads, and with the sinks and window of a pattern."""
+        return DuoAttention(self.top(share), **self._sizes)
 
 
 @checks.known_keywords
@@ -27,19 +32,19 @@ def retrieval_heads(model: Model, pattern: str | os.PathLike[str] | None = None)
     """Rank a model's key-value heads by how well they copy from far back.
 
     pattern: the DuoAttention authors' `full_attention_heads.tsv` for this model, or its folder.
-        Its scores are then read instead of measured.
+        Its scores are then read instead of measured, and its sizes from the `config.json` there.
     """
-    grid = require_model(model).head_grid
-    shape = len(grid), len(grid[0])
+    model = require_model(model)
     if pattern is None:
-        return RetrievalHeads(model.copying_scores.copy(), grid)
-    if not isinstance(pattern, str | os.PathLike):
-        raise ValueError(f"pattern must be the path of a file or a folder, not {pattern!r}")
-    path = Path(pattern, "full_attention_heads.tsv") if Path(pattern).is_dir() else Path(pattern)
-    scores = np.array(reader.read_numbers(path))
-    if scores.shape != shape:
+        return RetrievalHeads(model.copying_scores.copy(), model.head_grid)
+    return heads_of_pattern(model, read_pattern(pattern))
+
+
+def heads_of_pattern(model: Model, pattern: Pattern) -> RetrievalHeads:
+    grid, (rows, columns) = model.head_grid, pattern.scores.shape
+    if (rows, columns) != (len(grid), len(grid[0])):
         raise ValueError(
-            f"{path} has {len(scores)} rows of {scores.shape[1]} scores, but {model.name} has "
-            f"{shape[0]} layers of {shape[1]} key-value heads"
+            f"{pattern.files[0]} has {rows} rows of {columns} scores, but {model.name} has "
+            f"{len(grid)} layers of {len(grid[0])} key-value heads"
         )
-    return RetrievalHeads(scores, grid)
+    return RetrievalHeads(pattern.scores, grid, pattern.sizes)

@@ -67,8 +67,8 @@ def choose(
 ) -> Choice:
     """Find the policy to run on texts like these, with `budget_mb` for the cache.
 
-    texts: a list, a folder, or a JSON Lines file whose rows have "text", and may have "question"
-        and "answers".
+    texts: a list, or the path of a folder, a text, or a JSON Lines file whose rows have "text",
+        and may have "question" and "answers".
     policies: classes, or functions of a size in tokens, are sized to the budget, and tried at each
         of `bits` too. A policy object runs as it is. By default all classes, your own included.
     kv_dtype: the precision in which an unquantized cache's bytes are counted.
@@ -106,11 +106,12 @@ def choose(
     method = [*verdict.method(by, workload, sizer.kv_dtype, model.dtype)]
     if missing := [name for name in left_out if name != dense.label]:
         method.append(f"Left out, as too large or unable to run: {'; '.join(missing)}.")
+    stale = base.stale_note(model, (entry.policy for entry in entries))
     paragraphs = [
         *findings,
         " ".join(verdict.doubts(dense, by, workload)),
         str(serving.serving_options(winner, engine, model)) if engine else "",
-        " ".join(method + limits.describe(model.anatomy)),
+        base.paragraph(*method, stale, *limits.describe(model.anatomy)),
     ]
     rows = tables.policy_rows(dense, fitting, by, workload.measures)
     return Choice(
@@ -166,7 +167,7 @@ def _measure(
 ) -> list[Measured]:
     """Dense, and then each policy once."""
     candidates = [Candidate(Dense(), "Dense"), *sized]
-    distinct = base.require_policies([each.policy for each in candidates])
+    distinct = base.require_policies(model, [each.policy for each in candidates])
     jobs = [(policy, workload.trials) for policy in distinct]
     measured = trials.run(
         model, jobs, trials.TokenMeter(progress, trials.tokens_in(jobs)), executor

@@ -13,6 +13,7 @@ from explorer.core import policies
 from explorer.core.policies import Dense, Policy, Quantized, serving
 from explorer.core.runtime.engine import Engine
 from explorer.core.runtime.model import Model
+from explorer.studies.base import as_run
 from explorer.studies.trials import Trial
 from explorer.words import size_text
 
@@ -87,6 +88,7 @@ class Sizer:
             self.left_out[family] = str(error)
 
     def _as_given(self, policy: Policy, most_bytes: int) -> Policy:
+        policy = as_run(self._model, policy)
         if self._serving:
             self._serving.check_exact(policy, self._model)
         Engine(self._model, policy).check_room(self.length)

@@ -47,10 +47,13 @@ class Workload:
         ]
         self.asked = [document for same in self._questions for document in same]
         questions = [_question(model, document) for document in self.asked]
-        room = (model.trained_length or np.inf) - prompting.TEMPLATE_ROOM - 1
         pairs = zip(self.asked, questions, strict=True)
-        self.shortened = sum(document.is_cut or trial.length >= room for document, trial in pairs)
-        self.trials = [*self.readings, *(quiz.trial for quiz in self.quizzes), *questions]
+        self.shortened = sum(document.is_cut or is_cut for document, (_, is_cut) in pairs)
+        self.trials = [
+            *self.readings,
+            *(quiz.trial for quiz in self.quizzes),
+            *(trial for trial, _ in questions),
+        ]
 
     @property
     def measures(self) -> list[str]:
@@ -75,13 +78,13 @@ class Workload:
         return Scores(losses, recall, answers, replies, int(held))
 
 
-def _question(model: Model, document: Tokenized) -> Trial:
-    """As in LongBench, the question is part of the prompt."""
+def _question(model: Model, document: Tokenized) -> tuple[Trial, bool]:
+    """Return a trial whose prompt ends with the question, and whether its text had to be cut."""
     vocabulary = model.vocabulary
     longest = max(len(vocabulary.encode(x, starts_stream=False)[0]) for x in document.answers)
     most = max(_REPLY_TOKENS, 2 * longest)
     special = set(model.tokenizer.all_special_ids)
     text = vocabulary.decode([token for token in document.ids if token not in special])
     prompt = _QUESTION.format(text=text, question=document.question)
-    ids = prompting.prompt_ids(model, prompt, most, as_chat=True)
-    return Trial(ids, len(ids), most)
+    ids, tokens_cut = prompting.fitted_prompt(model, prompt, most, as_chat=True)
+    return Trial(ids, len(ids), most), tokens_cut > 0

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from explorer import checks, reader
 from explorer.core.policies import SnapKV
@@ -29,12 +29,8 @@ class Inputs:
         self.counts: Counter[str] = Counter()  # by task
         hashes: dict[str, Any] = {}
         for name, row in self:
-            lead = ", " if self.counts[name] else "["
-            hashes.setdefault(name, hashlib.sha256()).update(f"{lead}{json.dumps(row)}".encode())
+            hashes.setdefault(name, hashlib.sha256()).update(json.dumps(row).encode())
             self.counts[name] += 1
-        for each in hashes.values():
-            each.update(b"]")
-        # Of a task's rows as one JSON list. Folders of predictions hold it, so it must not change.
         self.digests: dict[str, str] = {name: each.hexdigest() for name, each in hashes.items()}
 
     def __iter__(self) -> Iterator[tuple[str, Row]]:
@@ -74,17 +70,22 @@ def check_references(row: Row, task: str, by_length: bool) -> None:
         checks.number("length, by which LongBench-E is scored,", row.get("length"), 0)
 
 
-def read_prompts(file: Path | None, tasks: Sequence[str]) -> dict[str, str]:
-    """Our prompts, or those in a file like LongBench's dataset2prompt.json."""
+class Prompts(NamedTuple):
+    source: str  # where they come from, as reports name it
+    by_task: dict[str, str]
+
+
+def read_prompts(file: Path | None, tasks: Sequence[str]) -> Prompts:
+    """Return the prompts in a file like LongBench's dataset2prompt.json, or else our own."""
     if file is None:
-        return {name: task_of(name).prompt for name in tasks}
+        return Prompts("Sink Explorer's own", {name: task_of(name).prompt for name in tasks})
     given, prompts = reader.read_json(file), {}
     for name in tasks:
         prompt = given.get(name.removesuffix("_e")) if isinstance(given, dict) else None
         if not isinstance(prompt, str) or "{context}" not in prompt:
             raise ValueError(f"{file} has no prompt for {name} with {{context}} in it")
         prompts[name] = prompt
-    return prompts
+    return Prompts(file.name, prompts)
 
 
 def fill(prompt: str, row: Row) -> str:

@@ -1,22 +1,38 @@
 """From a prompt's text to its token ids, as LongBench does it."""
 
+from typing import NamedTuple
+
 from explorer.core.runtime.model import Model
 from explorer.core.text import chat
 
-TEMPLATE_ROOM = 64  # tokens left free for a chat template
+_TEMPLATE_ROOM = 64  # tokens left free for a chat template, unless it needs more
+_SEAM_ROOM = 8  # tokens that a prompt may gain when its two ends are joined and tokenized again
 
 
-def prompt_ids(
+class Prompt(NamedTuple):
+    ids: list[int]
+    tokens_cut: int
+
+
+def fitted_prompt(
     model: Model, prompt: str, new_tokens: int, as_chat: bool, max_length: int | None = None
-) -> list[int]:
-    """A prompt of over `max_length` tokens loses its middle, since the ends hold the request."""
-    vocabulary, tokenizer = model.vocabulary, model.tokenizer
+) -> Prompt:
+    """Tokenize a prompt. Past `max_length` tokens it loses its middle: the ends hold the request.
+
+    By default, `max_length` leaves room for the reply within the model's trained length.
+    """
+    vocabulary, templated = model.vocabulary, as_chat and chat.has_template(model.tokenizer)
+
+    def encoded(words: str) -> list[int]:
+        text = chat.turn(model.tokenizer, words, None).text if templated else words
+        return vocabulary.encode(text, starts_stream=not templated)[0]
+
     if max_length is None and model.trained_length:
-        max_length = max(2, model.trained_length - new_tokens - TEMPLATE_ROOM)
+        room = max(_TEMPLATE_ROOM, len(encoded(".")) + _SEAM_ROOM)
+        max_length = max(2, model.trained_length - new_tokens - room)
     ids = vocabulary.encode(prompt, starts_stream=False)[0]
-    if max_length and len(ids) > max_length:
-        half = max_length // 2
-        prompt = vocabulary.decode(ids[:half]) + vocabulary.decode(ids[-half:])
-    templated = as_chat and chat.has_template(tokenizer)
-    text = chat.turn(tokenizer, prompt, None).text if templated else prompt
-    return vocabulary.encode(text, starts_stream=not templated)[0]
+    if not max_length or len(ids) <= max_length:
+        return Prompt(encoded(prompt), 0)
+    half = max_length // 2
+    ends = vocabulary.decode(ids[:half]) + vocabulary.decode(ids[-half:])
+    return Prompt(encoded(ends), len(ids) - 2 * half)

@@ -1,15 +1,11 @@
 """Predicts row by row, and resumes where an earlier run stopped."""
 
+import hashlib
 import json
-import os
 from collections import Counter, deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from explorer.core.decoders import Greedy
@@ -17,32 +13,17 @@ from explorer.core.policies import Policy
 from explorer.core.runtime.engine import Engine
 from explorer.core.runtime.model import Model
 from explorer.core.text import chat
-from explorer.record.files import naming_failures, replacing
-from explorer.studies.longbench.inputs import Inputs, fill
-from explorer.studies.longbench.prompting import prompt_ids
-from explorer.studies.longbench.scoring import check_count
+from explorer.studies.longbench import folder
+from explorer.studies.longbench.inputs import Inputs, Prompts, fill
+from explorer.studies.longbench.prompting import fitted_prompt
 from explorer.studies.longbench.tasks import Task, task_of
-
-
-@contextmanager
-def claiming(out: Path) -> Iterator[None]:
-    """Make the folder, and keep other runs out of it."""
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        claim = FileLock(out / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise ValueError(
-            f"another run is writing to {out}; wait, or choose another --out"
-        ) from None
-    with claim:
-        yield
 
 
 def run(
     model: Model,
     policy: Policy,
     inputs: Inputs,
-    prompts: dict[str, str],
+    prompts: Prompts,
     out: Path,
     max_length: int | None,
 ) -> None:
@@ -50,11 +31,18 @@ def run(
     if model.tokenizer is None:
         raise ValueError(f"{model.name} has no tokenizer")
     Engine(model, policy)  # refuses a policy that does not suit the model, before a file is written
-    settings = {"model": model.name, "dtype": model.dtype, "policy": policy.describe()}
+    settings = {
+        "model": model.name,
+        "weights": model.weights_checksum(),
+        "configuration": _configuration(model),
+        "dtype": model.dtype,
+        "policy": policy.describe(),
+        "max_length": max_length,
+    }
     done = {}
     for name, count in inputs.counts.items():
-        own = {"max_length": max_length, "prompt": prompts[name], "rows": inputs.digests[name]}
-        done[name] = _resume(out, name, settings | own, count)
+        own = {"prompt": prompts.by_task[name], "rows": inputs.digests[name]}
+        done[name] = folder.resume(out / f"{name}.jsonl", settings | own, count, prompts.source)
 
     seen: Counter[str] = Counter()
     with tqdm(total=inputs.counts.total(), initial=sum(done.values()), unit="row") as bar:
@@ -63,18 +51,16 @@ def run(
             if seen[name] <= done[name]:
                 continue
             bar.set_description(name)
-            text = predict(model, policy, task_of(name), fill(prompts[name], row), max_length)
+            task, text = task_of(name), fill(prompts.by_task[name], row)
+            ids, tokens_cut = fitted_prompt(model, text, task.new_tokens, task.chat, max_length)
             kept = {key: row[key] for key in ("answers", "all_classes", "length")}
-            with naming_failures(path := out / f"{name}.jsonl"), path.open("ab") as file:
-                file.write(json.dumps({"pred": text, **kept}).encode() + b"\n")
-                file.flush()
-                os.fsync(file.fileno())
+            made = {"pred": predict(model, policy, task, ids), **kept, "tokens_cut": tokens_cut}
+            folder.append(out / f"{name}.jsonl", made)
             bar.update()
 
 
-def predict(model: Model, policy: Policy, task: Task, prompt: str, max_length: int | None) -> str:
+def predict(model: Model, policy: Policy, task: Task, ids: list[int]) -> str:
     engine = Engine(model, policy)
-    ids = prompt_ids(model, prompt, task.new_tokens, task.chat, max_length)
     deque(engine.read(ids), maxlen=0)
     stops = chat.stop_tokens(model.hf_model, model.tokenizer)
     reply: list[int] = []
@@ -93,25 +79,10 @@ def predict(model: Model, policy: Policy, task: Task, prompt: str, max_length: i
     return str(model.tokenizer.decode(reply, skip_special_tokens=True))
 
 
-def _resume(out: Path, task: str, settings: dict[str, Any], count: int) -> int:
-    """How many rows are finished. A half-written last line is cut off, to be predicted again."""
-    predictions, stamp = out / f"{task}.jsonl", out / f"{task}.settings"
-    data = predictions.read_bytes() if predictions.exists() else b""
-    if not data:
-        with replacing(stamp) as file:
-            file.write(json.dumps(settings | {"count": count}).encode())
-        return 0
-    earlier = json.loads(stamp.read_bytes()) if stamp.exists() else {}
-    if changed := [name for name in settings if earlier.get(name) != settings[name]]:
-        raise ValueError(
-            f"{predictions} holds predictions made with another {', '.join(changed)}; "
-            "choose another --out folder"
-        )
-    whole = data[: data.rfind(b"\n") + 1]
-    try:
-        rows = [json.loads(line) for line in whole.splitlines()]
-    except ValueError as error:
-        raise ValueError(f"{predictions} is damaged; remove it to start again") from error
-    check_count(predictions, len(rows), count)
-    os.truncate(predictions, len(whole))
-    return len(rows)
+def _configuration(model: Model) -> str:
+    """Return a digest of what, besides the weights, decides a model's replies."""
+    config, tokenizer = model.hf_model.config.to_diff_dict(), model.tokenizer
+    config.pop("transformers_version", None)
+    stops = sorted(chat.stop_tokens(model.hf_model, tokenizer))
+    parts = [config, stops, tokenizer.chat_template, tokenizer.get_vocab()]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()

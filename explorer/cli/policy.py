@@ -1,0 +1,59 @@
+"""The policy that `longbench`'s options describe."""
+
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from explorer import checks
+from explorer.core.policies import POLICIES, DuoAttention, Policy, Quantized
+from explorer.core.policies.duo_pattern import Pattern, read_pattern
+
+if TYPE_CHECKING:
+    from explorer.core.runtime.model import Model
+
+KINDS = {name.lower(): kind for name, kind in POLICIES.items()}
+KNOBS = {name: knob for kind in POLICIES.values() for name, knob in kind.knobs().items()}
+SPARSITY = 0.5  # as in the DuoAttention authors' own LongBench script
+
+
+class PolicyOptions:
+    """Checks the options and reads their files at once. Only a pattern's heads need the model."""
+
+    def __init__(self, options: Namespace) -> None:
+        from explorer.studies.longbench.inputs import read_snapkv
+
+        given = {name: vars(options)[f"knob_{name}"] for name in KNOBS}
+        fields = {name: value for name, value in given.items() if value is not None}
+        self.files: list[Path] = []
+        self._bits = options.bits
+        self._pattern: Pattern | None = None
+        self._policy: Policy
+        if options.snapkv_config:
+            if fields or options.policy not in (None, "snapkv"):
+                raise ValueError(
+                    "--snapkv-config sets the whole policy; leave out the other settings"
+                )
+            self._policy, self.files = read_snapkv(options.snapkv_config), [options.snapkv_config]
+        elif isinstance(fields.get("full_heads"), Path):
+            if options.policy not in (None, "duoattention"):
+                raise ValueError("--full-heads applies only to --policy duoattention")
+            self._pattern = pattern = read_pattern(fields.pop("full_heads"))
+            self._policy, self.files = DuoAttention(**pattern.sizes | fields), pattern.files
+        else:
+            self._policy = KINDS[options.policy or "dense"](**fields)
+        if options.sparsity is not None and not self._pattern:
+            raise ValueError("--sparsity applies only to a pattern given as --full-heads")
+        sparsity = SPARSITY if options.sparsity is None else options.sparsity
+        self._full_share = 1 - checks.number("--sparsity", sparsity, 0, 1)
+
+    def on(self, model: "Model") -> Policy:
+        """Return the policy as it runs on `model`."""
+        from explorer.core.runtime.retrieval import heads_of_pattern
+        from explorer.studies.base import as_run
+
+        policy = self._policy
+        if self._pattern and isinstance(policy, DuoAttention):
+            heads = heads_of_pattern(model, self._pattern).top(self._full_share)
+            policy = replace(policy, full_heads=heads)
+        return as_run(model, Quantized(policy, self._bits) if self._bits else policy)

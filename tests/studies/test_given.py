@@ -1,0 +1,60 @@
+"""One rule for what a study takes as its text."""
+
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import explorer as ex
+from explorer.studies.given import given_texts
+from tests import tiny
+
+TEXT = ex.sample_text()[:330]
+STUDIES = {
+    "compare": partial(ex.compare, policies=[ex.Sink(1, 9)]),
+    "eviction_cost": partial(ex.eviction_cost, policy=ex.Sink(1, 9)),
+    "sweep": partial(ex.sweep, sinks=[1], windows=[9]),
+    "sink_profile": partial(ex.sink_profile, policy=ex.Sink(1, 9)),
+    "choose": partial(ex.choose, budget_mb=0.01, policies=[ex.Sink(1, 9)]),
+}
+
+
+@pytest.mark.parametrize("study", STUDIES.values(), ids=STUDIES)
+def test_every_study_reads_a_path_and_refuses_a_mistyped_one(study, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.txt").write_text(TEXT, "utf-16")
+    expected, *others = (
+        study(tiny.speaker(), text).to_frame().drop(columns="ms_per_token", errors="ignore")
+        for text in (TEXT, "mine.txt", Path("mine.txt"))
+    )
+    for other in others:
+        pd.testing.assert_frame_equal(other, expected)
+    for typo in ("mien.txt", Path("mien.txt"), ["mine.txt", "mien.txt"]):
+        with pytest.raises(ValueError, match=r"there is no file or folder 'mien\.txt'"):
+            study(tiny.speaker(), typo, progress=pytest.fail)
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["txets", "data/txets/", "mine.txxt", "My Notes.TXT", "~/My Texts", r"C:\My Texts", "été.md"],
+)
+def test_a_string_shaped_like_a_path_is_studied_only_as_a_row(path):
+    with pytest.raises(ValueError, match="there is no file or folder"):
+        list(given_texts(path))
+    assert [each.text for each in given_texts([{"text": path}])] == [path]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Use and/or here.", "// a comment", "x = a.b", "See\nmine.txt", "今天天气很好", "ab" * 99],
+)
+def test_other_strings_are_texts(text):
+    assert [each.text for each in given_texts(text)] == [text]
+
+
+def test_a_study_of_one_text_refuses_several(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text(TEXT)
+    with pytest.raises(ValueError, match=r"text must be one text, but .*a is followed by .*b"):
+        ex.sweep(tiny.speaker(), tmp_path)
