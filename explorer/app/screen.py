@@ -9,12 +9,12 @@ import anywidget
 import ipywidgets
 import traitlets
 
-from explorer.app import assets
+from explorer.app import assets, user_code
 from explorer.app.controls import bar
 from explorer.app.controls.upload import open_file
 from explorer.app.frames import wire
 from explorer.app.frames.viewer import Viewer
-from explorer.app.serve.downloads import download
+from explorer.app.serve.downloads import downloads
 from explorer.app.state import memento
 from explorer.app.state.session import Session
 from explorer.words import over_limit
@@ -62,8 +62,8 @@ class Screen(anywidget.AnyWidget):
                 if kind == "plotly":
                     self._post(view, plotly=assets.plotly_js())
                 else:
-                    name, data = download(self._session, kind)
-                    self._post(view, file={"name": name, "data": data})
+                    for name, data in downloads(self._session, kind):
+                        self._post(view, file={"name": name, "data": data})
             except ValueError as error:
                 with self._session.changing():
                     self._session.error = str(error)
@@ -85,6 +85,7 @@ class Screen(anywidget.AnyWidget):
 
     def _receive(self, _: Any, message: dict[str, Any], buffers: list[memoryview]) -> None:
         session, view, command = self._session, message["view"], message["do"]
+        user_code.note_own_message()
         if command == "beat":  # from this thread, since it is the one that hears commands
             self._post(view, alive=True)
         with session.changing():
@@ -120,7 +121,10 @@ class Screen(anywidget.AnyWidget):
             case "piece", [offset]:  # of a file; one large message would drop the connection
                 self._uploads.setdefault(view, bytearray())[offset:] = buffers[0]
             case "file", [name]:
-                open_file(session, name, bytes(self._uploads.pop(view, b"")))
+                try:
+                    open_file(session, name, bytes(self._uploads.pop(view, b"")))
+                except ValueError as error:
+                    session.losses.append(str(error))
             case "seek", [index]:
                 session.seek(int(index))
             case "step", [by]:
@@ -139,6 +143,6 @@ class Screen(anywidget.AnyWidget):
             case "candidate", [label]:
                 session.watch_candidate(str(label))
             case "oversize", [name, size, limit]:
-                session.error = over_limit(name, size, limit)
-            case "error", [words]:
-                session.error = str(words)
+                session.losses.append(over_limit(name, size, limit))
+            case "dismiss", []:
+                session.dismiss()

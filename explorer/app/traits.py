@@ -1,13 +1,15 @@
 """What code can read, set and observe of an Explorer. The values live in its session."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
 import traitlets
 
-from explorer import checks
+from explorer import checks, reader
 from explorer.app.state.row import Head
 from explorer.app.state.session import Session
+from explorer.app.state.setup import Document, GivenModel
 from explorer.core.policies import Policy
 
 
@@ -31,7 +33,7 @@ class SessionTrait(traitlets.Any):
     def set(self, obj: Any, value: Any) -> None:
         session = obj.session
         if self._needs_run and (session.shown is None or session.stale or session.playhead.opening):
-            obj.wait()
+            obj._settle()  # noqa: SLF001
         with session.changing():
             if value != self.read(session):
                 self._write(session, value)
@@ -46,6 +48,36 @@ class SessionTrait(traitlets.Any):
             obj.notify_change(
                 traitlets.Bunch(name=self.name, old=old, new=new, owner=obj, type="change")
             )
+
+
+def given_model(model: Any) -> GivenModel:
+    if isinstance(model, str | os.PathLike):
+        return GivenModel(os.fspath(model))
+    from explorer.core.runtime.model import require_model  # and torch, which a name can do without
+
+    return GivenModel(require_model(model).name, model)
+
+
+def document_of(text: Any) -> Document:
+    if not isinstance(text, str):
+        raise ValueError(f"text must be a str, not a {type(text).__name__}")
+    reader.check_length(text)
+    return Document("Your text", reader.clean(text, "text"))
+
+
+def _model(session: Session) -> Any:
+    return None if session.replaying else session.setup.users_model or session.setup.model
+
+
+def _set_model(session: Session, model: Any) -> None:
+    given = given_model(model)
+    session.change(model=given.name, given=given)
+
+
+def _text(session: Session) -> str | None:
+    """The text that is being read, and so None in Generate, in Chat and for a saved run."""
+    reads = session.setup.mode == "Read" and not session.replaying
+    return session.setup.document.text if reads else None
 
 
 def _policy(field: str, name: str) -> SessionTrait:
@@ -88,8 +120,10 @@ def _set_step(session: Session, step: Any) -> None:
     session.seek(checks.whole("step", step, 0, float("inf") if last is None else last))
 
 
+MODEL = SessionTrait(_model, _set_model)
+TEXT = SessionTrait(_text, lambda session, text: session.read(document_of(text)))
 POLICY, COMPARE_WITH = _policy("policy", "policy"), _policy("rival", "compare_with")
 LAYER = SessionTrait(_layer, _set_layer, needs_run=True)
 HEAD = SessionTrait(lambda x: x.head.head if x.shown else None, _set_head, needs_run=True)
 STEP = SessionTrait(lambda x: x.playhead.goal if x.shown else None, _set_step, needs_run=True)
-ALL = POLICY, COMPARE_WITH, LAYER, HEAD, STEP
+ALL = MODEL, TEXT, POLICY, COMPARE_WITH, LAYER, HEAD, STEP

@@ -2,19 +2,19 @@
 
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import ipywidgets as w
-from IPython import get_ipython
 
-from explorer import checks, reader
-from explorer.app import traits
+from explorer import checks
+from explorer.app import traits, user_code
 from explorer.app.screen import Screen
 from explorer.app.state.loop import Loop
 from explorer.app.state.session import Session
-from explorer.app.state.setup import DTYPES, Document, Setup
+from explorer.app.state.setup import DTYPES, GivenModel, Setup
 from explorer.app.state.worker import Report, Worker
 from explorer.core.policies import Policy
 from explorer.record.trace import Trace
@@ -32,9 +32,11 @@ class Explorer(w.VBox):
     trace: a run to replay instead, such as `open_trace(path)`. No model is loaded for it.
     device, dtype: as for `load`, for models that are given or chosen by name.
 
-    `policy`, `compare_with`, `layer`, `head` and `step` can be read, set and observed.
+    `model`, `text`, `policy`, `compare_with`, `layer`, `head` and `step` can be read, set and
+    observed.
     """
 
+    model, text = traits.MODEL, traits.TEXT
     policy, compare_with = traits.POLICY, traits.COMPARE_WITH
     layer, head, step = traits.LAYER, traits.HEAD, traits.STEP
 
@@ -52,51 +54,56 @@ class Explorer(w.VBox):
     ) -> None:
         checks.one_of("dtype", dtype, DTYPES)
         checks.number("memory_mb", memory_mb, 1)
-        for name, value, kind in (
-            ("text", text, str),
-            ("policy", policy, Policy),
-            ("trace", trace, Trace),
-        ):
+        for name, value, kind in (("policy", policy, Policy), ("trace", trace, Trace)):
             if value is not None and not isinstance(value, kind):
                 raise ValueError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}")
-        setup, loaded = Setup(), None
-        if isinstance(model, str | os.PathLike):
-            setup = replace(setup, model=os.fspath(model))
-        elif model is not None:
-            from explorer.core.runtime.model import require_model
-
-            loaded = require_model(model)
-            setup = replace(setup, model=loaded.name)
-            if dtype not in ("auto", loaded.dtype):
-                raise ValueError(f"dtype is {dtype}, but the model was loaded in {loaded.dtype}")
+        given = GivenModel() if model is None else traits.given_model(model)
+        if given.loaded and dtype not in ("auto", given.loaded.dtype):
+            raise ValueError(f"dtype is {dtype}, but the model was loaded in {given.loaded.dtype}")
+        setup = Setup(given.name, given)
         if text is not None:
-            reader.check_length(text)
-            setup = replace(setup, document=Document("Your text", reader.clean(text, "text")))
+            setup = replace(setup, document=traits.document_of(text))
 
         self.session = session = Session(replace(setup, policy=policy or setup.policy))
         if trace is not None:
             session.replay(trace)
-        self._worker = Worker(session, loaded, partial(_open_model, device, dtype), memory_mb)
-        self._shell: Any = None
+        self._worker = Worker(session, partial(_open_model, device, dtype), memory_mb)
+        self._stop_watching: Callable[[], None] | None = None
         self._left = self._closed = False
         self.screen = Screen(session, self._start, self._rest)
-        self.published: dict[str, Any] = {"policy": self.policy}  # what observers last heard
+        self.published: dict[str, Any] = {  # what observers last heard
+            name: getattr(self, name) for name in ("model", "text", "policy")
+        }
         # The only thread that sends frames.
         self._painter = Loop("sink-explorer-painter", self._paint)
         super().__init__([self.screen])
         self.add_class("sx-host")
         session.listeners = [self._worker.loop.wake, self._painter.wake]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuse a name that is no trait, such as `device`, since setting it would do nothing."""
+        if "_model_id" in vars(self) and not name.startswith("_") and not hasattr(self, name):
+            settable = ", ".join(trait.name or "" for trait in traits.ALL)
+            raise AttributeError(f"an Explorer's {name} cannot be set; these can: {settable}")
+        super().__setattr__(name, value)
+
     @property
     def trace(self) -> Trace | None:
-        """The run on show. In Read mode it is computed a little beyond the playhead."""
-        if self._left and not self._closed:
-            self.wait()
-        shown = self.session.shown
-        return None if shown is None else shown.main.trace
+        """The run on show, once it is current. In Read it goes a little beyond the playhead."""
+        session = self.session
+        with session.lock:
+            behind = self._left or (session.shown is not None and session.stale)
+        if behind and not self._closed:
+            self._settle()
+        return None if session.shown is None else session.shown.main.trace
 
     def wait(self) -> None:
         """Return when the screen shows what has been set. Raise ValueError if that failed."""
+        self._after_user_code()
+        self._settle()
+
+    def _settle(self) -> None:
+        """Do as `wait`, but take the user's code and model to be as they were last seen."""
         session = self.session
         if self._closed:
             raise ValueError("this Explorer has been closed")
@@ -121,26 +128,26 @@ class Explorer(w.VBox):
                 self._closed, self.session.replaying = True, False
                 self._rest()
                 self._worker.close()
+                self.session.setup = replace(self.session.setup, given=GivenModel())
+                self.published.clear()
                 self.screen.close()
         super().close()
 
     def _start(self) -> None:
         if not self.session.wanted:
             self.session.wanted, self._left = True, False
-            self.session.refresh_policies()
-            self._shell = get_ipython()
-            if self._shell:  # a cell may define a policy, or define one again
-                self._shell.events.register("post_run_cell", self._after_cell)
+            self.session.begin_epoch()
+            self._stop_watching = user_code.watch(self._after_user_code)
 
-    def _after_cell(self, _: Any) -> None:
+    def _after_user_code(self) -> None:
         with self.session.changing():
-            self.session.refresh_policies()
+            self.session.begin_epoch()
 
     def _rest(self) -> None:
         """The last view is gone, as when a notebook's cell is run again."""
-        shell, self._shell, self._left = self._shell, None, True
-        if shell:
-            shell.events.unregister("post_run_cell", self._after_cell)
+        stop_watching, self._stop_watching, self._left = self._stop_watching, None, True
+        if stop_watching:
+            stop_watching()
         self.session.rest()
         self._worker.forget()
 

@@ -16,7 +16,7 @@ import numpy as np
 from explorer.record import migrations
 from explorer.record.detail import Detail, Guesses, Selection
 from explorer.record.files import replacing
-from explorer.record.info import PolicyFacts, RunInfo
+from explorer.record.info import PolicyFacts, RunInfo, Speaker
 
 FORMAT = "sink-explorer-trace"
 VERSION = 2
@@ -37,6 +37,7 @@ class Contents:
     details: dict[int, Detail]
     selection: Selection | None
     baselines: dict[str, np.ndarray]
+    turns: list[tuple[int, int]]
 
     def header(self) -> dict[str, Any]:
         guesses = {index: asdict(d.guesses) for index, d in self.details.items() if d.guesses}
@@ -47,6 +48,7 @@ class Contents:
             "texts": self.texts,
             "labels": self.labels,
             "guesses": guesses,
+            "turns": self.turns,
         }
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -174,7 +176,8 @@ def _assemble(header: dict[str, Any], folders: dict[str, dict[str, Any]]) -> Con
     baselines = folders.get("baselines", {})
     for name, losses in baselines.items():
         _expect(name, losses, (min(losses.size, len(texts)),))
-    return Contents(info, numbers, texts, labels, details, selection, baselines)
+    turns = [(int(start), int(Speaker(who))) for start, who in header.get("turns", [])]
+    return Contents(info, numbers, texts, labels, details, selection, baselines, turns)
 
 
 def _expect(name: str, array: np.ndarray, shape: tuple[int, ...]) -> None:

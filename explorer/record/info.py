@@ -5,6 +5,7 @@ Shapes name `layers` (those with attention), `heads` (query heads), `groups` (ke
 """
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,12 @@ from explorer import checks
 
 LIKELIEST = 5
 EMPTY = -1  # the stream index of a place that holds no token
+
+
+class Speaker(IntEnum):
+    """Who wrote a token of a chat."""
+
+    TEMPLATE, USER, MODEL = range(3)
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ class Records:
         self.selection: Selection | None = None
         self.first_eviction: int | None = None  # the first step that misses a token
         self.baselines: dict[str, np.ndarray] = {}  # a saved run's losses under other policies
+        self.turns: list[tuple[int, int]] = []  # in a chat: where each `Speaker` begins
         self.on_drop: Callable[[int, Detail], None] | None = None  # as a step leaves `details`
         self.number_type = info.number_type()
         self._budget = budget
@@ -104,4 +105,7 @@ class Records:
             ids.update(*guesses.grid, *guesses.candidates, *guesses.pool)
         labels = {token: self.label(token) for token in sorted(map(int, ids))}
         texts = self.texts[: len(numbers)]
-        return Contents(self.info, numbers, texts, labels, details, self.selection, self.baselines)
+        turns = [turn for turn in self.turns if turn[0] < len(numbers)]
+        return Contents(
+            self.info, numbers, texts, labels, details, self.selection, self.baselines, turns
+        )

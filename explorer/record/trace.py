@@ -144,4 +144,5 @@ def open_trace(path: str | os.PathLike[str] | IO[bytes]) -> Trace:
     records = Records(contents.info, contents.labels.__getitem__, budget)
     records.append(contents.numbers, contents.texts, contents.details)
     records.selection, records.baselines = contents.selection, contents.baselines
+    records.turns = contents.turns
     return Trace(records)

@@ -152,7 +152,7 @@ def test_a_message_that_fails_returns_to_its_box(view, monkeypatch):
 
     view.use("Mode", "Chat").rest()
     monkeypatch.setattr(chat, "turn", turn)
-    assert view.use("Send", "Hello").error == "no template"
+    assert view.use("Send", "Hello").error == "no template."
     assert view.control("Message")["value"] == "Hello"
 
 

@@ -1,6 +1,7 @@
 """An Explorer as a notebook drives it, with no view."""
 
 import gc
+import json
 import subprocess
 import sys
 import weakref
@@ -12,7 +13,7 @@ import traitlets
 
 import explorer as ex
 from explorer.app import screen
-from explorer.app.state import typed
+from explorer.app.state import memento, typed
 from tests import tiny
 from tests.app.view import View
 
@@ -55,6 +56,9 @@ def test_the_pages_controls_reach_observers_and_links(view):
 @pytest.mark.parametrize(
     ("name", "value", "words"),
     [
+        ("text", None, "text must be a str"),
+        ("text", " ", "text is empty"),
+        ("model", 3, "model must come from load"),
         ("policy", None, "policy must be a Policy"),
         ("compare_with", "Dense", "compare_with must be a Policy"),
         ("layer", 2, "layer must be a whole number from 0 to 1"),
@@ -65,6 +69,34 @@ def test_the_pages_controls_reach_observers_and_links(view):
 def test_a_bad_value_is_refused(explorer, name, value, words):
     with pytest.raises(ValueError, match=words):
         setattr(explorer, name, value)
+
+
+def test_a_name_that_is_no_trait_cannot_be_set(explorer):
+    with pytest.raises(AttributeError, match="dtype cannot be set; these can: model, text, policy"):
+        explorer.dtype = "bfloat16"
+
+
+def test_another_model_and_text_are_run_and_the_old_model_is_freed(model_folder):
+    speaker, text, heard = tiny.speaker(), ex.sample_text("essay")[:300], []
+    explorer = ex.Explorer(ex.wrap(speaker.hf_model, speaker.tokenizer, compile=False), "Brief.")
+    explorer.wait()
+    first = weakref.ref(explorer.model)
+    explorer.observe(lambda change: heard.append(change.new), ["model", "text"])
+    other = tiny.speaker(num_hidden_layers=3)  # which has the same name
+    for model, expected in ((other, other), (str(model_folder), speaker)):
+        explorer.model, explorer.text = model, text
+        explorer.wait()
+        assert (explorer.model, explorer.text) == (model, text)
+        fresh = tiny.run(expected, ex.Sink(4, 60), text)
+        np.testing.assert_allclose(explorer.trace.nll, fresh.nll, atol=1e-4)
+    assert heard == [other, text, str(model_folder)]
+    gc.collect()
+    assert first() is None
+    explorer.model = str(model_folder / "missing")
+    with pytest.raises(ValueError, match="missing"):
+        explorer.wait()
+    assert explorer.model == str(model_folder)
+    explorer.close()
 
 
 def test_wait_raises_what_the_page_would_show(explorer):
@@ -140,23 +172,32 @@ def test_play_stops_when_no_view_speaks(view, monkeypatch):
     assert View(view.explorer).rest().parts["step"]["generated"]
 
 
-def test_a_reload_gets_the_settings_that_its_tab_kept(show):
-    first = ex.Explorer(tiny.speaker())
+def test_a_reload_gets_what_its_tab_kept_and_names_the_rest(monkeypatch):
+    def reloaded():
+        kept = {"settings": old.parts["settings"], "texts": old.parts["ownTexts"]}
+        kept = json.loads(json.dumps(kept | {"step": 120, "head": [0, 2]}))
+        views.append(View(ex.Explorer(tiny.speaker()), kept=kept))
+        return views[-1].rest()
+
+    first, essay = ex.Explorer(tiny.speaker()), ex.sample_text("essay")
     first.screen.launch = "alike"
-    old = View(first).rest().upload("mine.txt", ex.sample_text("essay").encode())
+    old = View(first).rest().upload("other.txt", b"Another text").upload("mine.txt", essay.encode())
     old.use("Policy", "SnapKV").use("Prompt", 99).use("Compare with", "TOVA").rest()
-    kept = {"settings": old.parts["settings"], "text": old.parts["ownText"]}
-    new = View(ex.Explorer(tiny.speaker()), kept=kept | {"step": 120, "head": [0, 2]})
+    views = [old]
+    new = reloaded()
     new.assert_equals_fresh_run(tiny.speaker())
     assert new.session.setup == old.session.setup
-    assert (new.parts["step"]["index"], new.parts["restart"]) == (120, [0, 2])
-    lost = View(ex.Explorer(tiny.speaker()), kept=kept | {"text": None, "step": 1, "head": [0, 0]})
-    assert "mine.txt is too long to be kept" in lost.error
+    assert new.session.desk.documents == old.session.desk.documents
+    assert (new.parts["step"]["index"], new.parts["restart"], new.error) == (120, [0, 2], "")
+
+    monkeypatch.setattr(memento, "_MOST_CHARACTERS", len(essay))
     old.do("fetch", "run").until(lambda: old.files)
-    kept["settings"] = old.upload("run", old.files["run.sinktrace"]).rest().parts["settings"]
-    saved = View(ex.Explorer(tiny.speaker()), kept=kept | {"step": 1, "head": [0, 0]})
-    assert "A saved run is not kept" in saved.error
-    for view in (old, new, lost, saved):
+    old.upload("run", old.files["run.sinktrace"]).rest()
+    assert reloaded().use("Policy", "Sink").error.splitlines() == [
+        "other.txt was too long to be kept over the reload. Open it again.",
+        "The saved run was not kept over the reload. Open it again.",
+    ]
+    for view in views:
         view.explorer.close()
 
 

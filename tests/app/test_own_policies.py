@@ -14,22 +14,19 @@ from tests.test_saved_runs import FIXTURE
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 
 
-@pytest.mark.parametrize("policy", [own.Loud(24, 4), own.Fading(24)], ids=["Loud", "Fading"])
-def test_an_own_policy_runs_live_with_controls_from_its_fields(show, policy):
-    view, name = show(policy), type(policy).__name__
-    assert [name, name, "Your own"] in view.control("Policy")["options"]
-    view.use("Capacity", 20)
-    if name == "Loud":
-        view.use("Decay", 0.5)
+def test_an_own_policy_runs_live_with_controls_from_its_fields(show):
+    view = show(own.Loud(24, 4))
+    assert ["Loud", "Loud", "Your own"] in view.control("Policy")["options"]
+    view.use("Capacity", 20).use("Decay", 0.5)
     stream = view.assert_equals_fresh_run(tiny.speaker())
-    assert stream.policy == (own.Loud(20, 4, decay=0.5) if name == "Loud" else own.Fading(20))
+    assert stream.policy == own.Loud(20, 4, decay=0.5)
     assert view.parts["run"]["summary"].startswith("Keeps the tokens")
     row, head = view.rows[198], tuple(view.parts["restart"])
     assert_allclose(row["scores"], stream.trace[198].scores[head], atol=1e-4)
     assert row["origins"][row["stays"] > 0].tolist() == stream.last.origins[head][:-1].tolist()
 
     view.use("Policy", "Sink")
-    view.rest().use("Policy", name)
+    view.rest().use("Policy", "Loud")
     assert view.rest().session.setup.policy == stream.policy
 
 
@@ -90,27 +87,29 @@ def test_a_class_that_is_defined_again_replaces_the_one_on_show(show):
     view = show(define(1, 1.0)(16, 2))
     before = view.rows[199]["origins"]
     broken = define(0, 1.0)
-    view.explorer._after_cell(None)
+    view.explorer._after_user_code()
     error = view.error
     assert error.startswith(f"{broken(16, 2).label}, layer 0: score raised AttributeError")
     assert "view.nothing" in error
+    assert view.parts["status"]["stale"]
 
     view.use("Capacity", 12)  # which must not quietly bring the first definition back
     assert view.error.startswith(broken(12, 2).label)
 
     mended = define(-1, 2.0)
-    view.explorer._after_cell(None)
-    assert view.assert_equals_fresh_run(tiny.speaker()).policy == mended(16, 2)
+    view.explorer._after_user_code()
+    assert view.assert_equals_fresh_run(tiny.speaker()).policy == mended(12, 2)
     assert not view.parts["status"]["error"]
     assert not np.array_equal(view.rows[199]["origins"], before)
 
 
-def test_a_definition_that_refuses_the_settings_says_that_the_old_one_runs(show):
+def test_a_definition_that_refuses_the_settings_runs_once_they_suit_it(show):
     view = show(define(1, 1.0)(16, weight=5.0))
     bounded = define(-1, ex.knob(1.0, "Weight", most=2))
-    view.explorer._after_cell(None)
+    view.explorer._after_user_code()
     view.rest().use("Capacity", 12)
-    assert "The old definition runs" in view.error
+    assert "The new definition of Edited refuses these settings: weight must be" in view.error
+    assert view.do("step", 1).rest().parts["status"]["stale"]
     view.use("Weight", 2)
     assert view.assert_equals_fresh_run(tiny.speaker()).policy == bounded(12, weight=2)
     assert not view.parts["status"]["error"]
@@ -119,7 +118,7 @@ def test_a_definition_that_refuses_the_settings_says_that_the_old_one_runs(show)
 def test_an_older_class_that_is_given_on_purpose_is_not_replaced(show):
     older, _newer = define(1, 1.0), define(-1, 1.0)
     view = show(older(16))
-    view.explorer._after_cell(None)
+    view.explorer._after_user_code()
     assert view.assert_equals_fresh_run(tiny.speaker()).policy == older(16)
 
 

@@ -80,6 +80,16 @@ class Notebook:
         assert answer["status"] == "ok", answer
         return answer["data"]["text/plain"]
 
+    def execute(self, code, check=True):
+        """Run code as a cell would, but leave the notebook as it is. Return any error's name."""
+        script = f"""async (code) => {{
+            const {{ kernel }} = {_WIDGET}.sessionContext.session;
+            return (await kernel.requestExecute({{ code }}, true).done).content;
+        }}"""
+        answer = self.page.evaluate(script, code)
+        assert not check or answer["status"] == "ok", answer
+        return answer.get("ename")
+
     def look(self, condition="true"):
         self.page.locator(".sx-page").evaluate("(page) => page.scrollIntoView({ block: 'end' })")
         driver.settled(self.page, f"s.plotly && ({condition})")

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from playwright.sync_api import expect
 
 import explorer as ex
-from explorer.bench.driver import STORE, choose, press, settled, until
+from explorer.bench.driver import STORE, choose, number_of, press, settled, until
 from tests import tiny
 
 CURVES = "document.querySelector('.sx-charts .sx-plot').data"
@@ -166,3 +166,80 @@ def assert_map_pixels(page, step, second=False):
     centres = start + (np.arange(len(window)) + 0.5) * (len(green) - start) / len(window)
     assert np.corrcoef(green[centres.astype(int)], np.log(window.clip(1e-4)))[0, 1] < -0.95
     choose(page, "Keys by", "stream index")
+
+
+def drag(page, name, value):
+    slider = page.get_by_role("slider", name=name, exact=True)
+    box, most = slider.bounding_box(), int(slider.get_attribute("max"))
+    slider.hover()
+    page.mouse.down()
+    page.mouse.move(box["x"] + 8 + (box["width"] - 16) * value / most, box["y"], steps=4)
+    page.mouse.up()
+    return int(number_of(page, name).input_value())
+
+
+def perplexity(page, second=False):
+    shown = panel(page, "tiles", second).locator(".sx-tile-perplexity b").inner_text()
+    return float(shown.replace(",", ""))
+
+
+def assert_in_view(page, *locators):
+    size = page.viewport_size
+    for locator in locators:
+        box = locator.bounding_box()
+        assert 0 <= box["y"] <= size["height"] - box["height"], locator
+        assert 0 <= box["x"] <= size["width"] - box["width"], locator
+
+
+def assert_nothing_is_clipped(page):
+    page.wait_for_function(
+        """[...document.querySelectorAll('.sx-root, .sx-card, .sx-tile *, #rendered_cells')]
+        .every((e) => e.scrollWidth <= e.clientWidth + 1 &&
+            (!e.matches('.sx-tile, .sx-text') || e.scrollHeight <= e.clientHeight))"""
+    )
+    for name in ("map", "cache", "positions", "heads"):
+        assert written(page, name)
+
+
+def work_the_controls(page, model):
+    before = looks(page)
+    press(page, "Step")
+    until(page, "s.step.index === 200")
+    assert_all_change(page, before)
+    press(page, "Play")
+    until(page, "s.step.index > 205")
+    sinks, window = drag(page, "Sinks", 2), drag(page, "Window", 80)
+    assert sinks == 2 and 70 < window < 90
+    settled(page, f"s.run.sinks === 2 && s.run.budget === {2 + window} && s.status.playing")
+    assert_all_change(page, looks(page))
+    press(page, "Pause")
+    until(page, "!s.status.playing")
+    page.locator(".sx-heads canvas").click(position={"x": 46, "y": 5})
+    settled(page, "s.layer === 0 && s.head === 0")
+    choose(page, "Head", "3")
+    settled(page, "s.head === 3")
+    trace = fresh(page, ex.Sink(sinks, window), model)
+    assert_shows(page, trace)
+    assert_map_pixels(page, trace[-1])
+    scored = trace.nll[sinks + window + 1 :]
+    assert perplexity(page) == pytest.approx(np.exp(scored.mean()), abs=0.06, rel=1e-3)
+
+
+def assert_is_not_live(page):
+    expect(page.get_by_role("status").filter(has_text="no longer live")).to_be_visible(timeout=15e3)
+    expect(page.get_by_role("slider", name="Sinks", exact=True)).to_be_disabled()
+    expect(page.get_by_role("button", name="Step")).to_be_disabled()
+    assert opacity(panel(page, "map")) < 0.5
+    icons = "(all) => all.some((e) => getComputedStyle(e, ':before').display !== 'none')"
+    assert not page.locator(".sx-host, .sx-host > *").evaluate_all(icons)
+
+
+def open_study(page, name):
+    press(page, "Studies")
+    press(page, name)
+    until(page, f"s.studies?.name === '{name}'")
+
+
+def run_study(page):
+    press(page, "Run study")
+    settled(page, "!s.studies.running && (s.status.error || (s.study && !s.studies.outdated))")

@@ -7,11 +7,12 @@ from explorer.bench.driver import choose, number_of, press, set_slider, settled,
 from tests import tiny
 from tests.browser import screen
 from tests.browser.notebook import IMPORTS
-from tests.browser.screen import fresh, read
-from tests.browser.test_dashboard import (
+from tests.browser.screen import (
     assert_in_view,
     assert_is_not_live,
     assert_nothing_is_clipped,
+    fresh,
+    read,
     work_the_controls,
 )
 

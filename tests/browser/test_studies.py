@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 import explorer as ex
 from explorer.bench.driver import choose, number_of, press, set_slider, settled, until
 from tests import tiny
-from tests.browser.screen import download, opacity, read
+from tests.browser.screen import download, opacity, open_study, read, run_study
 
 OVERPRINTED = """(plot) => {
     const boxes = [...plot.querySelectorAll(".main-svg text")]
@@ -17,17 +17,6 @@ OVERPRINTED = """(plot) => {
         a.left < left - 2 || a.right > right + 2 || boxes.slice(0, i).some(([, b]) => !apart(a, b));
     return boxes.filter(spoilt).map(([text]) => text);
 }"""
-
-
-def open_study(page, name):
-    press(page, "Studies")
-    press(page, name)
-    until(page, f"s.studies?.name === '{name}'")
-
-
-def run_study(page):
-    press(page, "Run study")
-    settled(page, "!s.studies.running && (s.status.error || (s.study && !s.studies.outdated))")
 
 
 def type_in(page, name, text):

@@ -66,7 +66,7 @@ def _set_prompt(session: Session, tokens: int) -> None:
 def _picker(session: Session, field: str, policy: Policy) -> Control:
     def pick(name: str) -> None:
         size = policy.size or session.size
-        session.change(**{field: session.choices.instead_of(policy, name, size)})
+        session.change(**{field: session.choices.switch(policy, name, size)})
 
     headings, name = session.choices.headings(), name_of(type(policy.unwrapped))
     return choice("select", field, "Policy", named(headings), name, pick, headings)

@@ -34,7 +34,8 @@ def source_controls(session: Session) -> Iterator[Control]:
         yield Control("label", "saved model", "Saved run of", value=session.shown.info.model)
         yield button("Leave the saved run", session.change)
     else:
-        models = {x: x.rstrip("/").rpartition("/")[2] for x in [*desk.models, _OTHER_MODEL]}
+        names = [setup.given.name, *desk.models, _OTHER_MODEL]
+        models = {name: name.rstrip("/").rpartition("/")[2] for name in names}
         model = _OTHER_MODEL if desk.naming_model else setup.model
         yield choice("select", "model", "Model", models, model, pick_model)
         if desk.tab != STUDIES_TAB:
@@ -89,7 +90,7 @@ def _entry(
 
 def _load(session: Session, name: str) -> None:
     if name := name.strip():
-        session.desk.naming_model = name not in session.desk.models
+        session.desk.naming_model = name not in (session.setup.given.name, *session.desk.models)
         session.change(model=name)
 
 

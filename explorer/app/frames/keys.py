@@ -61,6 +61,7 @@ def _stays(scores: np.ndarray, facts: PolicyFacts) -> np.ndarray:
 
 class PlanRecord(TypedDict):
     index: int
+    policy: str
     sinks: int
     summary: str
     scheme: str | None
@@ -82,6 +83,7 @@ def plan_record(policy: Policy, info: RunInfo, index: int, layer: int) -> PlanRe
     facts = facts_of(policy, shiftable=not info.learned_positions)
     return {
         "index": index,
+        "policy": facts.label,
         "sinks": facts.sinks,
         "summary": facts.summary,
         "scheme": facts.positions,

@@ -20,6 +20,8 @@ _SMOOTHING = 16
 class RunRecord(TypedDict):
     model: str
     live: bool
+    recomputes: bool
+    chat: bool
     machine: str
     selfCheck: str
     layers: int
@@ -54,6 +56,8 @@ def run_record(shown: Playback) -> RunRecord:
     return {
         "model": info.model,
         "live": shown.live,
+        "recomputes": shown.recomputes,
+        "chat": bool(shown.records.turns),
         "machine": f"{info.device} · {info.dtype} · {status}",
         "selfCheck": shown.self_check,
         "layers": info.layers,
@@ -77,7 +81,7 @@ def run_record(shown: Playback) -> RunRecord:
         "byVotes": facts.by_votes,
         "fullHeads": facts.full_heads,
         "headScores": facts.head_scores,
-        "notes": [*info.notes, *shown.notes],
+        "notes": [*info.notes, *shown.notes, *filter(None, [shown.unrepeatable])],
         "mapRows": MAP_ROWS,
         "textTokens": TEXT_TOKENS,
     }
@@ -91,6 +95,8 @@ class StepRecord(TypedDict):
     scoredFrom: int
     perplexity: float | None
     baselines: dict[str, float | None]
+    windowBytes: int | None  # the size of that baseline's cache
+    uncut: bool  # keys have been evicted, but only after every token so far was predicted
     computing: list[str]  # baselines that have yet to get here
     cacheTokens: int
     cacheBytes: int
@@ -108,7 +114,7 @@ def first_scored(lanes: Sequence[Playback], index: int) -> int:
 
 def step_record(shown: Playback, index: int, first: int) -> StepRecord:
     here, numbers = shown.records.step(index, shown.detail(index)), shown.records.numbers
-    losses = shown.baselines()
+    losses, sizes, eviction = shown.baselines(), shown.window_bytes(), shown.records.first_eviction
     detail = shown.detail(index) or shown.detail(len(numbers) - 1)
     recent = numbers[["seconds", "generated"]][: index + 1][-32:]
 
@@ -126,6 +132,8 @@ def step_record(shown: Playback, index: int, first: int) -> StepRecord:
         "scoredFrom": first,
         "perplexity": perplexity(numbers["loss"]),
         "baselines": baselines,
+        "windowBytes": int(sizes[index]) if sizes is not None and len(sizes) > index else None,
+        "uncut": eviction is not None and eviction - 1 <= index <= eviction,
         "computing": [
             name for name in shown.baselines_to_come() if len(losses.get(name, ())) <= index
         ],

@@ -28,9 +28,14 @@ def status_record(session: Session) -> StatusRecord:
         "stale": session.stale,
         "length": shown.length if shown else 0,
         "activity": vars(activity) if activity else None,
-        "error": session.error,
+        "error": "\n".join(map(_as_sentence, filter(None, [*session.losses, session.error]))),
         "note": setup.document.note if setup.mode == "Read" and not session.replaying else "",
     }
+
+
+def _as_sentence(message: str) -> str:
+    """A message of several lines ends in a traceback, and so gets no full stop."""
+    return message if "\n" in message or message.endswith(".") else f"{message}."
 
 
 class StudiesRecord(TypedDict):
@@ -49,6 +54,6 @@ def studies_record(session: Session) -> StudiesRecord:
         "question": STUDIES[studies.chosen].question,
         "running": studies.running.name if studies.running else None,
         "share": studies.share,
-        "outdated": studies.is_outdated(session.setup) or session.replaying,
+        "outdated": studies.is_outdated(session.setup, session.size) or session.replaying,
         "hindrance": session.study_hindrance,
     }

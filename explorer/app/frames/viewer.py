@@ -50,7 +50,8 @@ class Viewer:
             windows += [None if setup.mode == "Chat" else x.budget for x in setup.policies]
             reach = max(window or index for window in windows)
             place = Place(index, session.head, scored, reach, session.playhead.playing)
-            plans = session.stale and not session.playhead.opening and setup.mode == "Read"
+            same_text = session.answered and session.answered.source == setup.source
+            plans = session.stale and same_text and setup.mode == "Read" and not session.halted
             tab, order, page = desk.tab, desk.order, desk.page
             finding = session.studies.findings.get(session.studies.chosen)
 
@@ -75,11 +76,9 @@ class Viewer:
         offer("controls", bar.records(session))
         if session.desk.tab == STUDIES_TAB:
             offer("studies", studies_record(session))
-        if self._remembers and session.replaying:
-            offer("settings", memento.SAVED_RUN)
-        elif self._remembers and (setup := session.answered):
-            offer("settings", memento.settings_of(setup, session.desk.tab))
-            offer("ownText", memento.text_of(setup.document))
+        if self._remembers:
+            offer("settings", memento.settings_of(session))
+            offer("ownTexts", memento.texts_of(session))
 
     def _add_all_heads(
         self, frame: Frame, shown: Playback, place: Place, tab: str, order: str, page: int
@@ -94,6 +93,6 @@ class Viewer:
         else:
             return
         steps = len(shown.recent_details(place.index))
-        key = shown, place.index, steps, known, place.playing and not steps
+        key = shown, place.index, steps, known, place.playing and not steps, shown.recomputes
         if "restart" in frame or self._sent.is_due(name, key, place.playing):
             self._sent.offer(frame, name, key, make)

@@ -1,11 +1,13 @@
 """The files behind the page's download buttons."""
 
 import io
+import re
+from collections.abc import Iterator
 from dataclasses import replace
 
 from explorer.app.controls.upload import LIMITS
 from explorer.app.serve import export
-from explorer.app.state.playback import Playback
+from explorer.app.state.playback import WINDOW_BYTES, Playback
 from explorer.app.state.session import Session
 from explorer.record import archive
 from explorer.record.csv_files import csv_bytes
@@ -16,29 +18,36 @@ _RUN_ATTENTION_BYTES = 100e6
 _STEP_OVERHEAD = 4096  # bytes: the zip's entries for a step's arrays
 
 
-def download(session: Session, kind: str) -> tuple[str, bytes]:
-    """A file's name and content."""
+def downloads(session: Session, kind: str) -> Iterator[tuple[str, bytes]]:
+    """Yield each file's name and content. Side by side, each policy has a file of its own."""
     with session.lock:
-        shown = session.shown.main if session.shown else None
+        lanes = session.shown.lanes if session.shown else ()
         index, head = session.index, session.head
         finding = session.studies.findings.get(session.studies.chosen)
     if kind == "study":
         if finding is None:
             raise ValueError("There is no table to download yet")
         name = finding.request.name.lower().replace(" ", "-")
-        return f"{name}.csv", csv_bytes(finding.result.to_frame())
-    if shown is None or index < 0:
+        yield f"{name}.csv", csv_bytes(finding.result.to_frame())
+        return
+    if index < 0:
         raise ValueError("There is no run to download yet")
-    if kind == "html":
-        return "run.html", export.page(shown, index, *head)
-    if kind == "csv":
-        return "run.csv", csv_bytes(shown.trace.to_frame()[: index + 1])
-    return "run.sinktrace", _run_file(shown, index)
+    for number, shown in enumerate(lanes, 1):
+        words = re.findall(r"\w+", shown.facts.label)
+        name = "-".join(["run", str(number), *words])[:80] if len(lanes) > 1 else "run"
+        if kind == "html":
+            yield f"{name}.html", export.page(shown, index, *head)
+        elif kind == "csv":
+            yield f"{name}.csv", csv_bytes(shown.trace.to_frame()[: index + 1])
+        else:
+            yield f"{name}.sinktrace", _run_file(shown, index)
 
 
 def _run_file(shown: Playback, index: int) -> bytes:
     """With as much of the newest attention as Open file will take back."""
     baselines = {name: losses[: index + 1] for name, losses in shown.baselines().items()}
+    if (sizes := shown.window_bytes()) is not None:
+        baselines[WINDOW_BYTES] = sizes[: index + 1]
 
     def written(details: dict[int, Detail]) -> bytes:
         file = io.BytesIO()

@@ -1,10 +1,12 @@
 """The policies that one page offers, and how its controls turn one into another."""
 
+import inspect
 from dataclasses import fields, replace
 from typing import Any
 
 from explorer.core import policies
 from explorer.core.policies import Adaptive, Policy, Pyramid, Quantized, name_of
+from explorer.core.policies.base import DEFINED
 from explorer.core.policies.wrapper import Sharing, Wrapper, wrapped, wrappers
 
 SHARING: dict[str, type[Sharing]] = {"between layers": Pyramid, "between heads": Adaptive}
@@ -12,8 +14,8 @@ SHARING: dict[str, type[Sharing]] = {"between layers": Pyramid, "between heads":
 
 class PolicyChoices:
     def __init__(self, first: Policy) -> None:
-        self._defined = policies.available()
-        self.kinds = dict(self._defined)
+        self._defined = _definitions()
+        self.kinds = policies.available()
         self._last: dict[str, Policy] = {}  # the settings with which each was left
         self._replaced: set[type[Policy]] = set()
         self.offer(first)
@@ -23,10 +25,22 @@ class PolicyChoices:
         kinds = self.kinds.items()
         return {name: x.picker_group if x.is_built_in() else "Your own" for name, x in kinds}
 
+    def kind(self, name: str) -> type[Policy]:
+        """Return the newest definition of a listed policy, or refuse one that lacks a method."""
+        kind = self.kinds[name]
+        if inspect.isabstract(kind):
+            missing = " or ".join(sorted(kind.__abstractmethods__))
+            raise ValueError(f"{name} has no method {missing}. Check the spelling in its class")
+        return kind
+
+    def switch(self, current: Policy, name: str, size: int) -> Policy:
+        """Return `instead_of`, and remember the settings with which `current` was left."""
+        self._last[name_of(type(current.unwrapped))] = current.unwrapped
+        return self.instead_of(current, name, size)
+
     def instead_of(self, current: Policy, name: str, size: int) -> Policy:
         """The policy `name` at a cache of `size` tokens, stored as the current one is."""
-        self._last[name_of(type(current.unwrapped))] = current.unwrapped
-        last, kind = self._last.get(name), self.kinds[name]
+        last, kind = self._last.get(name), self.kind(name)
         if last is None or type(last) is not kind or last.size not in (None, size):
             try:
                 last = kind.sized(size)
@@ -40,27 +54,36 @@ class PolicyChoices:
         self.kinds[name_of(kind)] = kind
         self._replaced.discard(kind)
 
-    def refresh(self, current: list[Policy]) -> bool:
-        """Take in the classes defined since the last look, and say if one is in `current`."""
-        defined = policies.available()
-        new = {name: kind for name, kind in defined.items() if self._defined.get(name) is not kind}
-        kinds = (type(policy.unwrapped) for policy in current)
-        redefined = {kind for kind in kinds if new.get(name_of(kind), kind) is not kind}
-        self._replaced |= redefined
-        self._defined, self.kinds = defined, self.kinds | new
-        return bool(redefined)
+    def refresh(self, current: list[Policy]) -> None:
+        """Take in the classes defined since the last look. They replace those of the same name."""
+        known, self._defined = self._defined, _definitions()
+        new = {name: kind for name, kind in self._defined.items() if known.get(name) is not kind}
+        older = (*self.kinds.values(), *(type(policy.unwrapped) for policy in current))
+        self._replaced |= {kind for kind in older if new.get(name_of(kind), kind) is not kind}
+        # An abstract class is a base for others, unless it takes the place of a listed policy.
+        self.kinds |= {x: new[x] for x in new if x in self.kinds or not inspect.isabstract(new[x])}
 
     def as_defined(self, policy: Policy) -> Policy:
-        """`policy` in the newest definition of its class."""
+        """Return `policy` in the newest definition of its class, or say why that cannot be."""
         old = policy.unwrapped
         if type(old) not in self._replaced:
             return policy
-        kind = self.kinds[name_of(type(old))]
+        name = name_of(type(old))
+        kind = self.kind(name)
         # What was left at its default follows the new definition.
         values = {item.name: (getattr(old, item.name), item.default) for item in fields(old)}
-        moved = {name: now for name, (now, usual) in values.items() if repr(now) != repr(usual)}
-        given = {name: value for name, value in moved.items() if name in kind.knobs()}
-        return wrapped(kind(**given), wrappers(policy))
+        moved = {field: now for field, (now, usual) in values.items() if repr(now) != repr(usual)}
+        given = {field: value for field, value in moved.items() if field in kind.knobs()}
+        try:
+            return wrapped(kind(**given), wrappers(policy))
+        except Exception as error:  # the user's own __post_init__ may raise anything
+            raise ValueError(
+                f"The new definition of {name} refuses these settings: {error}"
+            ) from error
+
+
+def _definitions() -> dict[str, type[Policy]]:
+    return {name_of(kind): kind for kind in list(DEFINED.values())}
 
 
 def adjusted(policy: Policy, kind: Any, values: dict[str, Any]) -> Policy:

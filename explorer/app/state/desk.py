@@ -14,9 +14,9 @@ THUMBNAILS = 288  # on a page of the gallery
 
 
 class Desk:
-    def __init__(self, model: str) -> None:
+    def __init__(self) -> None:
         self.tab = LIVE
-        self.models = list(dict.fromkeys([model, *MODELS]))
+        self.models = list(MODELS)  # beside the one that was given
         self.documents = {title: Document.sample(name) for name, title in SAMPLES.items()}
         self.naming_model = self.pasting = self.more = False  # controls that are folded away
         self.unsent = ""  # a chat's message that failed, which goes back into its box

@@ -1,55 +1,85 @@
-"""The settings as the dashboard's tab keeps them over a reload, which starts a new kernel."""
+"""What the dashboard's tab keeps over a reload, which starts a new kernel."""
 
 from typing import Any
 
-from explorer.app.state.desk import TABS
 from explorer.app.state.row import Head
 from explorer.app.state.session import Session
-from explorer.app.state.setup import Document, Setup
+from explorer.app.state.setup import Document
 from explorer.bundle import SAMPLES
 from explorer.core.decoders import DECODERS
 from explorer.core.policies.describing import built_in
 
-_LONGEST_TEXT = 300_000  # characters; a browser lets a tab keep about five million bytes
-SAVED_RUN = {"saved": True}  # in place of the settings
+_MOST_CHARACTERS = 1_000_000  # of all texts; a browser lets a tab keep about five million bytes
+_OF_SETUP = ("model", "mode", "prompt_tokens", "prompt")
+_OF_DESK = ("tab", "order", "page", "more")
 
 
-def settings_of(setup: Setup, tab: str) -> dict[str, Any]:
+def settings_of(session: Session) -> dict[str, Any]:
+    """Return all but the texts, as JSON. Settings that have yet to run might be what hangs."""
+    setup, desk, studies = session.answered or session.setup, session.desk, session.studies
+    running = [studies.running.name] if studies.running else []
     return {
-        **{name: getattr(setup, name) for name in ("model", "mode", "prompt_tokens", "prompt")},
+        "setup": {name: getattr(setup, name) for name in _OF_SETUP},
         "messages": setup.messages,
         "policies": [policy.describe() for policy in setup.policies],
         "decoder": setup.decoder.describe(),
         "document": setup.document.name,
-        "tab": tab,
+        "desk": {name: getattr(desk, name) for name in _OF_DESK},
+        "models": list(desk.models),
+        "speed": session.playhead.speed,
+        "study": studies.chosen,
+        "form": dict(studies.values),
+        "ticks": [[*key, ticked] for key, ticked in studies.ticked.items()],
+        "results": list(dict.fromkeys([*studies.findings, *running])),
+        "replaying": session.replaying,
     }
 
 
-def text_of(document: Document) -> str | None:
-    own = document.name not in SAMPLES.values()
-    return document.text if own and len(document.text) <= _LONGEST_TEXT else None
+def texts_of(session: Session) -> list[dict[str, Any]]:
+    """Return the user's texts, with None for each that does not fit. The one in use goes first."""
+    own = [x for name, x in session.desk.documents.items() if name not in SAMPLES.values()]
+    fitting, room = set(), _MOST_CHARACTERS
+    for document in sorted(own, key=lambda each: each.name != session.setup.document.name):
+        if len(document.text) <= room:
+            fitting.add(document.name)
+            room -= len(document.text)
+    return [vars(each) | ({} if each.name in fitting else {"text": None}) for each in own]
 
 
 def restore(session: Session, kept: dict[str, Any]) -> None:
-    """`kept` has those two as "settings" and "text", and the "step" and "head" on show."""
-    given, desk = dict(kept["settings"]), session.desk
-    if given == SAVED_RUN:
-        session.error = "A saved run is not kept over a reload. Open its file again"
-        return
-    name, tab, decoder = given.pop("document"), given.pop("tab"), dict(given.pop("decoder"))
-    policy, rival, *_ = [*map(built_in, given.pop("policies")), None]
-    document = desk.file(Document(name, kept["text"])) if kept["text"] else desk.documents.get(name)
-    session.change(mode=given["mode"])  # which may choose another model
+    """`kept` has those two as "settings" and "texts", and the "step" and "head" if any is shown."""
+    given, desk, studies = kept["settings"], session.desk, session.studies
+    filed = {x["name"]: desk.file(Document(**x)) for x in kept["texts"] if x["text"] is not None}
+    document = (desk.documents | filed).get(given["document"])
+    policy, rival, *_ = [*map(built_in, given["policies"]), None]
+    decoder = dict(given["decoder"])
+    session.change(mode=given["setup"]["mode"])  # which may choose another model
     session.change(
-        **given | {"messages": tuple(given["messages"])},
+        **{name: given["setup"][name] for name in _OF_SETUP},
+        messages=tuple(given["messages"]),
         policy=policy or session.setup.policy,
         rival=rival,
         decoder=DECODERS[decoder.pop("name")](**decoder),
         document=document or session.setup.document,
     )
-    desk.head, desk.tab = Head(*kept["head"]), tab if tab in TABS else desk.tab
-    if document is None:
-        session.error = f"{name} is too long to be kept over a reload. Open it again"
-    elif given["mode"] != "Chat":
-        session.playhead.play(False)
-        session.playhead.stand_at(kept["step"])
+    vars(desk).update({name: given["desk"][name] for name in _OF_DESK}, models=given["models"])
+    session.playhead.speed = given["speed"]
+    studies.chosen, studies.values = given["study"], studies.values | given["form"]
+    studies.ticked = {(study, field, name): on for study, field, name, on in given["ticks"]}
+    if kept.get("head"):
+        desk.head = Head(*kept["head"])
+        if document and session.setup.mode != "Chat" and not given["replaying"]:
+            session.playhead.play(False)
+            session.playhead.stand_at(kept["step"])
+    session.losses += _losses(given, [x["name"] for x in kept["texts"] if x["text"] is None])
+
+
+def _losses(settings: dict[str, Any], too_long: list[str]) -> list[str]:
+    return [
+        *(f"{name} was too long to be kept over the reload. Open it again" for name in too_long),
+        *(
+            f"The result of {name} was not kept over the reload. Its form was: press Run study"
+            for name in settings["results"]
+        ),
+        *["The saved run was not kept over the reload. Open it again"] * settings["replaying"],
+    ]

@@ -15,6 +15,7 @@ from explorer.record.info import PolicyFacts, RunInfo
 from explorer.record.trace import Trace
 
 MOST_KEYS = 16_384  # beyond this a step takes too long, and too much, to be watched
+WINDOW_BYTES = "window_bytes"  # in a saved run, beside the baselines' losses
 Losses: TypeAlias = dict[str, np.ndarray]  # of each token, by baseline
 
 
@@ -35,6 +36,7 @@ class Playback:
         self.reserve = Reserve(trace.info, reserve_bytes)
         self.self_check = ""
         self.notes: list[str] = []
+        self.unrepeatable = ""  # why steps cannot be recomputed, once one came out differently
         self.greedy: Trace | None = None  # the same text by greedy decoding, for its timing
         self.copying: np.ndarray | None = None  # [layers, heads], once it has been measured
 
@@ -47,16 +49,28 @@ class Playback:
     def finished(self) -> bool:
         return True
 
+    @property
+    def recomputes(self) -> bool:
+        """Whether a step's attention can be had again, after it has left the memory budget."""
+        return self.live and not self.unrepeatable
+
     def baselines(self) -> Losses:
-        return self.records.baselines
+        return {name: x for name, x in self.records.baselines.items() if name != WINDOW_BYTES}
+
+    def window_bytes(self) -> np.ndarray | None:
+        """The size of the window baseline's cache after each token, if that is known."""
+        return self.records.baselines.get(WINDOW_BYTES)
 
     def baselines_to_come(self) -> list[str]:
         """Those that can still get further."""
         return []
 
     def speakers(self, indices: np.ndarray) -> np.ndarray | None:
-        """In a chat, whose each token is: 0 the template's, 1 the user's, 2 the model's."""
-        return None
+        """In a chat, whose each token is, as a `Speaker`."""
+        if not self.records.turns:
+            return None
+        starts, speakers = np.array(self.records.turns).T
+        return speakers[starts.searchsorted(indices, "right") - 1].astype(np.uint8)
 
     def hidden_sizes(self, index: int, origins: np.ndarray) -> np.ndarray | None:
         """[origins, layers]: the norms of those tokens' hidden states, once they are known."""
@@ -87,7 +101,7 @@ class Playback:
         """The first step to recompute: for the map, for `whole` steps of all heads, or `ahead`."""
         index, head = self.reserve.index, self.reserve.head
         oldest = max(0, index + 1 - MAP_ROWS)
-        if oldest in self.records.details:
+        if oldest in self.records.details or not self.recomputes:
             return None
         if not self.has_row(oldest, head):  # so that the next presses of Back need no model
             oldest -= oldest % RECOVERED

@@ -29,7 +29,7 @@ class Playhead:
         now, last = time.monotonic(), shown.computed - 1
 
         def is_ready(index: int) -> bool:
-            drawn = all(lane.has_row(index, head) or not lane.live for lane in shown.lanes)
+            drawn = all(lane.has_row(index, head) or not lane.recomputes for lane in shown.lanes)
             return index <= last and drawn
 
         if not is_ready(self.goal + 1):

@@ -5,35 +5,41 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from explorer import reader
 from explorer.app.state import typed
 from explorer.app.state.catalogue import BITS, FIELDS, STUDIES
 from explorer.app.state.choices import PolicyChoices
-from explorer.app.state.setup import Document, Setup
-from explorer.core.policies import Sink, name_of
+from explorer.app.state.setup import Document, Setup, is_own
+from explorer.core.policies import Dense, Policy, Sink, name_of
 from explorer.studies.given import GivenText, from_rows
 
 if TYPE_CHECKING:
     from explorer.core.runtime.model import Model
 
+_SCORED = 128  # tokens at the end of each of Choose's texts
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True)
 class StudyRequest:
+    """All that a study's result depends on, so equal requests have equal results."""
+
     name: str
     model: str
-    inputs: tuple[Any, ...] = field(repr=False)  # see `inputs_of`
     caption: str
     arguments: dict[str, Any] = field(repr=False)
+    code: tuple[Any, ...] = field(repr=False)  # the state of the model, and of the user's policies
 
     def run(self, model: "Model", progress: Callable[[float], None]) -> "Finding":
         study = getattr(import_module("explorer"), STUDIES[self.name].function)
         arguments, caption, advice = dict(self.arguments), self.caption, ""
-        most = arguments["max_tokens"]
+        most, reading = arguments["max_tokens"], None
         if "texts" in arguments:
-            arguments["texts"] = _given(arguments["texts"])
-            arguments["max_tokens"] = min(most, model.trained_length or most)
+            documents, most = arguments["texts"], min(most, model.trained_length or most)
+            texts = list(_given(documents))
+            arguments |= {"texts": texts, "max_tokens": most, "new_tokens": _SCORED}
+            reading = _longest_reading(model, documents, texts, most)
         elif len(model.vocabulary.ids(arguments["text"], most=most + 1)) > most:
             caption += f", its first {most:,} tokens"
             advice = f" The Tokens control cut it to the first {most:,} tokens: raise that."
@@ -48,7 +54,15 @@ class StudyRequest:
             result = study(model, **arguments, progress=progress)
         except ValueError as error:
             raise ValueError(explained(str(error))) from error
-        return Finding(self, result, explained(result.summary), caption)
+        return Finding(self, result, explained(result.summary), caption, reading)
+
+
+class Reading(NamedTuple):
+    """One of the texts on which Choose scored the policies."""
+
+    document: Document
+    prompt: int
+    length: int  # the tokens that were read, with the prompt
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,35 +71,26 @@ class Finding:
     result: Any
     summary: str
     caption: str
-
-
-def inputs_of(name: str, setup: Setup, form: dict[str, Any]) -> tuple[Any, ...]:
-    """All that a study's result depends on. When this changes, the result is out of date."""
-    study = STUDIES[name]
-    return (
-        setup.model,
-        "texts" not in study.fields and setup.document,
-        study.uses_policy and setup.policy,
-        [form[each] for each in study.fields],
-    )
+    reading: Reading | None
 
 
 def request(
     name: str, setup: Setup, choices: PolicyChoices, size: int, form: dict[str, Any]
 ) -> StudyRequest:
-    study, policy, named = STUDIES[name], setup.policy, [setup.model]
+    study, named = STUDIES[name], [setup.model]
+    policy = choices.as_defined(setup.policy) if study.uses_policy else setup.policy
     arguments = {each: _argument(each, form[each]) for each in study.fields}
     for ticks, one in (("texts", "text"), ("policies", "policy")):
         if ticks in arguments and not arguments[ticks]:
             raise ValueError(f"Tick at least one {one}")
+    runs_own = False
     if "policies" in arguments and study.uses_policy:
-        own = name_of(type(policy.unwrapped))
-        arguments["policies"] = [
-            policy if kind == own else choices.instead_of(policy, kind, size)
-            for kind in arguments["policies"]
-        ]
+        compared = _compared(policy, arguments["policies"], choices, size)
+        arguments["policies"], runs_own = compared, any(map(is_own, compared))
+        named.append(", ".join(each.label for each in compared))
     elif "policies" in arguments:
-        arguments["policies"] = list(arguments["policies"].values())
+        arguments["policies"] = kinds = [choices.kind(each) for each in arguments["policies"]]
+        runs_own = not all(kind.is_built_in() for kind in kinds)
     elif study.uses_policy:
         arguments["policy"], label = policy, policy.label
         has_sinks = policy.sink_count and policy.unwrapped.position_scheme
@@ -93,13 +98,41 @@ def request(
             arguments["policy"] = Sink.sized(max(size, 2))
             label = f"{arguments['policy'].label} instead of {label}, as this study needs sinks"
         named.append(label)
+        runs_own = is_own(arguments["policy"])
     if "texts" in arguments:
         named.append(", ".join(document.name for document in arguments["texts"]))
     else:
         arguments["text"] = setup.document.text
         named.append(setup.document.name)
-    inputs = inputs_of(name, setup, form)
-    return StudyRequest(name, setup.model, inputs, " · ".join(named), arguments)
+    code = setup.model_key, setup.epoch if runs_own else None
+    return StudyRequest(name, setup.model, " · ".join(named), arguments, code)
+
+
+def _compared(policy: Policy, names: list[str], choices: PolicyChoices, size: int) -> list[Policy]:
+    """Return the ticked policies, sized and stored as `policy` is. Dense is never rounded."""
+    compared: list[Policy] = []
+    for name in names:
+        if name == name_of(Dense) and policy != Dense():
+            compared.append(Dense())
+        if name == name_of(type(policy.unwrapped)):
+            compared.append(policy)
+        elif name != name_of(Dense):
+            compared.append(choices.instead_of(policy, name, size))
+    return compared
+
+
+def _longest_reading(
+    model: "Model", documents: list[Document], texts: list[GivenText], most: int
+) -> Reading:
+    """The longest text is the one from which a policy evicts most."""
+    from explorer.studies.choosing.workload import prompt_length  # which imports torch
+
+    lengths = [len(model.vocabulary.ids(each.text, each.name, most)) for each in texts]
+    length = max(lengths)
+    text = texts[lengths.index(length)]
+    whole = (each for each in documents if (each.name, each.text) == (text.name, text.text))
+    document = next(whole, Document(text.name, str(text.text)))
+    return Reading(document, prompt_length(length, _SCORED), length)
 
 
 def _argument(name: str, value: Any) -> Any:

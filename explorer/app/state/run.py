@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from explorer.app.state.playback import MOST_KEYS, Losses, Playback
-from explorer.app.state.setup import Setup
+from explorer.app.state.setup import Setup, is_own
 from explorer.core.decoders import Greedy, Lookahead
 from explorer.core.decoders.base import require_decoder
 from explorer.core.model.guards import TURN
@@ -17,6 +17,7 @@ from explorer.core.runtime.hidden_sizes import HiddenSizes
 from explorer.core.runtime.model import Model
 from explorer.core.runtime.stream import Stream
 from explorer.core.text import chat
+from explorer.record.info import Speaker
 from explorer.record.step import Step
 from explorer.words import size_text
 
@@ -68,10 +69,11 @@ class Run(Playback):
         if tokens is None and setup.mode != "Chat":
             text = setup.document.text if setup.mode == "Read" else setup.prompt
             self.tokens.add(model, text, starts_stream=True)
+        self._expected = 0
         self.end = self._last_reachable()
         self._given = len(self.tokens.ids)  # where the newest prompt or message ends
         self._first_feed = self._prompt_length(self._given)
-        self._messages: list[range] = []  # the tokens of the user's own words
+        self._messages = 0  # that have been added
         self._ending: str | None = ""  # how the last reply ended; None while it goes on
         self._writer: Iterator[Step] | None = None
         self._greedy: Run | None = None
@@ -86,7 +88,7 @@ class Run(Playback):
     def finished(self) -> bool:
         if len(self.trace) < self.length:
             return False
-        silent = self._ending is not None and len(self._messages) == len(self.setup.messages)
+        silent = self._ending is not None and self._messages == len(self.setup.messages)
         waits = {"Read": True, "Generate": False, "Chat": silent}
         return waits[self.setup.mode] or len(self.trace) >= self.end
 
@@ -96,7 +98,7 @@ class Run(Playback):
         if self.setup.mode == "Read":
             start = self._first_feed or self.policy.size or 0
             return min(self.length, max(200, start + _PAST_EVICTION)) - 1
-        waiting = self.setup.mode == "Chat" and len(self._messages) < len(self.setup.messages)
+        waiting = self.setup.mode == "Chat" and self._messages < len(self.setup.messages)
         return None if waiting else max(self._given - 1, 0)
 
     @property
@@ -121,15 +123,10 @@ class Run(Playback):
     def baselines_to_come(self) -> list[str]:
         return [name for name, run in self._compared.items() if run and len(run.trace) < run.end]
 
-    def speakers(self, indices: np.ndarray) -> np.ndarray | None:
-        if self.setup.mode != "Chat":
+    def window_bytes(self) -> np.ndarray | None:
+        if "window" not in self._compared:
             return None
-        numbers = self.records.numbers
-        ends_turn = np.isin(numbers["token_id"][indices], [*self._stop_tokens()])
-        speakers = 2 * (numbers["generated"][indices] & ~ends_turn).astype(np.uint8)
-        for message in self._messages:
-            speakers[(indices >= message.start) & (indices < message.stop)] = 1
-        return speakers
+        return (self._compared["window"] or self).records.numbers["cache_bytes"]
 
     def hidden_sizes(self, index: int, origins: np.ndarray) -> np.ndarray | None:
         start, sizes = self._hidden or (0, None)
@@ -145,17 +142,25 @@ class Run(Playback):
         start = self._first_read(index)
         if self._hidden is None or self._hidden[0] != start:
             with warnings.catch_warnings(action="ignore", category=UserWarning):  # as the run's
-                self._hidden = start, HiddenSizes(self.model, self.policy)
+                self._hidden = start, HiddenSizes(self.model, self.policy, self._expected)
         done = start + len(self._hidden[1].norms)
         end = self._first_feed if done < self._first_feed else min(done + _CHUNK, index + 1)
-        self._hidden[1].read(self.tokens.ids[done:end], checkpoint)
+        sizes = self._hidden[1]
+        sizes.read(self.tokens.ids[done:end], checkpoint)
+        recorded = self.records.numbers[end - 1]
+        if is_own(self.policy) and not sizes.predicts(recorded):
+            self._hidden = None
+            self.unrepeatable = (
+                f"{self.policy.label} kept other tokens when the text was read again, so it "
+                "depends on more than it is shown. Nothing of this run can be recomputed."
+            )
 
     def recover(self, index: int, checkpoint: Callable[[], None]) -> None:
-        with TURN, warnings.catch_warnings(record=True, action="always") as caught:
-            self.reserve.keep(self._stream.replayer.details(index, checkpoint))
-        told = (str(each.message) for each in caught if "recomputed" in str(each.message))
-        if (note := next(told, None)) and not any("recomputed" in each for each in self.notes):
-            self.notes = [*self.notes, note]
+        try:
+            with TURN:
+                self.reserve.keep(self._stream.replayer.details(index, checkpoint))
+        except ValueError as error:
+            self.unrepeatable = f"{str(error)[0].upper()}{str(error)[1:].rstrip('.')}."
 
     def advance(self, until: int, checkpoint: Callable[[], None]) -> None:
         """Read a chunk or write a token, towards step `until`. `checkpoint` may abandon a chunk."""
@@ -186,12 +191,25 @@ class Run(Playback):
             next(chunks)
         finally:
             self._stream.engine.checkpoint = None
-        if done < prompt == len(self.trace) and self.records.selection is None:
-            self.notes = [
-                *self.notes,
-                f"The prompt's {prompt:,} tokens fit in {self.policy.label}, so nothing is "
-                "evicted, as under Dense. Lower the capacity, or make the prompt longer.",
-            ]
+        if done < prompt == len(self.trace):
+            self._note_an_idle_cut(prompt)
+
+    def _note_an_idle_cut(self, prompt: int) -> None:
+        """Say so if the policy's one eviction, after the prompt, bears on no prediction."""
+        label = self.policy.label
+        if self.records.selection is None:
+            note = (
+                f"The prompt's {prompt:,} tokens fit in {label}, so nothing is evicted, as under "
+                "Dense. Lower the capacity, or make the prompt longer."
+            )
+        elif self.setup.mode == "Read" and prompt + 1 >= self.length:
+            note = (
+                f"{label} evicts after the prompt, and that takes up the whole text. So nothing "
+                "was evicted before any prediction. Make the prompt shorter."
+            )
+        else:
+            return
+        self.notes = [*self.notes, note]
 
     def _write(self) -> None:
         writer = self._writer or self._stream.generate(limits.ENDLESS, self.setup.decoder)
@@ -202,17 +220,24 @@ class Run(Playback):
         if self.setup.mode == "Chat":
             if step.token_id in self._stop_tokens():
                 self._ending = step.label
+                self.records.turns.append((step.index, Speaker.TEMPLATE))
             elif len(self.trace) - self._given >= _LONGEST_REPLY:
                 self._ending = ""
 
     def _add_message(self, ending: str) -> None:
-        first, message = not self._messages, self.setup.messages[len(self._messages)]
+        first, message = not self._messages, self.setup.messages[self._messages]
         turn = chat.turn(self.model.tokenizer, message, None if first else ending)
         start = len(self.tokens.ids)
         self.tokens.add(self.model, turn.text, starts_stream=False)
         ends = np.cumsum([len(text) for text in self.tokens.texts[start:]])
         begin = ends.searchsorted(turn.start) + (turn.start in ends)
-        self._messages.append(range(start + begin, start + ends.searchsorted(turn.end) + 1))
+        self.records.turns += [
+            (start, Speaker.TEMPLATE),
+            (start + int(begin), Speaker.USER),
+            (start + int(ends.searchsorted(turn.end)) + 1, Speaker.TEMPLATE),
+            (len(self.tokens.ids), Speaker.MODEL),
+        ]
+        self._messages += 1
         self._given, self._ending, self._writer = len(self.tokens.ids), None, None
         self.end = self._last_reachable()
         if first:
@@ -231,8 +256,12 @@ class Run(Playback):
 
     def _last_reachable(self) -> int:
         """Refuse a run that cannot fit, and say where one that can will have to stop."""
-        engine, anatomy, tokens = self._stream.engine, self.model.anatomy, len(self.tokens.ids)
-        policy = engine.policy
+        engine, tokens = self._stream.engine, len(self.tokens.ids)
+        if not len(engine):  # some models choose their rotary frequencies by the first feed
+            cut = min(self.setup.prompt_tokens, tokens) if self.policy.cuts_prompt else 0
+            self._expected = cut if self.setup.mode == "Read" else tokens
+            engine.expect(self._expected)
+        anatomy, policy = engine.anatomy, engine.policy
         keys = min(tokens, policy.budget or tokens)
         if self._memory_mb:  # a baseline is cut short instead
             memory.check_memory(engine.cache, policy, anatomy.heads, tokens)

@@ -5,7 +5,7 @@ Commands are given inside `changing`, and return at once. The worker (worker.py)
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from explorer.app.state.desk import LIVE, Desk
 from explorer.app.state.playback import Playback, RunsOnShow
 from explorer.app.state.playhead import Playhead
 from explorer.app.state.row import Head
-from explorer.app.state.setup import MODELS, SAMPLING, Document, Setup
+from explorer.app.state.setup import MODELS, SAMPLING, Document, Fingerprint, Setup
 from explorer.app.state.studies import Studies
 from explorer.core.decoders import Greedy
 from explorer.core.policies import Sink
@@ -32,14 +32,15 @@ class Session:
         self.lock = threading.RLock()
         self.listeners: list[Callable[[], None]] = []
         self.choices = PolicyChoices(setup.policy)
-        self.playhead, self.desk = Playhead(), Desk(setup.model)
+        self.playhead, self.desk = Playhead(), Desk()
         self.studies = Studies(self.choices, self.desk)
         self.setup = replace(setup, document=self.desk.file(setup.document))  # what is asked for
         self.shown: RunsOnShow | None = None
         self.replaying = False
         self.wanted = False  # by a view or by `wait`; until then nothing is computed
         self.activity: Activity | None = Activity(f"Loading {setup.model}")
-        self.error = ""
+        self.error = ""  # until the next change of a setting
+        self.losses: list[str] = []  # refused files, and what a reload dropped; until dismissed
         self.failure = ""  # the last error of the worker's, until `wait` has raised it
         self._undone: set[str] = set()  # the fields of the setup that it set back
         self.halted = False  # after a failure that would only repeat, until the next command
@@ -66,7 +67,8 @@ class Session:
     def stale(self) -> bool:
         """Whether the runs on show were made with other settings than those asked for."""
         answered = self.answered
-        return not self.replaying and (answered is None or answered.key != self.setup.key)
+        current = answered and answered.key == self.setup.key and not self.setup.is_unchecked
+        return not (self.replaying or current)
 
     @property
     def index(self) -> int:
@@ -101,25 +103,53 @@ class Session:
         self.error, self.halted = "", False
         if not fields or self._undone <= fields.keys():
             self.failure = ""
-        setup = self.setup = self._as_defined(_consistent(replace(before, **fields), before))
-        rewritten = setup.mode == "Chat" and setup.key != before.key  # and so of another length
-        if setup.source != before.source or rewritten or self.replaying:
-            self.playhead.open(playing=setup.mode != "Read")
+        self._ask_for(_consistent(replace(before, **fields), before))
+        if self.replaying:
+            self.playhead.open(playing=self.setup.mode != "Read")
         self.replaying = False
+
+    def begin_epoch(self) -> None:
+        """Distrust all that depends on the user's code or model, since their code may have run."""
+        before = self.setup
+        self.choices.refresh(before.policies)
+        self._ask_for(replace(before, epoch=before.epoch + 1))
+        if self.halted and (before.runs_user_code or before.users_model):  # it may be mended
+            self.error, self.failure, self.halted = "", "", False
+
+    def note_fingerprint(self, fingerprint: Fingerprint) -> None:
+        setup = self.setup
+        given = replace(setup.given, fingerprint=fingerprint, checked_in=setup.epoch)
+        self._ask_for(replace(setup, given=given))
 
     def read(self, document: Document) -> None:
         self.change(document=self.desk.file(document), mode="Read")
         self.desk.pasting = False
 
+    def dismiss(self) -> None:
+        self.error, self.losses = "", []
+
     def choose_cell(self, sinks: int, window: int) -> None:
         self.change(policy=Sink(sinks, window))
 
     def watch_candidate(self, label: str) -> None:
-        """Open a policy that Choose has measured."""
+        """Open a policy that Choose has measured, at the end of a text that it was measured on."""
         finding = self.studies.findings.get("Choose")
-        if finding and (policy := finding.result.policies.get(label)):
-            self.choices.offer(policy)
-            self.change(policy=policy)
+        if finding and finding.reading and (policy := finding.result.policies.get(label)):
+            document, prompt, length = finding.reading
+            if document not in self.desk.documents.values():  # one row of a JSON Lines file
+                document = self.desk.file(document)
+                self.studies.tick("texts", document.name, False)
+            self.change(
+                model=finding.request.model,
+                mode="Read",
+                document=document,
+                prompt_tokens=prompt,
+                policy=policy,
+                rival=None,
+                decoder=Greedy(),
+            )
+            self.playhead.play(False)
+            self.playhead.stand_at(length - 1)
             self.desk.tab = LIVE
 
     def replay(self, trace: Trace) -> None:
@@ -129,11 +159,6 @@ class Session:
         self.playhead.play(False)
         self.playhead.stand_at(len(trace) - 1)
         self.shown, self.replaying, self.activity = RunsOnShow((saved,), None), True, None
-
-    def refresh_policies(self) -> None:
-        """Offer the user's new policies, and run those on show again if they were redefined."""
-        if self.choices.refresh(self.setup.policies) and not self.replaying:
-            self.change()
 
     def seek(self, index: int) -> None:
         last = self.last_step
@@ -172,20 +197,25 @@ class Session:
         self.shown = shown
         self.playhead.stand_at(min(index, shown.computed - 1))
         self.desk.pick(self.head, shown.info)
-        if self.setup.model not in self.desk.models:
+        if self.setup.model not in (self.setup.given.name, *self.desk.models):
             self.desk.models.append(self.setup.model)
             self.desk.naming_model = False
 
     def fail(self, message: str) -> None:
-        """What was asked for cannot be had, so go back to the run on show."""
-        answered = self.answered
-        self.halted = answered is None or not self.stale
-        asked, self._undone = self.setup, set()
-        if answered is not None:
-            self._undone = {x for x, value in vars(asked).items() if value != getattr(answered, x)}
+        """Go back to the run on show. If its own code has changed or failed, it stays, faded."""
+        asked, answered = self.setup, self.answered
+        self._undone, self.halted = set(), True
+        back = answered and replace(answered, epoch=asked.epoch)
+        if answered and back and back.key == answered.key:
+            if back.given.loaded is asked.given.loaded and back.given.name == asked.given.name:
+                back = replace(back, given=asked.given)  # a new fingerprint is not a setting
+            self._undone = {x for x, value in vars(asked).items() if value != getattr(back, x)}
+            if self._undone:
+                self.setup, self.halted = back, not self.stale
+        if answered:
             if unsent := asked.messages[len(answered.messages) :]:
                 self.desk.unsent = " ".join(unsent)
-            self.setup = answered
+                self.setup = replace(self.setup, messages=answered.messages)
             self.playhead.stand_at(self.index)
         self.playhead.play(False)
         self.studies.cancel()
@@ -199,15 +229,16 @@ class Session:
         if not self.replaying:
             self.shown = None
 
-    def _as_defined(self, setup: Setup) -> Setup:
-        """At every change, since a definition that fails falls back to the run on show."""
-        newest = self.choices.as_defined
-        try:
-            rival = setup.rival and newest(setup.rival)
-            return replace(setup, policy=newest(setup.policy), rival=rival)
-        except (ValueError, TypeError) as error:
-            self.error = f"The old definition runs. The new one refuses these settings: {error}"
-            return setup
+    def _ask_for(self, setup: Setup) -> None:
+        before, newest = self.setup, self.choices.as_defined
+        with suppress(ValueError):  # the worker reports it, and runs no replaced definition
+            setup = replace(setup, policy=newest(setup.policy))
+        with suppress(ValueError):
+            setup = replace(setup, rival=setup.rival and newest(setup.rival))
+        self.setup = setup
+        rewritten = setup.mode == "Chat" and setup.key != before.key  # and so of another length
+        if setup.source != before.source or rewritten:
+            self.playhead.open(playing=setup.mode != "Read")
 
 
 def _consistent(setup: Setup, before: Setup) -> Setup:

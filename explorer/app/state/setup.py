@@ -1,11 +1,15 @@
 """What the user has asked to see."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from explorer.bundle import SAMPLES, sample_text
 from explorer.core.decoders import Decoder, Greedy, Sample
 from explorer.core.policies import Policy, Sink
+from explorer.core.policies.wrapper import wrappers
+
+if TYPE_CHECKING:
+    from explorer.core.runtime.model import Model
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-135M",
@@ -32,9 +36,36 @@ class Document:
         return cls(SAMPLES[name], sample_text(name))
 
 
+class Fingerprint(NamedTuple):
+    """The state of a model that the user holds. See fingerprint.py."""
+
+    revision: tuple[int, int]
+    contents: tuple[Any, ...]
+    runs_user_code: bool  # such as a hook, whose effect no fingerprint can capture
+
+
+@dataclass(frozen=True)
+class GivenModel:
+    """The model that came from code or from the command line. Only its name may be a folder."""
+
+    name: str = MODELS[0]
+    loaded: "Model | None" = None
+    fingerprint: Fingerprint | None = None
+    checked_in: int = -1  # the epoch in which the fingerprint was taken
+
+
+def is_own(policy: Policy) -> bool:
+    """Whether a user wrote this policy, or a wrapper around it."""
+    return not all(part.is_built_in() for part in (policy.unwrapped, *wrappers(policy)))
+
+
 @dataclass(frozen=True)
 class Setup:
     model: str = MODELS[0]
+    given: GivenModel = GivenModel()
+    # It goes up whenever the user's code may have run. A user's policy or hook can depend on
+    # anything in the kernel, so its results hold only for the epoch in which they were computed.
+    epoch: int = 0
     policy: Policy = field(default_factory=lambda: Sink(4, 60))
     rival: Policy | None = None  # shown beside `policy`
     mode: str = "Read"
@@ -54,6 +85,32 @@ class Setup:
         return [replace(self, policy=policy, rival=None) for policy in self.policies]
 
     @property
+    def users_model(self) -> "Model | None":
+        """The model in use, if the user holds it too."""
+        return self.given.loaded if self.model == self.given.name else None
+
+    @property
+    def is_unchecked(self) -> bool:
+        """Whether the user's model may have changed since its fingerprint was taken."""
+        return self.users_model is not None and self.given.checked_in != self.epoch
+
+    @property
+    def model_runs_user_code(self) -> bool:
+        fingerprint = self.users_model and self.given.fingerprint
+        return bool(fingerprint and fingerprint.runs_user_code)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.model_runs_user_code or any(map(is_own, self.policies))
+
+    @property
+    def model_key(self) -> tuple[Any, ...]:
+        """Setups with the same key have models that compute the same."""
+        if self.users_model is None:
+            return (self.model,)
+        return self.model, self.given.fingerprint, self.epoch if self.model_runs_user_code else None
+
+    @property
     def source(self) -> tuple[Any, ...]:
         """What is read. While this stays the same, so does the playhead."""
         given = {"Read": self.document, "Generate": self.prompt, "Chat": self.messages}
@@ -63,10 +120,11 @@ class Setup:
     def key(self) -> tuple[Any, ...]:
         """Setups with the same key give the same runs."""
         policies = self.policies
+        code = self.model_key, policies, self.epoch if self.runs_user_code else None
         if self.mode != "Read":
-            return *self.source, policies, self.decoder
+            return *self.source, *code, self.decoder
         cut = any(policy.cuts_prompt for policy in policies)
-        return *self.source, policies, cut and self.prompt_tokens
+        return *self.source, *code, cut and self.prompt_tokens
 
     def continues(self, earlier: "Setup") -> bool:
         """Whether this is the same run, or the same chat with more messages."""

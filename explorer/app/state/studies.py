@@ -5,7 +5,7 @@ from typing import Any
 from explorer.app.state.catalogue import BITS, FIELDS, STUDIES
 from explorer.app.state.choices import PolicyChoices
 from explorer.app.state.desk import Desk
-from explorer.app.state.request import Finding, StudyRequest, inputs_of, request
+from explorer.app.state.request import Finding, StudyRequest, request
 from explorer.app.state.setup import Setup
 from explorer.bundle import SAMPLES
 from explorer.core.policies import name_of
@@ -19,7 +19,7 @@ class Studies:
         self.running: StudyRequest | None = None
         self.share = 0.0
         self.findings: dict[str, Finding] = {}
-        self._ticks: dict[tuple[str, str, str], bool] = {}  # where the user chose
+        self.ticked: dict[tuple[str, str, str], bool] = {}  # by study, field and name
 
     def ticks(self, field: str, setup: Setup) -> dict[str, bool]:
         """The texts, policies or bits that the chosen study offers, and whether each takes part."""
@@ -35,24 +35,30 @@ class Studies:
             offered = [name for name in kinds if not kinds[name].is_slow]
             usual = [*study.ticked, *(name for name in kinds if not kinds[name].is_built_in())]
         return {
-            name: self._ticks.get((self.chosen, field, name), name in usual) for name in offered
+            name: self.ticked.get((self.chosen, field, name), name in usual) for name in offered
         }
 
     def tick(self, field: str, name: str, ticked: bool) -> None:
-        self._ticks[self.chosen, field, name] = ticked
+        self.ticked[self.chosen, field, name] = ticked
 
     def start(self, setup: Setup, size: int) -> None:
-        self.running = request(self.chosen, setup, self._choices, size, self._form(setup))
+        self.running = self._request(setup, size)
         self.share = 0.0
 
     def cancel(self) -> None:
         self.running = None
 
-    def is_outdated(self, setup: Setup) -> bool:
-        """Whether the chosen study's finding came from other inputs than those now set."""
-        finding = self.findings.get(self.chosen)
-        now = finding and inputs_of(self.chosen, setup, self._form(setup))
-        return finding is not None and finding.request.inputs != now
+    def is_outdated(self, setup: Setup, size: int) -> bool:
+        """Whether Run study would now compute something else than the chosen study's finding."""
+        if (finding := self.findings.get(self.chosen)) is None:
+            return False
+        try:
+            return setup.is_unchecked or finding.request != self._request(setup, size)
+        except Exception:  # from the form, or from a user's policy; Run study reports it
+            return True
+
+    def _request(self, setup: Setup, size: int) -> StudyRequest:
+        return request(self.chosen, setup, self._choices, size, self._form(setup))
 
     def _form(self, setup: Setup) -> dict[str, Any]:
         texts, policies, bits = (
@@ -61,6 +67,6 @@ class Studies:
         )
         return self.values | {
             "texts": [self._desk.documents[name] for name in texts],
-            "policies": {name: self._choices.kinds[name] for name in policies},
+            "policies": policies,
             "bits": bits,
         }

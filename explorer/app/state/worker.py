@@ -36,11 +36,9 @@ class _SupersededError(Exception):
 
 
 class Worker:
-    def __init__(
-        self, session: Session, model: "Model | None", open_model: OpenModel, memory_mb: float
-    ) -> None:
+    def __init__(self, session: Session, open_model: OpenModel, memory_mb: float) -> None:
         self._session, self._open_model, self._memory_mb = session, open_model, memory_mb
-        self._given, self._trusted = model, session.setup.model
+        self._checked: Setup | None = None  # the last for which the user's model was looked at
         self._model: Model | None = None  # the last to be shown, which outlives its runs
         self._runs: list[Run] = []  # the most recently wanted comes last
         self.loop = Loop("sink-explorer-worker", self._turn)
@@ -53,7 +51,7 @@ class Worker:
 
     def close(self) -> None:
         self.forget()
-        self._given = self._model = None
+        self._checked = self._model = None
 
     def stop(self) -> None:
         """Abandon the work in hand, and wait until that has happened."""
@@ -90,6 +88,8 @@ class Worker:
         session, setup, playhead = self._session, self._session.setup, self._session.playhead
         if not session.wanted or session.halted or session.replaying:
             return None
+        if setup.users_model and setup is not self._checked:
+            return partial(self._check_model, setup, setup.users_model)
         runs = []
         for lane in setup.lanes:
             if (run := self._run_for(lane)) is None:
@@ -111,8 +111,7 @@ class Worker:
                 main.begin_baselines()
                 session.show(shown, goal or 0)
                 self._model = main.model
-        if any(other.model is not main.model for other in self._runs):
-            return self.forget
+        self._runs = [run for run in self._runs if run in runs or _can_return(run.setup, setup)]
         task, doing = self._task_for_the_tab(runs)
         self._report(doing)
         if task is None and (study := session.studies.running):
@@ -138,7 +137,7 @@ class Worker:
                 return task, Activity("Recomputing older steps") if step <= index else None
         if tab == ALL_HEADS and main.copying is None:
             return main.measure_copying, Activity("Testing how well each head copies")
-        if tab == SINK_TOKENS and not main.has_hidden_sizes(index):
+        if tab == SINK_TOKENS and main.recomputes and not main.has_hidden_sizes(index):
             measure = partial(main.measure_hidden_sizes, index)
             doing = None if playing else Activity("Measuring hidden states")
             return partial(self._abandonable, main, measure, None), doing
@@ -169,25 +168,37 @@ class Worker:
             self._runs = [*(other for other in self._runs if other is not run), run]
         return run
 
+    def _check_model(self, setup: Setup, model: "Model") -> None:
+        """Take the fingerprint of the user's model again, if it may have changed."""
+        from explorer.app.state.fingerprint import fingerprint_of
+
+        session, fingerprint = self._session, setup.given.fingerprint
+        if setup.is_unchecked or not fingerprint or fingerprint.revision != model.revision():
+            fingerprint = fingerprint_of(model)
+        with session.changing():
+            if (session.setup.given, session.setup.epoch) == (setup.given, setup.epoch):
+                session.note_fingerprint(fingerprint)
+                self._checked = session.setup
+
     def _start(self, setup: Setup) -> None:
         session = self._session
+        session.choices.as_defined(setup.policy)  # raises if its new definition cannot run
 
         def report(text: str, share: float | None) -> None:
             if session.setup.model != setup.model or not session.wanted or session.replaying:
                 raise _SupersededError
             self._report(Activity(text, share))
 
-        known = [run.model for run in self._runs if run.setup.model == setup.model]
-        model = self._given if setup.model == self._trusted else None
-        model = model or next(iter(known), None)
+        related = [run for run in self._runs if run.setup.model_key == setup.model_key]
+        model = setup.users_model or next((run.model for run in related), None)
         if model is None:
             report(f"Loading {setup.model}", None)
             if "torch" not in sys.modules:
                 time.sleep(0.25)  # importing it hogs the interpreter, so let the first frame out
-            model = self._open_model(setup.model, setup.model == self._trusted, report)
+            model = self._open_model(setup.model, setup.model == setup.given.name, report)
         from explorer.app.state.run import Run
 
-        alike = (run.tokens for run in self._runs if run.setup.source == setup.source)
+        alike = (run.tokens for run in related if run.setup.source == setup.source)
         tokens = next(alike, None) if setup.mode == "Read" else None
         if tokens is None:
             report("Cutting the text into tokens", None)
@@ -204,7 +215,7 @@ class Worker:
         for run in reversed(self._runs):
             if not self._is_shown(run) and not self._is_asked_for(run):
                 room -= run.nbytes
-                if run.setup.model != setup.model or room < 0 or len(kept) >= _RUNS_REMEMBERED:
+                if not _can_return(run.setup, setup) or room < 0 or len(kept) >= _RUNS_REMEMBERED:
                     continue
             kept.insert(0, run)
         return kept
@@ -273,6 +284,11 @@ class Worker:
             with session.changing():
                 if studies.running is request:
                     studies.cancel()
+
+
+def _can_return(left: Setup, now: Setup) -> bool:
+    """Whether a run that is no longer on show may be kept, in case it is asked for again."""
+    return left.model_key == now.model_key and not left.runs_user_code
 
 
 _WORKERS: WeakSet[Worker] = WeakSet()

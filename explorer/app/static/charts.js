@@ -1,6 +1,7 @@
 // Sink mass, loss and, where it grows, the cache's size over time. plotly draws these.
 
 import { card, el, setText, swatch } from "./dom.js";
+import { windowName } from "./tiles.js";
 
 export const PLOT_CONFIG = { displayModeBar: false };
 
@@ -25,6 +26,7 @@ export function chartsPanel({ store }) {
     setText(swatches.run.lastChild, other ? `loss: ${run.policy}` : "loss");
     setText(swatches.rival.lastChild, other?.run.policy ?? "");
     swatches.window.hidden = !window;
+    setText(swatches.window.lastChild, windowName(store.step));
     swatches.dense.hidden = !dense;
     swatches.bytes.hidden = !series.megabytes;
     const data = [

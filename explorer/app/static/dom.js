@@ -17,10 +17,10 @@ export function button(name, onclick, title = "") {
 }
 
 /** A labelled drop-down; `options` are [value, text] pairs. */
-export function picker(label, options, onpick) {
+export function picker(label, options, onpick, first) {
   const select = el("select");
   select.setAttribute("aria-label", label);
-  select.append(...options.map(([value, text]) => new Option(text, value)));
+  select.append(...options.map(([value, text]) => new Option(text, value, false, value === first)));
   select.onchange = () => onpick(select.value);
   return Object.assign(el("label.field", label, select), { select });
 }

@@ -151,6 +151,7 @@ export const FIELDS = {
     const chooser = input("input", control, { type: "file", hidden: true, multiple: true });
     const limits = /** @type {{ text: number, run: number }} */ (control.value);
     chooser.onchange = async () => {
+      outbox.send("dismiss"); // what was said of earlier files
       for (const file of [...(chooser.files ?? [])]) {
         const limit = (await file.slice(0, 2).text()) === "PK" ? limits.run : limits.text;
         if (file.size <= limit) await outbox.sendFile(file);

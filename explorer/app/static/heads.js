@@ -38,7 +38,7 @@ export function headsPanel({ store, send, point }) {
   function draw(palette) {
     const { run, step, status } = store;
     const click = status.heads ? "Click a dotted head to see its map." : "Click a head to see its map.";
-    setText(element.hint, run.fullHeads ? `${click} Green: full heads.` : store.other ? `Under ${run.policy}. ${click}` : click);
+    setText(element.hint, run.fullHeads ? `${click} Green: full heads.` : click);
     const least = { minWidth: `${left + 50 + LEAST_CELL * run.layers}px`, minHeight: `${top + 18 + LEAST_CELL * run.heads}px` };
     if (shape !== (shape = `${run.layers} ${run.heads}`)) Object.assign(sheet.element.style, least);
     const { pen, width, height } = sheet.begin();

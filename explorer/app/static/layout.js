@@ -4,7 +4,7 @@
 /** @import { Page, Store } from "./types" */
 import { cachePanel } from "./cache.js";
 import { chartsPanel } from "./charts.js";
-import { button, el } from "./dom.js";
+import { button, el, setText } from "./dom.js";
 import { galleryPanel } from "./gallery.js";
 import { headsPanel } from "./heads.js";
 import { lookaheadPanel } from "./lookahead.js";
@@ -26,10 +26,9 @@ import { timelinePanel } from "./timeline.js";
 export function layOut(page, footer) {
   /** @type {(Panel & { store: Store })[]} */
   const panels = [];
-  const shared = { ...page, view: {} }; // what both lanes draw alike
 
   function add(/** @type {(page: any) => Panel} */ make, /** @type {Store} */ store = page.store) {
-    const panel = { ...make({ ...shared, store }), store };
+    const panel = { ...make({ ...page, store }), store };
     const { element } = panel;
     element.hidden = true;
     if (store !== page.store) element.classList.add("sx-second");
@@ -49,6 +48,7 @@ export function layOut(page, footer) {
   ]);
   const [heads, lookahead, gallery, sinks] = [headsPanel, lookaheadPanel, galleryPanel, sinksPanel].map((x) => add(x));
   const [text, text2, tiles, tiles2] = [textPanel, tilesPanel].flatMap((x) => [add(x), add(x, page.store.beside)]);
+  const ofOnePolicy = panels.filter(({ element }) => element.heading);
   const [timeline, notices, waiting, study, charts] = [
     timelinePanel,
     noticesPanel,
@@ -57,11 +57,24 @@ export function layOut(page, footer) {
     chartsPanel,
   ].map((x) => add(x));
 
+  // Side by side, each panel names its policy, since a narrow page has no columns to tell them by.
+  const planned = [text, text2, cache, cache2, positions, positions2];
+  const names = ofOnePolicy.map(({ element, store }) => {
+    const name = el("span.policy-name");
+    element.heading?.after(name);
+    return () => {
+      name.hidden = !page.store.beside.run;
+      setText(name, ((planned.includes(element) && store.plan) || store.run)?.policy ?? "");
+    };
+  });
+  const drawNames = () => names.map((draw) => draw());
+  const naming = { needs: ["run", "plan"], always: true, draw: drawNames, store: page.store };
+
   const { row } = page;
   const header = el(".line.header", el("span.title", "Sink Explorer"), row("tabs"), row("source"));
   const bar = el("fieldset.bar", header, ...["name", "paste", "say", "policy", "rival"].map(row), timeline);
-  const first = [text, tiles, lookahead, map, heads, charts, cache, positions];
-  const live = el(".live", ...first, tiles2, text2, map2, cache2, positions2, ...rest);
+  const upper = [text, text2, tiles, tiles2, lookahead, map, map2, heads, charts];
+  const live = el(".live", ...upper, cache, cache2, positions, positions2, ...rest);
   const body = el(".body", waiting, live, gallery, sinks, study, el(".tools.footer", ...footer));
-  return { element: el(".root.page", bar, notices, body), panels, body, bar };
+  return { element: el(".root.page", bar, notices, body), panels: [naming, ...panels], body, bar };
 }

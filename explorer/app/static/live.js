@@ -21,7 +21,9 @@ function evaluatePlotly(source) {
 async function render({ model, el: host }) {
   const channel = await model.widget_manager.get_model(model.get("channel_id"));
   const launch = model.get("launch");
-  const page = createPage((...message) => link.post(...message), DOWNLOADS);
+  const viewName = `view ${launch || model.get("channel_id")}`;
+  const view = recall("sessionStorage", viewName) ?? {};
+  const page = createPage((...message) => link.post(...message), DOWNLOADS, view);
   const link = createLink(channel, { isSeen: page.isSeen, setConnected: page.setConnected, receive });
   let received = 0;
 
@@ -39,11 +41,12 @@ async function render({ model, el: host }) {
     else link.post("fetch", ["plotly"]);
   }
   function keepSettings() {
-    const { settings, ownText, goal, layer, head, run } = page.element.store;
-    if (settings && run) remember("sessionStorage", launch, { settings, text: ownText, step: goal, head: [layer, head] });
+    const { settings, ownTexts, goal, layer, head, run } = page.element.store;
+    remember("sessionStorage", viewName, view);
+    if (settings) remember("sessionStorage", launch, { settings, texts: ownTexts, ...(run && { step: goal, head: [layer, head] }) });
   }
   page.element.addEventListener("sx-painted", afterFirstPaint, { once: true });
-  if (launch) addEventListener("pagehide", keepSettings);
+  addEventListener("pagehide", keepSettings);
   host.append(page.element);
   link.post("open", [launch ? recall("sessionStorage", launch) : null]);
   return () => {

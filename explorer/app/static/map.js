@@ -9,7 +9,7 @@ const MAP_MARGIN = { left: 104, right: 62, top: 10, bottom: 66 };
 const DECADES = 4;
 
 export function mapPanel({ store, send, point, redraw, view }) {
-  Object.assign(view, { bySlot: false, logits: false, log: true, withoutSinks: false, zoomed: false });
+  Object.assign(view, { bySlot: false, logits: false, log: true, withoutSinks: false, zoomed: false, ...view });
   const set = (values) => (Object.assign(view, values), redraw("rows"));
   const pick = () => send("head", +layers.select.value, +heads.select.value);
   const [layers, heads] = [picker("Layer", [], pick), picker("Head", [], pick)];
@@ -19,10 +19,10 @@ export function mapPanel({ store, send, point, redraw, view }) {
     ".tools",
     layers,
     heads,
-    picker("Keys by", [["index", "stream index"], ["slot", "cache slot"]], (by) => set({ bySlot: by === "slot" })),
-    picker("Show", scales, (scale) => set({ logits: scale === "logits", log: scale === "log" })),
-    checkbox("Ignore sinks", false, (withoutSinks) => set({ withoutSinks })),
-    checkbox("Zoom", false, (zoomed) => set({ zoomed })),
+    picker("Keys by", [["index", "stream index"], ["slot", "cache slot"]], (by) => set({ bySlot: by === "slot" }), view.bySlot && "slot"),
+    picker("Show", scales, (scale) => set({ logits: scale === "logits", log: scale === "log" }), view.logits ? "logits" : !view.log && "linear"),
+    checkbox("Ignore sinks", view.withoutSinks, (withoutSinks) => set({ withoutSinks })),
+    checkbox("Zoom", view.zoomed, (zoomed) => set({ zoomed })),
   );
   const sheet = surface("Attention map", point, describe);
   const element = card("map", "Attention map", tools, sheet.element);

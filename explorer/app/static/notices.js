@@ -10,7 +10,7 @@ const REMEDIES = {
 
 export function noticesPanel({ store, send }) {
   const message = el("span");
-  const error = Object.assign(el(".notice.error", message, button("Dismiss", () => send("error", ""))), { role: "alert" });
+  const error = Object.assign(el(".notice.error", message, button("Dismiss", () => send("dismiss"))), { role: "alert" });
   const lost = Object.assign(el(".notice.disconnected", LOST + REMEDIES[store.alone]), { role: "status" });
   const notes = el(".notice");
 
@@ -18,7 +18,7 @@ export function noticesPanel({ store, send }) {
     const { status, run, beside, connected } = store;
     lost.hidden = connected;
     error.hidden = !status?.error;
-    setText(message, (status?.error ?? "").replace(/^(.*[^.\n])$/, "$1."));
+    setText(message, status?.error ?? "");
     const all = new Set([status?.note, ...(run?.notes ?? []), ...(beside.run?.notes ?? [])].filter(Boolean));
     notes.hidden = !all.size;
     setText(notes, [...all].join(" "));

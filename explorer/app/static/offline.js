@@ -41,8 +41,8 @@ const commands = {
     if (saved) player.head = readBlock(`head-${layer}-${head}`);
     showStep({ ...player.head, tokens: common.tokens });
   },
-  error(words) {
-    player.error = words;
+  dismiss() {
+    player.error = "";
     showStep();
   },
 };
@@ -67,9 +67,9 @@ const leftOut =
 const offlinePage = createPage((name, values, number = player.heard) => {
   player.heard = number;
   commands[name]?.(...values);
-}, []);
+}, [], {});
 const label = (id, value) => ({ kind: "label", id, label: id, value, look: "", help: "", disabled: false });
 document.body.append(offlinePage.element);
-offlinePage.show({ run: { ...run, live: false }, controls: { source: [label("Model", run.model), label("Policy", run.policy)] } });
+offlinePage.show({ run: { ...run, live: false, recomputes: false }, controls: { source: [label("Model", run.model), label("Policy", run.policy)] } });
 offlinePage.usePlotly(globalThis.Plotly);
 commands.head(...common.head);

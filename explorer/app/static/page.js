@@ -10,8 +10,8 @@ import { createPointer } from "./pointer.js";
 import { recall, remember } from "./storage.js";
 import { applyFrame, createStore } from "./store.js";
 
-/** `post(command, arguments, number, buffers)` reaches the session, or the offline player. */
-export function createPage(post, downloads) {
+/** `post(command, arguments, number, buffers)` reaches the session, or the offline player. `view` holds the panels' own settings. */
+export function createPage(post, downloads, view) {
   const alone = document.body.matches("[data-voila], .sx-alone"); // rather than in a notebook
   const store = Object.assign(createStore(), { beside: createStore(), connected: true, alone });
   const changed = new Set();
@@ -21,11 +21,11 @@ export function createPage(post, downloads) {
   const pointer = createPointer(store, redraw);
   const footer = [
     ...downloads.map(([kind, name, about]) => button(name, () => send("fetch", kind), about)),
-    el("span.hint.when-paired", "of the first policy"),
+    el("span.hint.when-paired", "a file for each policy"),
     el("span.hint.keys", "← and → step, the space bar plays"),
     button("Switch theme", switchTheme),
   ];
-  const { element, panels, body, bar } = layOut({ store, outbox, send, redraw, point: pointer.point, row: controls.row }, footer);
+  const { element, panels, body, bar } = layOut({ store, outbox, send, redraw, point: pointer.point, row: controls.row, view }, footer);
   panels.push({ needs: ["controls", "heard"], always: true, draw: controls.draw, store });
   element.append(pointer.element);
   Object.assign(element, { store, tabIndex: -1 }).classList.toggle("sx-whole-window", alone);
@@ -64,7 +64,7 @@ export function createPage(post, downloads) {
     const { status, run, beside, connected } = store;
     const asking = outbox.awaits("use");
     const looks = {
-      stale: status?.stale || asking, lost: !connected, paired: run && beside.run, chat: status?.mode === "Chat",
+      stale: status?.stale || asking, lost: !connected, paired: run && beside.run, chat: run?.chat,
       planned: !asking && store.plan && (!beside.run || beside.plan), "many-heads": run?.heads > 16, playable: isPlayable(),
     };
     for (const [name, on] of Object.entries(looks)) element.classList.toggle(`sx-${name}`, Boolean(on));

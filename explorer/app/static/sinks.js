@@ -119,7 +119,7 @@ export function sinksPanel({ store, point }) {
 
     for (const [line, [key, name]] of MEASURES.entries()) {
       const [values, y, high] = [sinks[key], top + line * band + 20, band - 24];
-      const lacking = run.live ? ": computing…" : ": not in a saved run";
+      const lacking = run.recomputes ? ": computing…" : run.live ? ": cannot be recomputed" : ": not in a saved run";
       write(
         pen,
         `${name}${!values ? lacking : line ? ", against each layer's median" : ", by layer"}`,

@@ -1,7 +1,7 @@
 // What the browser knows of the run. Frames change it, and panels only draw it.
 
 const WHOLE_PARTS = [
-  "status", "goal", "controls", "settings", "ownText", "studies", "study", "gallery", "sinks",
+  "status", "goal", "controls", "settings", "ownTexts", "studies", "study", "gallery", "sinks",
   "run", "step", "plan", "series", "selection", "retention",
 ];
 
@@ -33,10 +33,13 @@ export const currentRow = (store) => store.rows.get(store.step.index);
 export const currentCache = (store) => store.plan ?? currentRow(store);
 
 /** Why a step's attention is not at hand. */
-export const absence = ({ run }) => (run.live ? "Recomputing…" : "The attention of older steps was not saved.");
+export function absence({ run }) {
+  if (run.recomputes) return "Recomputing…";
+  return run.live ? "Older steps cannot be recomputed; see the note above." : "The attention of older steps was not saved.";
+}
 
 /** The same for all heads at once, which are not recomputed during play. */
-export const absenceOfAll = (store) => (store.run.live && store.status.playing ? "Pause to recompute this older step." : absence(store));
+export const absenceOfAll = (store) => (store.run.recomputes && store.status.playing ? "Pause to recompute this older step." : absence(store));
 
 /** The chosen head's place among the key-value heads of all layers. */
 export const groupLine = ({ layer, head, run }) => layer * run.groups + Math.floor((head * run.groups) / run.heads);

@@ -27,7 +27,7 @@ export function studyPanel(page) {
     setText(element.heading, name);
     setText(question, studies.question);
     showProgress(bar, running && { share });
-    const old = "This result is out of date: the model, the text or a setting has changed since. Press Run study.";
+    const old = "This result is out of date: the model, the text or a setting has changed, or your code has run since. Press Run study.";
     const idle = hindrance || (!study ? "Press Run study to find out." : outdated ? old : "");
     setText(state, running ? `Running ${running}: ${percent(share)}` : idle);
     result.hidden = !study;

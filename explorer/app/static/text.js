@@ -10,7 +10,7 @@ const looksTheSame = (a, b) => a.text === b.text && a.label === b.label && a.gen
 const SPEAKERS = ["template", "user", "model"];
 const CLEAR_WIN = 4; // nats by which one policy must beat the other for the deepest colour
 
-export function textPanel({ store, point }) {
+export function textPanel({ store, point, view }) {
   const [opening, gap, flow] = [el("span.tokens"), el("span.gap"), el(".tokens")];
   const likeliest = el("ol.likeliest");
   const choices = Array.from({ length: 5 }, () => [el("span"), el("i"), el("small")]);
@@ -18,7 +18,8 @@ export function textPanel({ store, point }) {
   const legend = el(".legend", ...["sink", "window", "evicted", "query"].map((kind) => swatch(kind, kind)));
   const reading = el(".reading", el(".opening", el("", opening, gap), legend), el(".scroller", flow));
   const element = card("text", "Text", el(".split", reading, el("aside", el("h4", "Likeliest next"), likeliest)));
-  const raw = checkbox("Raw tokens", false, (on) => reading.classList.toggle("sx-raw", on));
+  const raw = checkbox("Raw tokens", Boolean(view.raw), (on) => reading.classList.toggle("sx-raw", (view.raw = on)));
+  reading.classList.toggle("sx-raw", Boolean(view.raw));
   element.firstChild.append(raw);
   const spans = new Map();
   // The browser paints what lies near the window, even where it is scrolled out of its box.
@@ -104,7 +105,7 @@ export function textPanel({ store, point }) {
     setText(legend.children[1].lastChild, (plan ? plan.scheme : run.positions) ? "window" : "kept");
     legend.firstChild.hidden = !(plan ?? run).sinks;
     flow.classList.toggle("sx-playing", status.playing);
-    raw.hidden = status.mode !== "Chat";
+    raw.hidden = !run.chat;
   }
   return { element, needs: ["status", "step", "rows", "tokens", "plan", "pointer"], draw };
 }

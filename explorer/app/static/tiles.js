@@ -2,7 +2,12 @@
 
 import { bytes, el, percent, setText, short, whole } from "./dom.js";
 
-const BASELINE_NAMES = { window: "window only", dense: "dense" };
+/** The window baseline holds as many tokens as the policy's size, which may be far from its bytes. */
+export function windowName({ windowBytes, cacheBytes, computing }) {
+  if (computing.includes("window")) return "window only";
+  if (windowBytes === null) return "window only (size unknown)";
+  return Math.abs(windowBytes - cacheBytes) > 0.01 * cacheBytes ? `window only (${bytes(windowBytes)})` : "window only";
+}
 
 export function tilesPanel({ store }) {
   const tiles = Object.fromEntries(
@@ -24,10 +29,10 @@ export function tilesPanel({ store }) {
     const learned = step.learnedMass === null ? "" : `; learned sink ${percent(step.learnedMass)}`;
     const where = run.sinks ? "the sinks" : `the first ${run.massTokens} tokens`;
     fill("mass", "Sink mass", percent(mass), `of attention is on ${where}${learned}`);
-    const others = other ? [] : Object.entries(BASELINE_NAMES).map(baseline).filter(Boolean);
+    const others = other ? [] : Object.entries({ window: windowName(step), dense: "dense" }).map(baseline).filter(Boolean);
     const since = step.scoredFrom > 1 ? "since first eviction" : "so far";
     const plain = step.generated ? "of its own text" : "lower is better";
-    fill("perplexity", `Perplexity ${since}`, short(step.perplexity), others.join(" · ") || plain);
+    fill("perplexity", `Perplexity ${since}`, short(step.perplexity), step.uncut ? "all predicted before any eviction" : others.join(" · ") || plain);
     const growth = run.grows ? ", growing" : "";
     const state = run.stateBytes ? ` + ${bytes(run.stateBytes)} state` : "";
     const title = step.ragged ? "Cache of the fullest head" : "Cache";

@@ -42,7 +42,17 @@ export interface Sinks {
 }
 
 export interface Store {
-  run: { layers: number; heads: number; layerNumbers: number[]; sinks: number; massTokens: number; live: boolean };
+  run: {
+    policy: string;
+    layers: number;
+    heads: number;
+    layerNumbers: number[];
+    sinks: number;
+    massTokens: number;
+    live: boolean;
+    recomputes: boolean;
+  };
+  plan?: { policy: string } | null;
   layer: number;
   head: number;
   controls?: Record<string, Control[]>;
@@ -81,6 +91,8 @@ export interface Page {
   send: Send;
   point: Point;
   row(name: string): HTMLElement;
+  /** How the panels draw, in both lanes alike. */
+  view: object;
 }
 
 export interface Ramp {

@@ -20,10 +20,12 @@ from explorer.core.runtime.step import Checkpoint
 class HiddenSizes:
     """Reads tokens on a twin of its own, since hooks would keep a run's step uncompiled."""
 
-    def __init__(self, model: Model, policy: Policy) -> None:
+    def __init__(self, model: Model, policy: Policy, expected: int = 0) -> None:
+        """`expected` is the length for which the run chose its rotary frequencies."""
         with TURN:
             self._watched = _Watched(model)
             self._engine = Engine(cast(Runnable, self._watched), policy)
+            self._engine.expect(expected)
         self._numbers = [layer.number for layer in model.anatomy.layers]
         # [tokens, layers]: the norm of what enters each attention layer's block
         self.norms = np.empty((0, len(self._numbers)), np.float32)
@@ -35,6 +37,14 @@ class HiddenSizes:
             columns = (self._watched.entering.get(at, unseen) for at in self._numbers)
             found = [each[: len(unseen)].numpy(force=True) for each in columns]
             self.norms = np.concatenate([self.norms, np.stack(found, 1)])
+
+    def predicts(self, recorded: np.void) -> bool:
+        """Return whether the last token read has the likeliest successors that a run recorded."""
+        with TURN:
+            chances = self._engine.logits.float().softmax(-1).numpy(force=True)
+        ours, theirs = chances[recorded["likeliest_ids"]], recorded["likeliest_probabilities"]
+        rounding = max(1e-3, 32 * torch.finfo(self._engine.anatomy.dtype).eps)
+        return np.allclose(ours, theirs, rtol=rounding, atol=0)
 
 
 class _Watched:

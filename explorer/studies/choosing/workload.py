@@ -32,14 +32,17 @@ class Scores:
     cache_bytes: int  # the most that was held, once any prompt had been cut
 
 
+def prompt_length(tokens: int, new_tokens: int) -> int:
+    """Return how many of a text's tokens are its prompt, if the last `new_tokens` are scored."""
+    # The first token after a prompt is predicted before the cut, so it is not scored.
+    return tokens - 1 - min(new_tokens, tokens // 2)
+
+
 class Workload:
     def __init__(self, model: Model, documents: list[Tokenized], new_tokens: int) -> None:
         self._questions = grouped(document for document in documents if document.question)
         self.documents = documents = [same[0] for same in grouped(documents)]
-        # The first token after a prompt is predicted before the cut, so it is not scored.
-        self.readings = [
-            Trial(x.ids, len(x.ids) - 1 - min(new_tokens, len(x.ids) // 2)) for x in documents
-        ]
+        self.readings = [Trial(x.ids, prompt_length(len(x.ids), new_tokens)) for x in documents]
         self.quizzes = [
             Quiz(document, *quiz)
             for number, document in enumerate(documents)
