@@ -12,6 +12,7 @@ from explorer.compat.streaming import streaming, streaming_base
 from explorer.core.model import loading
 from explorer.core.model.anatomy import UnsupportedModelError
 from explorer.core.model.finding import find
+from explorer.core.model.guards import TRY_FLOAT32
 from explorer.core.policies import Policy, Sink
 
 __all__ = ["AutoModel", "AutoModelForCausalLM", "AutoTokenizer"]
@@ -53,7 +54,7 @@ class AutoModelForCausalLM:
         except UnsupportedModelError as error:
             if stock.dtype == torch.float32:
                 raise
-            failure = str(error).removesuffix("; try dtype='float32'")
+            failure = str(error).removesuffix(TRY_FLOAT32)
         del stock  # outside the handler, its weights are free again
         stock = loading.load_weights(source, options | {"dtype": torch.float32}, cls._needs_head)
         model = face(stock, chosen, compile)

@@ -87,7 +87,8 @@ def eviction_cost(
     block = int(np.clip(_BLOCK_BYTES // step_bytes, 1, 64))
     # A step under a scoring policy also holds origins, positions and scores.
     dense, bounded = (
-        Stream(model, each, memory_mb=5 * block * step_bytes / 1e6) for each in (Dense(), policy)
+        trials.stream_for(model, each, len(ids), 5 * block * step_bytes / 1e6)
+        for each in (Dense(), policy)
     )
     meter, prompt = trials.TokenMeter(progress, 2 * len(ids)), len(ids) // 2 * policy.cuts_prompt
     lost, kl = np.zeros((len(ids), layers, heads), np.float32), np.zeros(len(ids))

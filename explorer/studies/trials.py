@@ -66,7 +66,7 @@ class TokenMeter:
 
     def read(self, model: Model, policy: Policy, trial: Trial) -> Stream:
         """Keeps the per-token numbers only."""
-        stream, prompt = Stream(model, policy, memory_mb=0), trial.prompt * policy.cuts_prompt
+        stream, prompt = stream_for(model, policy, trial.length), trial.prompt * policy.cuts_prompt
         return self.feed(self.feed(stream, trial.ids[:prompt]), trial.ids[prompt:])
 
 
@@ -97,7 +97,14 @@ def run(
 
 def check_fit(model: Model, policy: Policy, tokens: int) -> None:
     """Refuse now what would otherwise fail only when its turn comes."""
-    Stream(model, policy, memory_mb=0).check_room(tokens)
+    stream_for(model, policy, tokens).check_room(tokens)
+
+
+def stream_for(model: Model, policy: Policy, tokens: int, memory_mb: float = 0) -> Stream:
+    """An empty stream that will hold so many tokens, in however many parts they come."""
+    stream = Stream(model, policy, memory_mb=memory_mb)
+    stream.engine.expect(tokens)
+    return stream
 
 
 def first_eviction(stream: Stream) -> int | None:

@@ -1,3 +1,4 @@
+import copy
 import io
 import random
 import threading
@@ -5,6 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 import explorer as ex
 from explorer.app.serve import models
@@ -219,6 +221,29 @@ def test_chat_runs_many_turns_over_one_cache():
     ]
     assert traces[1].text == model.tokenizer.apply_chat_template(turns, tokenize=False).rstrip()
     assert view.rows[len(traces[1]) - 1]["origins"][4] > 20
+
+
+def test_a_reply_is_closed_as_the_template_closes_it(show):
+    """gpt-oss stops with <|return|>, which its template never has in a history."""
+    tokenizer = copy.deepcopy(tiny.terse().tokenizer)
+    tokenizer.chat_template = (
+        "{% for x in messages %}<|im_start|>{{ x.role }}: {{ x.content }}<|endoftext|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant: {% endif %}"
+    )
+    view = show(ex.Sink(4, 12), ex.wrap(tiny.terse().hf_model, tokenizer)).use("Mode", "Chat")
+    history = []
+    for message in ("One", "Two"):
+        trace = view.use("Message", message).rest().explorer.trace
+        history.append({"role": "user", "content": message})
+        asked = tokenizer.apply_chat_template(history, tokenize=False, add_generation_prompt=True)
+        reply = trace.text.removeprefix(asked).removesuffix("<|endoftext|>")
+        history.append({"role": "assistant", "content": reply})
+        assert trace.text == tokenizer.apply_chat_template(history, tokenize=False)
+    written = [step.token_id for step in trace if step.generated]
+    assert 0 < len(written) < 160
+    assert not set(written) & set(tiny.terse().hf_model.generation_config.eos_token_id)
+    fresh = tiny.run(tiny.terse(), ex.Sink(4, 12), trace.token_ids.tolist())
+    assert_allclose(trace.nll, fresh.nll, atol=2e-3)
 
 
 def test_lookahead_is_refused_in_the_page_where_it_cannot_be_exact(view):

@@ -81,6 +81,25 @@ def test_the_exported_page_scrubs_with_no_network(page, tmp_path):
     assert len(requests) == 1
 
 
+def test_the_exported_page_holds_what_it_says(page, tmp_path, model_folder):
+    model = ex.load(model_folder, compile=False)
+    ids = model.tokenizer(ex.sample_text())["input_ids"][:700]
+    ids[100] = model.tokenizer(" password")["input_ids"][0]
+    ex.export_html(tiny.run(model, ex.Sink(4, 28), ids).trace, tmp_path / "run.html")
+    blocks = (tmp_path / "run.html").read_text().partition('id="common"')[2].partition("\n")[0]
+    assert " password" not in blocks
+    assert str(model_folder) not in blocks
+    page.goto((tmp_path / "run.html").as_uri())
+    settled(page, "s.step.index === 699")
+    assert read(page, "[...s.tokens.keys()]") == [*range(4), *range(700 - 512 - 28, 700)]
+    expect(page.locator(".sx-notices")).to_contain_text("steps 188 to 699")
+    expect(page.locator(".sx-notices")).to_contain_text("the text of 32 earlier tokens")
+    expect(page.locator(".sx-header")).to_contain_text(model_folder.name)
+    page.get_by_label("Timeline").fill("188")
+    settled(page, "s.step.index === 188")
+    expect(panel(page, "text")).to_contain_text("156 more are not shown")
+
+
 def test_an_own_policys_page_explains_it_with_no_python(page, tmp_path):
     policy = own.scorer(lambda view: -view.keys.norm(dim=-1), "<b>Mine</b>", capacity=12)
     trace = tiny.run(tiny.speaker(), policy, ex.sample_text()[:300]).trace

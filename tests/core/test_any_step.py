@@ -1,5 +1,6 @@
 """`stream.at`, `attention_map`, and the forms that `feed` takes."""
 
+import copy
 from itertools import count
 
 import numpy as np
@@ -172,6 +173,17 @@ def test_feed_takes_what_a_tokenizer_returns():
         assert tiny.run(model, ex.Dense(), given).trace.token_ids.tolist() == expected
     padded = model.tokenizer([text], padding="max_length", max_length=9, return_tensors="np")
     assert tiny.run(model, ex.Dense(), padded).trace.text == text
+
+
+def test_a_template_that_spells_out_the_start_token_gives_one_sink():
+    tokenizer = copy.deepcopy(tiny.speaker().tokenizer)
+    tokenizer.add_bos_token = True
+    tokenizer.chat_template = "{{ bos_token }}{% for x in messages %}{{ x.content }}{% endfor %}"
+    model, chat = ex.wrap(tiny.speaker().hf_model, tokenizer), [{"role": "user", "content": "Hi"}]
+    expected = [tokenizer.bos_token_id, *tokenizer("Hi", add_special_tokens=False)["input_ids"]]
+    for text in ("Hi", tokenizer.apply_chat_template(chat, tokenize=False)):
+        trace = tiny.run(model, ex.Dense(), text).trace
+        assert (trace.token_ids.tolist(), trace.text) == (expected, text)
 
 
 def test_per_token_numbers_that_cannot_fit_are_refused_beforehand(monkeypatch):

@@ -72,5 +72,15 @@ def test_models_travel_to_other_processes(bare_folder):
 
 
 def test_pythia_is_refused_in_half_precision_for_its_attention():
-    with pytest.raises(ValueError, match=r"rounding moves \d+% of its attention; try dtype"):
+    with pytest.raises(ValueError, match=r"rounding moves \d+% of its attention; load it in float32"):
         ex.load(tiny.PYTHIA, "cpu", "bfloat16")
+
+
+def test_the_advice_for_a_wrapped_model_that_overflows_works():
+    hf_model = tiny.build().half()
+    for name in ("gate_proj", "up_proj"):
+        hf_model.model.layers[0].mlp.get_submodule(name).weight.data *= 1000
+    with pytest.raises(ValueError, match=r"overflows.*\.float\(\)") as refusal:
+        ex.wrap(hf_model)
+    assert "dtype=" not in str(refusal.value)
+    assert ex.wrap(hf_model.float()).dtype == "float32"

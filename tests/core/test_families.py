@@ -162,6 +162,14 @@ def test_a_bounded_stream_has_its_frequencies_however_it_is_cut(kind, window):
     assert_allclose(stream.nll[: window + 2], stock_losses(kind, ids[: window + 3]), atol=2e-4)
 
 
+def test_studies_choose_the_frequencies_for_the_whole_text():
+    model, ids = ex.wrap(switching("longrope")), tiny.ids(30)
+    expected = stock_losses("longrope", ids)
+    cost = ex.eviction_cost(model, ids, ex.SnapKV(30, window=4)).to_frame()
+    for losses in (cost["loss"], cost["dense_loss"]):
+        assert_allclose(losses[1:], expected, atol=2e-4)
+
+
 def test_frequencies_that_change_in_only_some_layers_end_the_stream():
     plain = {"rope_type": "default", "rope_theta": 1e4}
     dynamic = plain | {"rope_type": "dynamic", "factor": 4.0}

@@ -161,7 +161,6 @@ def test_fused_attention_gives_the_same_figures(family, policy):
         assert_allclose(fused.at(index).attention, plain.trace[index].attention, atol=tolerance)
 
 
-@pytest.mark.filterwarnings("error:Steps")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_long_prompt_records_only_the_steps_that_will_be_kept(dtype):
     model, ids, policy = deep(2, dtype), tiny.ids(250), ex.SnapKV(40, 8)

@@ -3,6 +3,8 @@
 import base64
 import json
 import os
+import re
+from pathlib import PureWindowsPath
 from string import Template
 from typing import Any
 
@@ -13,6 +15,7 @@ from explorer.app import assets
 from explorer.app.frames import keys, overview, wire
 from explorer.app.state.playback import Playback
 from explorer.app.state.row import Head
+from explorer.core.policies.base import STAND_IN_SINKS
 from explorer.record.files import replacing
 from explorer.record.trace import Trace
 
@@ -50,10 +53,9 @@ def page(shown: Playback, last: int, layer: int, head: int) -> bytes:
     count = min(_MOST_STEPS, last + 1)
     while True:
         steps = range(last + 1 - count, last + 1)
-        text = np.arange(max(0, steps[0] - overview.TEXT_TOKENS), last + 1)
-        text = np.union1d(text, np.arange(min(16, last + 1)))
+        text = _tokens_in(shown, steps, Head(layer, head))
         common = {
-            "run": overview.run_record(shown),
+            "run": overview.run_record(shown) | {"model": _without_folder(trace.info.model)},
             "head": [layer, head],
             "steps": [
                 overview.step_record(shown, index, overview.first_scored([shown], index))
@@ -75,6 +77,20 @@ def page(shown: Playback, last: int, layer: int, head: int) -> bytes:
                 break
             blocks.append(block)
     return template.substitute(code, blocks="".join(blocks)).encode()
+
+
+def _tokens_in(shown: Playback, steps: range, head: Head) -> np.ndarray:
+    """The steps' own tokens, the sinks, and the newest of those that the cache still holds."""
+    detail = next(filter(None, map(shown.detail, steps)), None)
+    row = next(filter(None, (shown.row(index, head) for index in steps)), None)
+    held = np.concatenate([steps, *(each.origins.ravel() for each in (detail, row) if each)])
+    sinks = np.arange(min(shown.facts.sinks or STAND_IN_SINKS, 16, steps[-1] + 1))
+    return np.union1d(sinks, held[held >= max(0, steps[0] - overview.TEXT_TOKENS)])
+
+
+def _without_folder(model: str) -> str:
+    """A name on the Hub stays whole. Windows' paths are cut at either kind of slash."""
+    return model if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model) else PureWindowsPath(model).name
 
 
 def _heads_by_interest(trace: Trace, last: int, layer: int) -> list[tuple[int, int]]:

@@ -74,7 +74,7 @@ class Run(Playback):
         self._given = len(self.tokens.ids)  # where the newest prompt or message ends
         self._first_feed = self._prompt_length(self._given)
         self._messages = 0  # that have been added
-        self._ending: str | None = ""  # how the last reply ended; None while it goes on
+        self._replying = False
         self._writer: Iterator[Step] | None = None
         self._greedy: Run | None = None
         self._compared: dict[str, Run | None] = {}  # None where this run is its own baseline
@@ -88,7 +88,7 @@ class Run(Playback):
     def finished(self) -> bool:
         if len(self.trace) < self.length:
             return False
-        silent = self._ending is not None and self._messages == len(self.setup.messages)
+        silent = not self._replying and self._messages == len(self.setup.messages)
         waits = {"Read": True, "Generate": False, "Chat": silent}
         return waits[self.setup.mode] or len(self.trace) >= self.end
 
@@ -166,8 +166,8 @@ class Run(Playback):
         """Read a chunk or write a token, towards step `until`. `checkpoint` may abandon a chunk."""
         if len(self.trace) < self.length:
             self._read(until, checkpoint)
-        elif self.setup.mode == "Chat" and self._ending is not None:
-            self._add_message(self._ending)
+        elif self.setup.mode == "Chat" and not self._replying:
+            self._add_message()
         else:
             self._write()
 
@@ -212,21 +212,26 @@ class Run(Playback):
         self.notes = [*self.notes, note]
 
     def _write(self) -> None:
-        writer = self._writer or self._stream.generate(limits.ENDLESS, self.setup.decoder)
+        writer = self._writer or self._begin_writing()
         self._writer = None  # one that has raised is of no more use
-        step, self._writer = next(writer), writer
+        if (step := next(writer, None)) is None:
+            self._replying = False
+            self.records.turns.append((len(self.trace), Speaker.TEMPLATE))
+            self.tokens.add(self.model, chat.closing(self.model.tokenizer), starts_stream=False)
+            return
+        self._writer = writer
         self.tokens.texts.append(step.text)
         self.tokens.ids.append(step.token_id)
-        if self.setup.mode == "Chat":
-            if step.token_id in self._stop_tokens():
-                self._ending = step.label
-                self.records.turns.append((step.index, Speaker.TEMPLATE))
-            elif len(self.trace) - self._given >= _LONGEST_REPLY:
-                self._ending = ""
 
-    def _add_message(self, ending: str) -> None:
+    def _begin_writing(self) -> Iterator[Step]:
+        if self.setup.mode == "Chat":
+            left = self._given + _LONGEST_REPLY - len(self.trace)
+            return self._stream.reply(left, self.setup.decoder)
+        return self._stream.generate(limits.ENDLESS, self.setup.decoder)
+
+    def _add_message(self) -> None:
         first, message = not self._messages, self.setup.messages[self._messages]
-        turn = chat.turn(self.model.tokenizer, message, None if first else ending)
+        turn = chat.turn(self.model.tokenizer, message, first)
         start = len(self.tokens.ids)
         self.tokens.add(self.model, turn.text, starts_stream=False)
         ends = np.cumsum([len(text) for text in self.tokens.texts[start:]])
@@ -238,13 +243,10 @@ class Run(Playback):
             (len(self.tokens.ids), Speaker.MODEL),
         ]
         self._messages += 1
-        self._given, self._ending, self._writer = len(self.tokens.ids), None, None
+        self._given, self._replying = len(self.tokens.ids), True
         self.end = self._last_reachable()
         if first:
             self._first_feed = self._prompt_length(self._given)
-
-    def _stop_tokens(self) -> set[int]:
-        return chat.stop_tokens(self.model.hf_model, self.model.tokenizer)
 
     def _first_read(self, index: int) -> int:
         """The token from which the model has read, at step `index`."""

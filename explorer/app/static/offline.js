@@ -60,9 +60,11 @@ function showStep(more = {}) {
 }
 
 const { run } = common;
+const earlier = common.tokens.index.length - common.steps.length;
+const earlierText = earlier ? ` It also holds the text of ${whole(earlier)} earlier tokens: the first few, and those still cached.` : "";
 const leftOut =
   `This file holds steps ${whole(firstStep)} to ${whole(lastStep)} of a run of ${whole(lastStep + 1)} tokens, and the ` +
-  `attention maps of ${savedHeads.size} of ${run.layers * run.heads} heads. Left out: any other steps and maps, ` +
+  `attention maps of ${savedHeads.size} of ${run.layers * run.heads} heads.${earlierText} Left out: any other steps, text and maps, ` +
   "the comparison of what heads keep, and the model, so settings cannot be changed.";
 const offlinePage = createPage((name, values, number = player.heard) => {
   player.heard = number;

@@ -17,6 +17,7 @@ T = TypeVar("T")
 # Threads take turns at all work on tensors. On MPS, two at once end the process. Compiling changes
 # how any module is called while it lasts, and a twin's hooks hold one pass at a time.
 TURN = threading.RLock()
+TRY_FLOAT32 = "; load it in float32, or cast a model of your own with .float()"
 
 
 @contextmanager

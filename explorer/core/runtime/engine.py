@@ -6,7 +6,7 @@ or only tries out guesses needs no undoing.
 
 import copy
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,6 +22,7 @@ from explorer.core.decoders.base import Adjust, Decoder
 from explorer.core.model.anatomy import stretched
 from explorer.core.model.carrier import Carrier
 from explorer.core.model.guards import (
+    TRY_FLOAT32,
     TURN,
     on_device,
     release_free_memory,
@@ -138,13 +139,18 @@ class Engine:
         self.tokens.extend([0] * count)
         self._prompt_length = count + 1  # a step needs a pass before it
 
-    def generate(self, count: int, decoder: Decoder, adjust: Adjust | None = None) -> Iterator[int]:
+    def generate(
+        self, count: int, decoder: Decoder, adjust: Adjust | None = None, stops: Container[int] = ()
+    ) -> Iterator[int]:
+        """Write up to `count` tokens. One of `stops` ends that, and is not accepted."""
         self._cut_prompt()
         self._require_whole_prompt()
         choices = decoder.choose(self, adjust or (lambda _, same: same))
         for _ in range(count):
             with TURN, without_autocast():
                 tried, row = next(choices)
+                if tried.tokens[row] in stops:
+                    return
                 self.accept(tried, slice(row, row + 1))
             yield tried.tokens[row]
 
@@ -321,8 +327,7 @@ class Engine:
         if tried.is_broken(rows.stop - 1):
             self.cache.clear_free_places()
             raise ValueError(
-                f"the model's output is not a number in {self.model.dtype}; "
-                "load it with dtype='float32' or 'bfloat16'"
+                f"the model's output is not a number in {self.model.dtype}{TRY_FLOAT32}"
             )
         if (scorer := self.policy.scoring_policy) and (layer := tried.failed_layer()) is not None:
             raise not_a_number(scorer, layer)

@@ -15,7 +15,7 @@ from explorer.core.model.adapters import without_wrapper
 from explorer.core.model.anatomy import Anatomy, UnsupportedModelError
 from explorer.core.model.changes import Change, Snapshot
 from explorer.core.model.checksum import settings_checksum, weights_checksum
-from explorer.core.model.guards import TURN, memory_advice, without_autocast
+from explorer.core.model.guards import TRY_FLOAT32, TURN, memory_advice, without_autocast
 from explorer.core.model.loading import SUPPORTED_TRANSFORMERS, check_kind, check_version
 from explorer.core.model.selfcheck import self_check
 from explorer.core.policies import Dense
@@ -164,7 +164,7 @@ class Model:
                 self.passes = Passes(hf_model)
                 self.self_check = self_check(hf_model, self.anatomy, self.vocabulary, self._read)
         except UnsupportedModelError as error:
-            advice = "" if embedding.dtype == torch.float32 else "; try dtype='float32'"
+            advice = "" if embedding.dtype == torch.float32 else TRY_FLOAT32
             raise UnsupportedModelError(f"{refusal}: {error}{advice}") from None
         except (RuntimeError, TypeError, AttributeError, LookupError, ValueError) as error:
             raise UnsupportedModelError(

@@ -1,7 +1,7 @@
 """A model reading and writing one sequence under one cache policy."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
 from typing import TypeVar
 
@@ -21,6 +21,7 @@ from explorer.core.runtime.limits import ENDLESS
 from explorer.core.runtime.model import Model, require_model
 from explorer.core.runtime.recorder import record
 from explorer.core.runtime.replay import Replayer
+from explorer.core.text.chat import stop_tokens
 from explorer.core.text.vocabulary import Detokenizer
 from explorer.record.detail import Detail
 from explorer.record.info import RunInfo
@@ -140,6 +141,13 @@ class Stream:
         self._require_tokens()
         return self._generate(count, decoder)
 
+    def reply(self, most: int, decoder: Decoder) -> Iterator[Step]:
+        """`generate`, until the model would end its turn.
+
+        That token is not read, since a chat template may close the turn with another.
+        """
+        return self._generate(most, decoder, stop_tokens(self.model.hf_model, self.model.tokenizer))
+
     def check_room(self, more: int) -> None:
         """Refuse `more` tokens if the cache or the trace could not hold them."""
         self.engine.check_room(more)
@@ -169,8 +177,8 @@ class Stream:
             np.searchsorted(keys.cumsum() * 4 * info.layers * info.heads, self._budget, "right")
         )
 
-    def _generate(self, count: int, decoder: Decoder) -> Iterator[Step]:
-        tokens = self.engine.generate(count, decoder)
+    def _generate(self, count: int, decoder: Decoder, stops: Container[int] = ()) -> Iterator[Step]:
+        tokens = self.engine.generate(count, decoder, stops=stops)
         while self._advance(tokens, decoder=decoder) is not None:
             yield self.last
 

@@ -15,22 +15,31 @@ def has_template(tokenizer: Any) -> bool:
     return bool(getattr(tokenizer, "chat_template", None))
 
 
-def turn(tokenizer: Any, message: str, ending: str | None) -> ChatTurn:
-    """What follows a reply, whose end-of-turn token's text is `ending`; None for the first turn.
+def turn(tokenizer: Any, message: str, first: bool = True) -> ChatTurn:
+    """The text up to the next reply: from the chat's start, or from the last reply's `closing`.
 
-    The whole chat is not rendered again, because some templates rewrite earlier turns.
+    The whole chat is not rendered again, because a cache cannot take back what it has read.
     """
-    text, marked = (_added(tokenizer, said, ending) for said in (message, _MESSAGE))
+    text, marked = (_added(tokenizer, said, first) for said in (message, _MESSAGE))
     before, _, after = marked.partition(_MESSAGE)
     return ChatTurn(text, len(before), len(text) - len(after))
 
 
-def _added(tokenizer: Any, message: str, ending: str | None) -> str:
-    if ending is None:
+def _added(tokenizer: Any, message: str, first: bool) -> str:
+    if first:
         return _render(tokenizer, message)
-    after_reply = _render(tokenizer, "Hello", _REPLY, message).partition(_REPLY)[2]
-    before, found, rest = after_reply.partition(ending) if ending else ("", "", "")
-    return rest if found and not before.strip() else after_reply
+    return _after_reply(tokenizer, message).removeprefix(closing(tokenizer))
+
+
+def closing(tokenizer: Any) -> str:
+    """The special token with which the template ends a reply; the model may stop with another."""
+    after = _after_reply(tokenizer, _MESSAGE)
+    tokens = [each for each in tokenizer.get_added_vocab() if after.lstrip().startswith(each)]
+    return "".join(after.partition(max(tokens, key=len))[:2]) if tokens else ""
+
+
+def _after_reply(tokenizer: Any, message: str) -> str:
+    return _render(tokenizer, "Hello", _REPLY, message).partition(_REPLY)[2]
 
 
 def stop_tokens(hf_model: Any, tokenizer: Any) -> set[int]:

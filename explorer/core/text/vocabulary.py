@@ -73,7 +73,10 @@ class Vocabulary:
         if not text:
             return [], []
         encoded = self.tokenizer(
-            text, add_special_tokens=starts_stream, return_offsets_mapping=True, verbose=False
+            text,
+            add_special_tokens=starts_stream and not self._has_start(text),
+            return_offsets_mapping=True,
+            verbose=False,
         )
         ids = self.check(encoded["input_ids"], "text")
         if not ids or "offset_mapping" not in encoded:
@@ -84,6 +87,12 @@ class Vocabulary:
         cuts = np.maximum.accumulate(np.where(shares, starts[1:], ends[:-1])).tolist()
         spans = zip([0, *cuts], [*cuts, len(text)], strict=True)
         return ids, [sys.intern(text[start:end]) for start, end in spans]
+
+    def _has_start(self, text: str) -> bool:
+        """Whether `text` spells out the tokens that the tokenizer puts first, as templates do."""
+        encoded = self.tokenizer(text[:_UNSURE], return_special_tokens_mask=True, verbose=False)
+        ids, added = encoded["input_ids"], [*encoded["special_tokens_mask"], 0].index(0)
+        return added > 0 and ids[:added] == ids[added : 2 * added]
 
     def decode(self, ids: list[int]) -> str:
         if self.tokenizer is None:

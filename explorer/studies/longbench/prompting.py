@@ -24,7 +24,7 @@ def fitted_prompt(
     vocabulary, templated = model.vocabulary, as_chat and chat.has_template(model.tokenizer)
 
     def encoded(words: str) -> list[int]:
-        text = chat.turn(model.tokenizer, words, None).text if templated else words
+        text = chat.turn(model.tokenizer, words).text if templated else words
         return vocabulary.encode(text, starts_stream=not templated)[0]
 
     if max_length is None and model.trained_length:
