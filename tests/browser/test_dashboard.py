@@ -94,6 +94,19 @@ def test_files_a_lost_kernel_and_a_reload(model_folder, page, tmp_path):
         table = pd.read_csv(download(page, "Download CSV").path())
         assert table["cache_tokens"].tolist() == [min(at + 1, 11) for at in range(81)]
 
+        upload(page, "second.txt", ex.sample_text()[:600].encode())
+        upload(page, "huge.txt", b"many words " * 100_000)
+        settled(page, "s.status.length > 100000")
+        choose(page, "Text", "second.txt")
+        screen.open_study(page, "Sweep")
+        page.get_by_role("textbox", name="Window sizes", exact=True).fill("8, 24")
+        screen.run_study(page)
+        press(page, "Live")
+        choose(page, "Text", "mine.txt")
+        settled(page, "s.status.length < 200")
+        screen.seek(page, 80)
+        page.get_by_role("checkbox", name="Zoom").check()
+
         server_process = psutil.Process(server.pid)
         server_process.suspend()  # as if the network were gone
         try:
@@ -113,6 +126,13 @@ def test_files_a_lost_kernel_and_a_reload(model_folder, page, tmp_path):
         assert perplexity(page) == pytest.approx(before, rel=0.02)
         expect(page.get_by_role("combobox", name="Text")).to_have_value("mine.txt")
         expect(page.locator(".sx-root")).to_have_attribute("data-theme", "light")
+        expect(page.get_by_role("checkbox", name="Zoom")).to_be_checked()
+        expect(page.get_by_role("option", name="second.txt")).to_be_attached()
+        expect(page.locator(".sx-error")).to_contain_text("huge.txt was too long to be kept")
+        expect(page.locator(".sx-error")).to_contain_text("The result of Sweep was not kept")
+        screen.open_study(page, "Sweep")
+        expect(page.get_by_role("textbox", name="Window sizes", exact=True)).to_have_value("8, 24")
+        press(page, "Live")
         screen.seek(page, read(page, "s.status.length - 1"))
         download(page, "Download HTML").save_as(tmp_path / "run.html")
     assert_is_not_live(page)
