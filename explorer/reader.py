@@ -22,8 +22,8 @@ ROWS_LIMIT = 500_000_000  # bytes of a JSON Lines file, which holds many texts
 Rows = Iterator[tuple[str, dict[str, Any]]]  # each with its place, such as "line 3"
 
 _JSON_FILES = (".jsonl", ".ndjson", ".json")
-# A few words with one accent fit many encodings, and chardet's pick among them is chance.
-_NO_EVIDENCE = 0.07
+# A few words with one accent fit many encodings about equally, and this one is far the commonest.
+_WEIGHTS = {"Windows-1252": 2}
 _KINDS = {
     "pdf": "a PDF",
     "doc": "a Word document",
@@ -160,9 +160,9 @@ def _guess(data: bytes) -> str | None:
     import chardet
 
     era = chardet.EncodingEra.MODERN_WEB
-    found = chardet.detect(data, encoding_era=era, max_bytes=TEXT_LIMIT)
-    name = found["encoding"] if found["confidence"] > _NO_EVIDENCE else "windows-1252"
-    return name and name.lower()
+    found = chardet.detect_all(data, ignore_threshold=True, encoding_era=era, max_bytes=TEXT_LIMIT)
+    best = max(found, key=lambda x: x["confidence"] * _WEIGHTS.get(x["encoding"] or "", 1))
+    return best["encoding"] and best["encoding"].lower()
 
 
 def _lines(file: IO[bytes], name: str, encoding: str) -> Iterator[str]:

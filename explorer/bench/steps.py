@@ -31,7 +31,9 @@ _DEEP |= {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 96}
 def plain(name: str, device: str) -> Iterator[Row]:
     model = load(name, device, compile=False)
     for policy, most in ((Sink(4, 124), 1.1), (Sink(4, 1020), 0.85), (H2O(512, 512), 1.0)):
-        ours, theirs = interleaved(ROUNDS, step(model, policy), stock_step(model, policy.budget))
+        ours, theirs = interleaved(
+            ROUNDS, step(model, policy), stock_step(model, policy.budget or 0)
+        )
         yield ratio(f"One step, {policy.label}", "stock's time", ours, theirs, most)
     deep = wrap(AutoModelForCausalLM.from_config(LlamaConfig(**_DEEP)).eval(), compile=False)
     for counted, which in ((deep, "32 narrow layers"), (model, "the model")):

@@ -27,7 +27,7 @@ class PolicyOptions:
         fields = {name: value for name, value in given.items() if value is not None}
         self.files: list[Path] = []
         self._bits = options.bits
-        self._pattern: Pattern | None = None
+        self._by_pattern: tuple[Pattern, DuoAttention] | None = None
         self._policy: Policy
         if options.snapkv_config:
             if fields or options.policy not in (None, "snapkv"):
@@ -38,11 +38,12 @@ class PolicyOptions:
         elif isinstance(fields.get("full_heads"), Path):
             if options.policy not in (None, "duoattention"):
                 raise ValueError("--full-heads applies only to --policy duoattention")
-            self._pattern = pattern = read_pattern(fields.pop("full_heads"))
-            self._policy, self.files = DuoAttention(**pattern.sizes | fields), pattern.files
+            pattern = read_pattern(fields.pop("full_heads"))
+            self._policy = duo = DuoAttention(**pattern.sizes | fields)
+            self._by_pattern, self.files = (pattern, duo), pattern.files
         else:
             self._policy = KINDS[options.policy or "dense"](**fields)
-        if options.sparsity is not None and not self._pattern:
+        if options.sparsity is not None and not self._by_pattern:
             raise ValueError("--sparsity applies only to a pattern given as --full-heads")
         sparsity = SPARSITY if options.sparsity is None else options.sparsity
         self._full_share = 1 - checks.number("--sparsity", sparsity, 0, 1)
@@ -53,7 +54,7 @@ class PolicyOptions:
         from explorer.studies.base import as_run
 
         policy = self._policy
-        if self._pattern and isinstance(policy, DuoAttention):
-            heads = heads_of_pattern(model, self._pattern).top(self._full_share)
-            policy = replace(policy, full_heads=heads)
+        if self._by_pattern:
+            pattern, duo = self._by_pattern
+            policy = replace(duo, full_heads=heads_of_pattern(model, pattern).top(self._full_share))
         return as_run(model, Quantized(policy, self._bits) if self._bits else policy)

@@ -10,7 +10,6 @@ from typing import Any
 
 from explorer import reader
 
-Text = str | os.PathLike[str] | Iterable[int]
 Texts = str | os.PathLike[str] | Iterable[Any]
 
 _LONGEST_PATH = 1024
@@ -34,6 +33,9 @@ class GivenText:
     text: Any = field(repr=False)
     question: str = ""
     answers: tuple[str, ...] = ()
+
+
+Text = str | os.PathLike[str] | Iterable[int] | GivenText
 
 
 def is_path(given: Any) -> bool:

@@ -72,6 +72,7 @@ def test_a_setting_just_visited_needs_no_model(gate, view):
     gate.set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", POLICIES)
 def test_every_policy_can_be_picked_at_the_same_size(view, name):
     view.use("Policy", name)
@@ -85,6 +86,7 @@ def test_a_view_that_paints_nothing_stalls_nothing_and_gets_few_frames():
     assert view.frames <= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", [ex.Dense(), ex.H2O(16, 16), ex.SnapKV(32, 8)])
 def test_any_step_can_be_visited_in_any_head_with_room_for_only_a_few(show, policy):
     view = show(policy, text=ex.sample_text()[:1500], memory_mb=1)
@@ -198,6 +200,7 @@ def test_a_whole_book_stays_in_the_kernel_and_dense_is_refused_for_it(view):
         assert view.control("Policy")["value"] == "Sink"
 
 
+@pytest.mark.slow
 def test_chat_runs_many_turns_over_one_cache():
     model = tiny.real(f"{tiny.SMOL}-Instruct")
     view = View(ex.Explorer(model, policy=ex.Sink(4, 44)))
@@ -282,6 +285,7 @@ def test_a_downloaded_run_replays_and_can_be_left(view):
     assert not view.control("Window")["disabled"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_random_walk_over_all_controls(seed, monkeypatch):
     chance, threads = random.Random(seed), set(threading.enumerate())

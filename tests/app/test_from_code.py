@@ -134,6 +134,7 @@ def test_a_step_is_checked_against_the_policy_just_set():
     explorer.close()
 
 
+@pytest.mark.slow
 def test_python_ends_cleanly_while_the_model_works(model_folder):
     script = "import sys, time, explorer as ex; e = ex.Explorer(sys.argv[1]); e.step = 1100"
     assert (
@@ -192,7 +193,7 @@ def test_a_reload_gets_what_its_tab_kept_and_names_the_rest(monkeypatch):
 
     monkeypatch.setattr(memento, "_MOST_CHARACTERS", len(essay))
     old.do("fetch", "run").until(lambda: old.files)
-    old.upload("run", old.files["run.sinktrace"]).rest()
+    old.upload("run", next(iter(old.files.values()))).rest()
     assert reloaded().use("Policy", "Sink").error.splitlines() == [
         "other.txt was too long to be kept over the reload. Open it again.",
         "The saved run was not kept over the reload. Open it again.",

@@ -10,6 +10,11 @@ pytest.register_assert_rewrite("tests.browser.screen")
 expect.set_options(timeout=30_000)
 
 
+def pytest_itemcollected(item):
+    if not item.get_closest_marker("main_path"):
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="package")
 def browser():
     with driver.chromium() as browser:

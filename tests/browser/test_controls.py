@@ -174,6 +174,7 @@ def test_a_placeholder_can_be_read_in_the_dark(lab):
     assert words - ground > 100
 
 
+@pytest.mark.main_path
 def test_a_chat_reads_as_turns_and_ends_at_its_end(lab):
     page = lab.show("policy=ex.Sink(4, 120)", "tiny.terse()")
     choose(page, "Speed", "60 tokens/s")

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 import explorer as ex
 from explorer.bench.driver import choose, press, set_slider, settled
-from tests.browser.screen import download, fresh, upload
+from tests.browser.screen import download, fresh, panel, upload
 
 TEXT = ex.sample_text()[:200]
 
@@ -20,7 +20,7 @@ def test_a_refusal_among_several_files_stays_until_it_is_dismissed(lab):
     page.locator(".sx-root input[type=file]").set_input_files(
         [{"name": name, "mimeType": "text/plain", "buffer": data} for name, data in files.items()]
     )
-    expect(page.locator(".sx-opening")).to_contain_text("The third one.")
+    expect(panel(page, "text")).to_contain_text("The third one.")
     choose(page, "Text", "a.txt")
     set_slider(page, "Window", 9)
     settled(page, "s.run.budget === 13")
@@ -52,9 +52,11 @@ def test_a_saved_chat_opens_as_its_bubbles(lab, page, tmp_path):
     for each in (chat, page):
         expect(each.locator(".sx-by-user")).to_have_text(messages)
         assert each.locator(".sx-by-model").all_text_contents() == replies
-        assert "<|im_start|>" not in each.locator(".sx-scroller").inner_text()
+        assert "<|im_start|>" not in panel(each, "text").locator(".sx-scroller").inner_text()
         each.get_by_role("checkbox", name="Raw tokens").check()
-        assert each.locator(".sx-scroller").inner_text().count("<|im_start|>user") == 2
+        assert (
+            panel(each, "text").locator(".sx-scroller").inner_text().count("<|im_start|>user") == 2
+        )
 
 
 def test_side_by_side_each_download_has_both_policies(lab):

@@ -1,5 +1,6 @@
 """The widget's life in JupyterLab."""
 
+import pytest
 from playwright.sync_api import expect
 
 import explorer as ex
@@ -20,6 +21,7 @@ SHOW = f"{IMPORTS}explorer = ex.Explorer(tiny.speaker())\nexplorer"
 TALL = "pass" + "\n" * 150
 
 
+@pytest.mark.main_path
 def test_the_controls_work_and_stay_in_view(lab):
     page = lab.show()
     work_the_controls(page, tiny.speaker())

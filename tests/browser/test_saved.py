@@ -1,6 +1,7 @@
 """Runs and pictures that leave the page, and come back."""
 
 import numpy as np
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -81,6 +82,7 @@ def test_the_exported_page_scrubs_with_no_network(page, tmp_path):
     assert len(requests) == 1
 
 
+@pytest.mark.main_path
 def test_the_exported_page_holds_what_it_says(page, tmp_path, model_folder):
     model = ex.load(model_folder, compile=False)
     ids = model.tokenizer(ex.sample_text())["input_ids"][:700]

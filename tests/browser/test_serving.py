@@ -89,7 +89,6 @@ def test_serving_two_visitors(browser, page, model_folder, tmp_path):
     proxied.close()
 
 
-@pytest.mark.slow
 def test_behind_a_path_proxy_and_with_a_macs_long_temporary_folder(page, model_folder, tmp_path):
     (long := tmp_path / ("T" * 48)).mkdir()
     command = [*driver.DASHBOARD, "--model", str(model_folder), "--base-url", "user/me/sinks"]

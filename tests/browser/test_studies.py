@@ -70,6 +70,7 @@ def test_every_study_draws_and_answers_clicks(lab):
         assert plot.evaluate(OVERPRINTED) == [], name
 
 
+@pytest.mark.main_path
 def test_from_two_uploaded_files_to_a_verdict_and_its_policy_live(lab):
     page, texts = lab.show(), [ex.sample_text()[:1200], ex.sample_text("essay")[:1100]]
     open_study(page, "Choose")

@@ -100,7 +100,7 @@ def test_a_broken_definition_leaves_an_error_over_faded_results(lab):
         expect(error).to_contain_text(words)
         press(page, "Back")
         until(page, "s.painted && s.status.error")
-        for name in ("map", "text", "cache", "tile-perplexity"):
+        for name in ("map", "text", "cache", "tiles:not(.sx-second) .sx-tile-perplexity"):
             expect(panel(page, name)).to_have_css("opacity", "0.45")
         assert lab.execute("explorer.trace", check=False) == "ValueError"
     lab.execute(MINE.replace("SIGN = 1", "SIGN = -1"))
@@ -121,7 +121,8 @@ def test_the_text_and_the_model_are_set_from_code(lab):
 
 def test_the_perplexity_says_what_it_stands_beside(lab):
     page = lab.show(f"{SHORT}, ex.Sink(4, 20)")
-    tile, legend = panel(page, "tile-perplexity"), page.locator(".sx-charts .sx-legend")
+    tiles, legend = panel(page, "tiles"), page.locator(".sx-charts .sx-legend")
+    tile = tiles.locator(".sx-tile-perplexity")
     window = fresh(page, ex.Window(24), text=TEXT)
     expect(tile).to_contain_text(f"window only {np.exp(window.nll[25:].mean()):,.0f}")
     named = f"window only ({size_text(window[-1].cache_bytes)})"
@@ -133,7 +134,7 @@ def test_the_perplexity_says_what_it_stands_beside(lab):
         lab.execute(f"explorer.policy = {policy}")
         settled(page, f"s.run.policy.startsWith('{policy[3:9]}')")
         if first is None:  # its Prompt is longer than the text
-            expect(panel(page, "tile-cache")).to_contain_text("24 tokens")
+            expect(tiles.locator(".sx-tile-cache")).to_contain_text("24 tokens")
             expect(tile).to_contain_text("all predicted before any eviction")
             notices = page.locator(".sx-notices")
             expect(notices).to_contain_text("nothing was evicted before any prediction")
@@ -228,6 +229,7 @@ def test_attention_that_cannot_be_recomputed_is_not_drawn(lab):
     assert screen.written(page, "map") == ["Older steps cannot be recomputed; see the note above."]
     press(page, "Play")
     until(page, "s.step.index > 402")
+    lab.execute("explorer.close()")  # or it would draw the random numbers of the next test's model
 
 
 def test_a_run_stops_where_the_models_frequencies_would_change(lab):

@@ -23,6 +23,7 @@ def marked(page, look, second):
     return set(tokens.evaluate_all("(all) => all.map((e) => +e.dataset.index)"))
 
 
+@pytest.mark.main_path
 def test_two_policies_read_side_by_side(lab):
     page = lab.show()
     choose(page, "Compare with", "H2O")

@@ -24,6 +24,7 @@ EVERY = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", EVERY, ids=lambda policy: policy.label)
 def test_any_step_comes_back_as_it_was_recorded(policy, monkeypatch):
     monkeypatch.setattr(replay, "_FIRST_SPACING", 8)

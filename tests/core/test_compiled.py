@@ -19,6 +19,7 @@ def stepped(model, policy):
     return tiny.run(model, policy, IDS[:50], *([token] for token in IDS[50:]))
 
 
+@pytest.mark.slow
 @pytest.mark.compiled
 def test_compiled_steps_agree_and_other_settings_compile_nothing_again(monkeypatch):
     hf_model = tiny.build(hidden_size=256, intermediate_size=256, num_hidden_layers=3)
@@ -58,6 +59,7 @@ def test_with_no_compiler_the_plain_step_runs():
     assert_allclose(stream.nll, stepped(tiny.model(), ex.Sink(4, 40)).nll, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.compiled
 @functorch.patch(enable_autograd_cache=False)
 def test_a_real_compile_disturbs_no_step_in_another_thread():

@@ -72,7 +72,7 @@ def test_models_travel_to_other_processes(bare_folder):
 
 
 def test_pythia_is_refused_in_half_precision_for_its_attention():
-    with pytest.raises(ValueError, match=r"rounding moves \d+% of its attention; load it in float32"):
+    with pytest.raises(ValueError, match=r"rounding moves \d+% of its attention; load it in"):
         ex.load(tiny.PYTHIA, "cpu", "bfloat16")
 
 

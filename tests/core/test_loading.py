@@ -396,7 +396,9 @@ def test_an_adapter_is_not_left_out_where_peft_is_missing(folders, tmp_path, mon
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("asked", ["sys.argv[1]", "sys.argv[2], load_in_8bit=True"])
+@pytest.mark.parametrize(
+    "asked", ["sys.argv[1]", "sys.argv[2], load_in_8bit=True, dtype='float16'"]
+)
 def test_bitsandbytes_fetches_no_kernel(hub, folders, tmp_path, asked):
     """It does so as it is first imported, and only on a CPU with AVX512-BF16."""
     save_lora(folders / "safe", tmp_path / "lora")

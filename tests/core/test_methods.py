@@ -78,6 +78,7 @@ def test_adakv(window, more, pooling, safeguard, prompt, places):
     check(ex.AdaKV(window + more, window, *pooling, safeguard), evict, places, prompt)
 
 
+@pytest.mark.slow
 @given(st.integers(2, 12), st.integers(0, 2), safeguards, st.one_of(st.none(), prompts), cuts)
 def test_any_scorer_shares_between_layers_and_heads(capacity, protected, safeguard, prompt, places):
     scorer = ex.Knorm(capacity, protected, "prompt" if prompt else "step")
@@ -94,6 +95,7 @@ def test_a_pyramid_leaves_expected_attention_its_first_four_tokens():
     assert (step.origins[:, 0] >= 0).sum(1).tolist() == [59 + 1, 32 + 1, 5 + 1]
 
 
+@pytest.mark.slow
 @given(st.integers(0, 8), st.integers(1, 4), safeguards, st.sampled_from(["llama", "gemma3"]), cuts)
 def test_h2o_shared_between_heads_and_under_a_native_window(heavy, window, share, family, places):
     evict = heads.keep_best(heads.h2o, [heavy + window] * 3, window, safeguard=share)
@@ -189,6 +191,7 @@ def tensor_bytes():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "policy",
     [

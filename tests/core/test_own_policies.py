@@ -91,6 +91,7 @@ def test_a_views_attention_leaves_a_learned_sink_its_share():
     assert_allclose(step.scores[:, ::2], step.attention.reshape(2, 2, 2, -1).mean(2), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "score",
     [

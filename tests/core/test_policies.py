@@ -189,6 +189,7 @@ def test_500_evictions_later():
     assert_allclose(stream.nll, naive.sink(model.hf_model, ids, 4, 15).nll(ids), atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [255, 256, 257, 3817])
 def test_a_long_prompt_equals_token_by_token(length):
     model, ids = tiny.model(), tiny.ids(length)

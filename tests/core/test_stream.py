@@ -26,6 +26,7 @@ from tests import naive, tiny
 AWKWARD = "今天天气很好 🙂  <script>alert(1)</script>\n\n\t$a_b$ =1+1 naïve e\u0301 \ufffd "
 
 
+@pytest.mark.slow
 def test_importing_the_package_loads_and_changes_nothing():
     code = """
 import sys, explorer as ex
@@ -72,6 +73,7 @@ def test_old_attention_makes_way_but_the_figures_stay():
         _ = stream.trace[3].attention
 
 
+@pytest.mark.slow
 def test_memory_grows_only_by_the_per_token_numbers():
     model, used = tiny.model(), []
     tracemalloc.start()
@@ -258,6 +260,7 @@ def test_real_model_equals_stock_and_collapses_without_sinks():
     assert np.exp(without[65:].mean()) >= 3 * np.exp(with_sinks[65:].mean())
 
 
+@pytest.mark.slow
 def test_real_lookahead_saves_passes_on_a_repetitive_prompt():
     prompt = "The cat sat on the mat. " * 5
     ahead, greedy = (tiny.run(tiny.real(), ex.Sink(4, 44), prompt) for _ in range(2))
@@ -265,6 +268,7 @@ def test_real_lookahead_saves_passes_on_a_repetitive_prompt():
     assert ahead.trace.step_compression >= 1.5
 
 
+@pytest.mark.slow
 def test_real_memory_grows_by_little_more_than_the_attention_kept():
     code = """
 import psutil, explorer as ex

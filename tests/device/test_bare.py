@@ -49,6 +49,7 @@ def test_what_the_gpu_benchmark_cannot_honour_is_refused(capsys, option, words):
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_core_needs_none_of_the_screens_packages():
     absent = "anywidget chardet filetype IPython ipywidgets pandas playwright plotly voila"
     code = f"""

@@ -34,6 +34,7 @@ def assert_same(ours, theirs):
         assert a.cache_bytes == b.cache_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "reference"),
     [
@@ -87,6 +88,7 @@ def test_steps_of_a_users_scorer_equal_naive(captured):
     heads.assert_equal(stream, heads.Run(tiny.build(), IDS[:80], evict))
 
 
+@pytest.mark.slow
 def test_500_replays_of_duo_attention_equal_naive(captured):
     model = captured()
     stream = stepped(model, ex.DuoAttention([(1, 0)], 2, 6), len(IDS))

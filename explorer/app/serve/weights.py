@@ -57,7 +57,7 @@ class _Download(threading.Thread):
                 super().__init__(total=total, initial=initial, file=io.StringIO())
 
             def update(self, n: float | None = 1) -> None:
-                super().update(n)
+                super().update(n or 0)
                 if file != INDEX:
                     download.received = max(download.received, done + int(self.n))
                     download.total = max(download.total, done + int(self.total or 0))

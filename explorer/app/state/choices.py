@@ -28,8 +28,7 @@ class PolicyChoices:
     def kind(self, name: str) -> type[Policy]:
         """Return the newest definition of a listed policy, or refuse one that lacks a method."""
         kind = self.kinds[name]
-        if inspect.isabstract(kind):
-            missing = " or ".join(sorted(kind.__abstractmethods__))
+        if missing := " or ".join(sorted(getattr(kind, "__abstractmethods__", ()))):
             raise ValueError(f"{name} has no method {missing}. Check the spelling in its class")
         return kind
 

@@ -27,7 +27,7 @@ def without_hub_kernels(source: Source, config: Any, options: dict[str, Any]) ->
             options.setdefault(name, "eager")
 
     parts = config, config.get_text_config()
-    saved = next(filter(None, (getattr(x, "quantization_config", None) for x in parts)), {})
+    saved: Any = next(filter(None, (getattr(x, "quantization_config", None) for x in parts)), {})
     method = saved.get("quant_method")
     if method in _UNPACKED_BY and options.get("quantization_config") is None:
         options["quantization_config"] = getattr(transformers, _UNPACKED_BY[method])(
