@@ -190,7 +190,7 @@ def test_a_chat_reads_as_turns_and_ends_at_its_end(lab):
     settled(page, "s.run.budget === 44 && !s.status.playing")
     expect(page.locator(".sx-by-user")).to_have_text(messages)
 
-    model, stream, replies = tiny.terse(), ex.Stream(tiny.terse(), ex.Sink(4, 40)), []
+    model, ids, replies = tiny.terse(), [], []
     stops, ask = (
         set(model.hf_model.generation_config.eos_token_id),
         "<|im_start|>user\n{}<|im_end|>\n",
@@ -199,14 +199,16 @@ def test_a_chat_reads_as_turns_and_ends_at_its_end(lab):
         [{"role": "user", "content": "{}"}], tokenize=False
     )
     for message in messages:
-        turn = f"<|im_end|>\n{ask}" if replies else opening
-        stream.feed(turn.format(message) + "<|im_start|>assistant\n")
+        turn = f"\n{ask}" if replies else opening
+        ids += model.tokenizer(turn.format(message) + "<|im_start|>assistant\n")["input_ids"]
         replies.append("")
-        for step in stream.generate(160):
+        for step in tiny.run(model, ex.Sink(4, 40), ids).generate(160):
             if step.token_id in stops:
                 break
+            ids.append(step.token_id)
             replies[-1] += step.text
-    assert read(page, "s.step.index") == len(stream) - 1 != before
+        ids += model.tokenizer("<|im_end|>")["input_ids"]
+    assert read(page, "s.step.index") == len(ids) - 1 != before
     assert page.locator(".sx-by-model").all_text_contents() == [each for each in replies if each]
     expect(page.locator(".sx-by-user").first.locator("span:not(.sx-is-evicted)")).to_have_count(0)
     expect(page.locator(".sx-by-user").last.locator(".sx-is-window").last).to_be_visible()

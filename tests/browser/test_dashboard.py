@@ -29,7 +29,6 @@ AWKWARD = (
 )
 
 
-@pytest.mark.main_path
 def test_a_first_visit(page):
     with driver.serving(driver.DASHBOARD) as (url, _):
         page.goto(url)

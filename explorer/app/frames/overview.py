@@ -117,6 +117,7 @@ def step_record(shown: Playback, index: int, first: int) -> StepRecord:
     losses, sizes, eviction = shown.baselines(), shown.window_bytes(), shown.records.first_eviction
     detail = shown.detail(index) or shown.detail(len(numbers) - 1)
     recent = numbers[["seconds", "generated"]][: index + 1][-32:]
+    writing = bool(recent["generated"][-2:].any())  # a reply's last token is the template's
 
     def perplexity(of: np.ndarray) -> float | None:
         scored = of[first : index + 1]
@@ -140,8 +141,8 @@ def step_record(shown: Playback, index: int, first: int) -> StepRecord:
         "cacheTokens": here.cache_tokens,
         "cacheBytes": here.cache_bytes,
         "ragged": detail is not None and EMPTY in detail.origins[..., 0],
-        "rate": float(1 / recent["seconds"][recent["generated"] == here.generated].mean()),
-        "generated": here.generated,
+        "rate": float(1 / recent["seconds"][recent["generated"] == writing].mean()),
+        "generated": writing,
         "lookahead": lookahead_record(shown, index),
     }
 
