@@ -52,14 +52,14 @@ def folders(tmp_path_factory):
     return root
 
 
-def save_lora(base, folder):
+def save_lora(base, folder, whole=("model.norm",)):
     """Returns the adapted model."""
     _import_bitsandbytes()  # or peft would, and it would ask the Hub for a kernel
     config = peft.LoraConfig(
         target_modules=["v_proj"],
         init_lora_weights=False,
         alpha_pattern={"model.layers.1.self_attn.v_proj": 3},
-        modules_to_save=["model.norm"],
+        modules_to_save=list(whole),
     )
     hf_model = tiny.build()
     hf_model.name_or_path = str(base)
@@ -376,7 +376,7 @@ def test_an_adapter_saved_from_a_compiled_model_is_applied(folders, tmp_path, pr
 
 @pytest.mark.parametrize("beside_its_model", [False, True])
 def test_an_adapter_with_an_unused_weight_is_refused(folders, tmp_path, beside_its_model):
-    wrapper = save_lora(folders / "safe", tmp_path)
+    wrapper = save_lora(folders / "safe", tmp_path, ())  # transformers 5.17 misses whole modules
     if beside_its_model:
         shutil.copytree(folders / "safe", tmp_path, dirs_exist_ok=True)
     assert_runs_as(ex.load(tmp_path, "cpu"), wrapper)
