@@ -9,23 +9,23 @@ from typing import Any
 
 __version__ = "0.1.0"
 _HOMES = {
-    "core.runtime.load": ["load"],
-    "core.runtime.model": ["Model", "wrap"],
-    "core.runtime.stream": ["Stream"],
-    "core.runtime.retrieval": ["retrieval_heads"],
-    "core.settings": ["knob"],
-    "core.policies": [
+    "loading.load": ["load"],
+    "core.checked_model": ["Model", "wrap"],
+    "core.stream": ["Stream"],
+    "core.probes.retrieval": ["retrieval_heads"],
+    "settings": ["knob"],
+    "policies": [
         *("Policy", "Scorer", "Sink", "Window", "Dense", "Recompute", "H2O", "TOVA", "SnapKV"),
         *("PyramidKV", "AdaKV", "Knorm", "KeyDiff", "ExpectedAttention", "DuoAttention"),
         *("Quantized", "Pyramid", "Adaptive"),
     ],
-    "core.decoders": ["Greedy", "Sample", "Contrastive", "Lookahead"],
+    "decoders": ["Greedy", "Sample", "Contrastive", "Lookahead"],
     "record.step": ["Step"],
     "record.trace": ["Trace", "open_trace"],
     "plots.views": ["plot"],
     "reader": ["read_text"],
     "bundle": ["sample_text"],
-    "core.policies.serving": ["serving_options"],
+    "serving": ["serving_options"],
     "studies.choosing.choice": ["choose"],
     "studies.compare": ["compare"],
     "studies.eviction": ["eviction_cost"],

@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import explorer as ex
-from explorer.core.policies import POLICIES
+from explorer.policies import POLICIES
 from explorer.record import archive
 from tests import own, tiny
 

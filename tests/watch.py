@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from explorer.core.runtime.rehearsal import Rehearsal
+from explorer.core.speed.rehearsal import Rehearsal
 
 
 class Reads(TorchFunctionMode):

@@ -12,7 +12,7 @@ from pathlib import Path
 from explorer import reader
 from explorer.app.state.setup import MODELS, Document
 from explorer.app.widget import Explorer
-from explorer.core.policies import Sink
+from explorer.policies import Sink
 
 _VARIABLE = "SINK_EXPLORER_LAUNCH"
 

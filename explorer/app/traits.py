@@ -10,7 +10,7 @@ from explorer import checks, reader
 from explorer.app.state.row import Head
 from explorer.app.state.session import Session
 from explorer.app.state.setup import Document, GivenModel
-from explorer.core.policies import Policy
+from explorer.policies import Policy
 
 
 class SessionTrait(traitlets.Any):
@@ -53,7 +53,7 @@ class SessionTrait(traitlets.Any):
 def given_model(model: Any) -> GivenModel:
     if isinstance(model, str | os.PathLike):
         return GivenModel(os.fspath(model))
-    from explorer.core.runtime.model import require_model  # and torch, which a name can do without
+    from explorer.core.checked_model import require_model  # and torch, which a name can do without
 
     return GivenModel(require_model(model).name, model)
 

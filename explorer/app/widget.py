@@ -16,11 +16,11 @@ from explorer.app.state.loop import Loop
 from explorer.app.state.session import Session
 from explorer.app.state.setup import DTYPES, GivenModel, Setup
 from explorer.app.state.worker import Report, Worker
-from explorer.core.policies import Policy
+from explorer.policies import Policy
 from explorer.record.trace import Trace
 
 if TYPE_CHECKING:
-    from explorer.core.runtime.model import Model
+    from explorer.core.checked_model import Model
 
 
 class Explorer(w.VBox):

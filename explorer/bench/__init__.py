@@ -17,7 +17,7 @@ def report(groups: list[str], model: str, device: str, book: Path | None) -> Non
     import transformers
 
     from explorer.bench import endurance, gpu, reading, steps
-    from explorer.core.model.loading import pick_device
+    from explorer.loading.parts import pick_device
 
     text = reader.read_text(book) if book else None
     measures: dict[str, Callable[[], Iterator[Row]]] = {

@@ -11,11 +11,11 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from explorer.bench.measure import Row, interleaved, milliseconds
 from explorer.bundle import SAMPLES, sample_text
-from explorer.core.model.loading import pick_device
-from explorer.core.policies import Sink
-from explorer.core.runtime.load import load
-from explorer.core.runtime.model import wrap
-from explorer.core.runtime.stream import Stream
+from explorer.core.checked_model import wrap
+from explorer.core.stream import Stream
+from explorer.loading.load import load
+from explorer.loading.parts import pick_device
+from explorer.policies import Sink
 
 _BOOK_MODEL, _BOOK_TOKENS = "EleutherAI/pythia-70m", 99_000
 _PASSAGE = 1000

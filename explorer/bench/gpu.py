@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from explorer.bench.measure import Row, interleaved, milliseconds
 from explorer.bench.reading import snapkv_prompt
 from explorer.bench.steps import ROUNDS, step, stock_step, token_ids
-from explorer.core.model.loading import pick_device
-from explorer.core.policies import H2O, Dense, Policy, Sink, SnapKV
-from explorer.core.runtime.model import Model, wrap
-from explorer.core.runtime.stream import Stream
+from explorer.core.checked_model import Model, wrap
+from explorer.core.stream import Stream
+from explorer.loading.parts import pick_device
+from explorer.policies import H2O, Dense, Policy, Sink, SnapKV
 
 
 class Sizes(NamedTuple):

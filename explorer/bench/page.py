@@ -13,9 +13,9 @@ from typing import Any
 from explorer.bench import driver
 from explorer.bench.measure import Row, milliseconds, seconds
 from explorer.bundle import SAMPLES, sample_text
-from explorer.core.policies import Sink
-from explorer.core.runtime.load import load
-from explorer.core.runtime.stream import Stream
+from explorer.core.stream import Stream
+from explorer.loading.load import load
+from explorer.policies import Sink
 
 _MINUTES = 5
 _PROBE = Path(__file__).with_name("probe.js")

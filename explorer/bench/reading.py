@@ -7,11 +7,11 @@ import torch
 from explorer.bench.measure import Row, interleaved, milliseconds, ratio
 from explorer.bench.steps import stock_step, token_ids
 from explorer.compat.streaming import streaming
+from explorer.core.checked_model import Model
 from explorer.core.model.network import input_device
-from explorer.core.policies import H2O, Sink, SnapKV
-from explorer.core.runtime.load import load
-from explorer.core.runtime.model import Model
-from explorer.core.runtime.stream import Stream
+from explorer.core.stream import Stream
+from explorer.loading.load import load
+from explorer.policies import H2O, Sink, SnapKV
 
 
 def texts(name: str, device: str) -> Iterator[Row]:

@@ -13,13 +13,13 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from explorer.bench.measure import Row, interleaved, milliseconds, ratio, seconds
 from explorer.bundle import SAMPLES, sample_text
-from explorer.core.decoders import Greedy, Lookahead
-from explorer.core.decoders.base import Decoder
+from explorer.core.checked_model import Model, wrap
 from explorer.core.model.network import input_device
-from explorer.core.policies import H2O, Policy, Recompute, Sink
-from explorer.core.runtime.load import load
-from explorer.core.runtime.model import Model, wrap
-from explorer.core.runtime.stream import Stream
+from explorer.core.stream import Stream
+from explorer.decoders import Greedy, Lookahead
+from explorer.decoders.base import Decoder
+from explorer.loading.load import load
+from explorer.policies import H2O, Policy, Recompute, Sink
 from explorer.record.trace import Trace
 
 ROUNDS = 40

@@ -10,8 +10,8 @@ from typing import Any
 from explorer.app.state.setup import DTYPES, MODELS
 from explorer.cli import commands
 from explorer.cli.policy import KINDS, KNOBS, SPARSITY
-from explorer.core.policies.quantized import BITS
-from explorer.core.policies.serving import engine_named
+from explorer.policies.quantized import BITS
+from explorer.serving import engine_named
 
 # Commands may take these before or after their name.
 _SHARED: dict[str, dict[str, Any]] = {

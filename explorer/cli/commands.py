@@ -10,12 +10,12 @@ from explorer import bundle, checks, reader
 from explorer.app.state.setup import MODELS
 from explorer.cli.outputs import model_files, refuse_overwriting
 from explorer.cli.policy import KINDS, PolicyOptions
-from explorer.core.policies import Sink
+from explorer.policies import Sink
 from explorer.record.files import check_writable
 from explorer.studies.given import given_texts, only_one
 
 if TYPE_CHECKING:
-    from explorer.core.runtime.model import Model
+    from explorer.core.checked_model import Model
 
 
 def dashboard(options: Namespace) -> None:
@@ -104,7 +104,7 @@ def bench(options: Namespace) -> None:
 
 
 def _load(options: Namespace) -> "Model":
-    from explorer.core.runtime.load import load
+    from explorer.loading.load import load
 
     return load(options.model, options.device, options.dtype)
 

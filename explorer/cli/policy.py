@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from explorer import checks
-from explorer.core.policies import POLICIES, DuoAttention, Policy, Quantized
-from explorer.core.policies.duo_pattern import Pattern, read_pattern
+from explorer.policies import POLICIES, DuoAttention, Policy, Quantized
+from explorer.policies.duo_pattern import Pattern, read_pattern
 
 if TYPE_CHECKING:
-    from explorer.core.runtime.model import Model
+    from explorer.core.checked_model import Model
 
 KINDS = {name.lower(): kind for name, kind in POLICIES.items()}
 KNOBS = {name: knob for kind in POLICIES.values() for name, knob in kind.knobs().items()}
@@ -50,7 +50,7 @@ class PolicyOptions:
 
     def on(self, model: "Model") -> Policy:
         """Return the policy as it runs on `model`."""
-        from explorer.core.runtime.retrieval import heads_of_pattern
+        from explorer.core.probes.retrieval import heads_of_pattern
         from explorer.studies.base import as_run
 
         policy = self._policy

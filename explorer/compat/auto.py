@@ -9,11 +9,11 @@ import transformers
 
 from explorer import checks
 from explorer.compat.streaming import streaming, streaming_base
-from explorer.core.model import loading
 from explorer.core.model.anatomy import UnsupportedModelError
-from explorer.core.model.finding import find
 from explorer.core.model.guards import TRY_FLOAT32
-from explorer.core.policies import Policy, Sink
+from explorer.loading import parts
+from explorer.loading.finding import find
+from explorer.policies import Policy, Sink
 
 __all__ = ["AutoModel", "AutoModelForCausalLM", "AutoTokenizer"]
 Name = str | os.PathLike[str]
@@ -48,7 +48,7 @@ class AutoModelForCausalLM:
         source = find(os.fspath(pretrained_model_name_or_path), options)
         face = streaming if cls._needs_head else streaming_base
 
-        stock = loading.load_weights(source, options, cls._needs_head)
+        stock = parts.load_weights(source, options, cls._needs_head)
         try:
             return face(stock, chosen, compile)
         except UnsupportedModelError as error:
@@ -56,7 +56,7 @@ class AutoModelForCausalLM:
                 raise
             failure = str(error).removesuffix(TRY_FLOAT32)
         del stock  # outside the handler, its weights are free again
-        stock = loading.load_weights(source, options | {"dtype": torch.float32}, cls._needs_head)
+        stock = parts.load_weights(source, options | {"dtype": torch.float32}, cls._needs_head)
         model = face(stock, chosen, compile)
         warnings.warn(f"Loaded in float32, since in half precision {failure}", stacklevel=2)
         return model
@@ -79,8 +79,8 @@ class AutoTokenizer(transformers.AutoTokenizer):
             source = find(os.fspath(pretrained_model_name_or_path), options)
         except ValueError:  # a tokenizer needs no model beside it
             source = None
-        if source and loading.is_first_qwen(source):
-            return loading.load_tokenizer(source, options)
+        if source and parts.is_first_qwen(source):
+            return parts.load_tokenizer(source, options)
         return super().from_pretrained(pretrained_model_name_or_path, *more, **options)
 
 

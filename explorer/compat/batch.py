@@ -10,9 +10,9 @@ from transformers import Cache, DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
 from explorer.compat.conversation import Conversation
-from explorer.core.policies import Policy
-from explorer.core.runtime.engine import Engine, Tried
-from explorer.core.runtime.model import Model
+from explorer.core.checked_model import Model
+from explorer.core.engine import Engine, Tried
+from explorer.policies import Policy
 
 
 class Rows(CacheLayerMixin):

@@ -12,11 +12,11 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from explorer.compat.batch import drop_token_types, rows_of, take_cache
 from explorer.compat.request import Request
-from explorer.core.decoders import Contrastive
-from explorer.core.decoders.base import require_decoder
+from explorer.core.checked_model import Model
 from explorer.core.model.guards import TURN
-from explorer.core.policies import Policy
-from explorer.core.runtime.model import Model
+from explorer.decoders import Contrastive
+from explorer.decoders.base import require_decoder
+from explorer.policies import Policy
 
 
 def cache_field(output: type) -> str:

@@ -7,8 +7,8 @@ import torch
 import transformers as hf
 
 from explorer import checks
-from explorer.core.decoders import Contrastive, Decoder, Greedy, Sample
-from explorer.core.decoders.base import Adjust, Choices, Engine
+from explorer.decoders import Contrastive, Decoder, Greedy, Sample
+from explorer.decoders.base import Adjust, Choices, Engine
 
 _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(["max_new_tokens", "max_length", "min_new_tokens", "min_length", "max_time"]),

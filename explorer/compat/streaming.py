@@ -15,11 +15,11 @@ from explorer import checks
 from explorer.compat import generation
 from explorer.compat.batch import drop_token_types, rows_of, take_cache
 from explorer.core.cache.cache import allowances
+from explorer.core.checked_model import Model, wrap
+from explorer.core.engine import Engine, Tried
 from explorer.core.model.anatomy import UnsupportedModelError
 from explorer.core.model.guards import in_turn
-from explorer.core.policies import Policy
-from explorer.core.runtime.engine import Engine, Tried
-from explorer.core.runtime.model import Model, wrap
+from explorer.policies import Policy
 
 _NO_LABEL = -100
 

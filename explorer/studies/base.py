@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from explorer.core.policies import Policy
-from explorer.core.runtime.model import Model, require_model
+from explorer.core.checked_model import Model, require_model
+from explorer.policies import Policy
 from explorer.record.csv_files import write_csv
 from explorer.words import size_text
 

@@ -10,9 +10,9 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from explorer import checks
-from explorer.core.policies import Dense, Policy, Recompute, Sink, Window
-from explorer.core.runtime.model import Model
+from explorer.core.checked_model import Model
 from explorer.plots.compare import comparison_figure
+from explorer.policies import Dense, Policy, Recompute, Sink, Window
 from explorer.studies import base, intervals, texts, trials
 from explorer.studies.given import Text, Texts, one_or_more
 from explorer.studies.texts import Tokenized

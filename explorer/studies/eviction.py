@@ -8,11 +8,11 @@ import torch
 from plotly.graph_objects import Figure
 
 from explorer import checks
+from explorer.core.checked_model import Model
 from explorer.core.model.guards import in_turn
-from explorer.core.policies import Dense, Policy, Sink
-from explorer.core.runtime.model import Model
-from explorer.core.runtime.stream import Stream
+from explorer.core.stream import Stream
 from explorer.plots.eviction import eviction_figure
+from explorer.policies import Dense, Policy, Sink
 from explorer.record.step import Step
 from explorer.studies import base, texts, trials
 from explorer.studies.given import Text

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from explorer.core.text.vocabulary import Vocabulary
 from explorer.studies.trials import Outcome, Trial
+from explorer.text.vocabulary import Vocabulary
 
 WORDS = ("walnut", "lantern", "violet", "falcon", "marble", "pepper", "saddle", "thimble")
 DEPTHS = (0.1, 0.3, 0.5, 0.7, 0.9)

@@ -7,11 +7,11 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from explorer import checks
-from explorer.core.policies import Dense, Policy, Sink, Window
-from explorer.core.policies.wrapper import wrapped, wrappers
-from explorer.core.runtime.model import Model
-from explorer.core.runtime.stream import Stream
+from explorer.core.checked_model import Model
+from explorer.core.stream import Stream
 from explorer.plots.profile import profile_figure
+from explorer.policies import Dense, Policy, Sink, Window
+from explorer.policies.wrapper import wrapped, wrappers
 from explorer.studies import base, texts, trials
 from explorer.studies.given import Text
 

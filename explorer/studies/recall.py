@@ -10,9 +10,9 @@ from plotly.graph_objects import Figure
 
 from explorer import checks
 from explorer.bundle import sample_text
-from explorer.core.policies import Dense, Policy, Sink, Window
-from explorer.core.runtime.model import Model
+from explorer.core.checked_model import Model
 from explorer.plots.recall import recall_figure
+from explorer.policies import Dense, Policy, Sink, Window
 from explorer.studies import base, facts, texts
 from explorer.studies import trials as running
 

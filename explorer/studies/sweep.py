@@ -11,9 +11,9 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from explorer import checks
-from explorer.core.policies import Dense, Sink
-from explorer.core.runtime.model import Model
+from explorer.core.checked_model import Model
 from explorer.plots.sweep import sweep_figure
+from explorer.policies import Dense, Sink
 from explorer.studies import base, intervals, texts, trials
 from explorer.studies.given import Text
 from explorer.words import size_text

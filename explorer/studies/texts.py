@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from explorer import checks
-from explorer.core.runtime.model import Model, require_model
+from explorer.core.checked_model import Model, require_model
 from explorer.studies.given import GivenText, Text, one_or_more, only_one
 from explorer.words import numbered
 

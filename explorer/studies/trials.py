@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from explorer import checks
-from explorer.core.policies import Policy
-from explorer.core.runtime.model import Model
-from explorer.core.runtime.stream import Stream
-from explorer.core.text import chat
+from explorer.core.checked_model import Model
+from explorer.core.stream import Stream
+from explorer.policies import Policy
+from explorer.text import chat
 
 # Called with the share of the work that is done. To cancel the study, raise from it.
 Progress = Callable[[float], None] | None

@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import explorer as ex
-from explorer.core.runtime.hidden_sizes import HiddenSizes
+from explorer.core.probes.hidden_sizes import HiddenSizes
 from tests import naive_views, tiny
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")

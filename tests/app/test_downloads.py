@@ -10,7 +10,7 @@ from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressRep
 import explorer as ex
 from explorer.app.controls.upload import LIMITS
 from explorer.app.serve import weights
-from explorer.core.model.finding import Source
+from explorer.loading.finding import Source
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ from numpy.testing import assert_allclose
 import explorer as ex
 from explorer.app.serve import models
 from explorer.app.state import typed
-from explorer.core.policies import POLICIES
-from explorer.core.runtime import attention
-from explorer.core.runtime.replay import Replayer
-from explorer.core.text import chat
+from explorer.core.attention import weights as attention
+from explorer.core.recording.replay import Replayer
+from explorer.policies import POLICIES
+from explorer.text import chat
 from tests import tiny
 from tests.app.view import View
 

@@ -9,9 +9,9 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import explorer as ex
-from explorer.core.decoders import DECODERS
-from explorer.core.policies import POLICIES
-from explorer.core.runtime import replay
+from explorer.core.recording import replay
+from explorer.decoders import DECODERS
+from explorer.policies import POLICIES
 from tests import naive, own, tiny
 from tests.core.test_policies import small
 

@@ -9,7 +9,7 @@ from torch._functorch import config as functorch
 from torch._inductor import config as inductor
 
 import explorer as ex
-from explorer.core.runtime import compiled
+from explorer.core.speed import compiled
 from tests import own, tiny
 
 IDS = tiny.ids(90)

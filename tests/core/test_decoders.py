@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import explorer as ex
-from explorer.core.decoders import DECODERS
+from explorer.decoders import DECODERS
 from tests import naive, tiny
 
 policies = st.one_of(

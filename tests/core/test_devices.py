@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import explorer as ex
-from explorer.core.model import loading
+from explorer.loading import parts as loading
 from tests import naive, tiny
 
 

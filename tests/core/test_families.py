@@ -7,7 +7,7 @@ import transformers
 from numpy.testing import assert_allclose
 
 import explorer as ex
-from explorer.core.runtime import attention as attending
+from explorer.core.attention import weights as attending
 from tests import naive, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
@@ -224,7 +224,7 @@ def test_a_model_whose_attention_depends_on_absolute_position_is_refused():
 
 def test_an_unsupported_transformers_is_named(monkeypatch):
     hf_model = tiny.build()
-    monkeypatch.setattr("explorer.core.model.loading.transformers.__version__", "6.1.0")
+    monkeypatch.setattr("explorer.core.model.supported.transformers.__version__", "6.1.0")
     with pytest.raises(ValueError, match=r"6\.1\.0 is installed.*>=5\.17,<6"):
         ex.wrap(hf_model)
 

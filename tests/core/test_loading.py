@@ -28,8 +28,8 @@ from transformers.utils import logging
 import explorer as ex
 from explorer.app.serve import audience
 from explorer.app.serve.models import open_model
-from explorer.core.model.finding import find
-from explorer.core.model.hub_kernels import _import_bitsandbytes, without_hub_kernels
+from explorer.loading.finding import find
+from explorer.loading.hub_kernels import _import_bitsandbytes, without_hub_kernels
 from tests import naive, tiny
 
 WORDS = ["<unk>", "<s>", "</s>", "a", "b", *(f"w{n}" for n in range(5, tiny.VOCABULARY))]
@@ -197,7 +197,7 @@ def test_the_users_progress_settings_count_and_stay(hub, monkeypatch, capsys, sh
         seen.append(options["desc"])
         return factory(*args, **options)
 
-    monkeypatch.setattr("explorer.core.model.bars._DELAY", 0)
+    monkeypatch.setattr("explorer.loading.bars._DELAY", 0)
     for module in (constants, sys.modules["huggingface_hub.utils.tqdm"]):
         monkeypatch.setattr(module, "HF_HUB_DISABLE_PROGRESS_BARS", None)
     groups, seen = ["huggingface_hub.http_get", "huggingface_hub.xet_get", "mine"], []

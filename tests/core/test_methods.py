@@ -49,7 +49,7 @@ def test_expected_attention(capacity, prompt, places):
 
 
 def test_expected_attention_sums_its_queries_over_chunks(monkeypatch):
-    monkeypatch.setattr("explorer.core.runtime.chunks.longest", lambda *_: 3)
+    monkeypatch.setattr("explorer.core.cache.chunks.longest", lambda *_: 3)
     check(ex.ExpectedAttention(9), heads.keep_best(heads.expected, [9] * 3, prompt=31), [], 31)
 
 

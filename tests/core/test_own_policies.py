@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import explorer as ex
-from explorer.core.policies import available
+from explorer.policies import available
 from tests import heads, naive, own, tiny
 from tests.core.test_policies import cuts, pieces
 

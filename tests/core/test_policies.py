@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import explorer as ex
-from explorer.core.policies import POLICIES
+from explorer.policies import POLICIES
 from tests import naive, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")

@@ -14,13 +14,13 @@ from numpy.testing import assert_allclose
 from transformers import AutoTokenizer
 
 import explorer as ex
+from explorer.core.attention import weights as attention
+from explorer.core.attention.single import LoneInputs
 from explorer.core.cache.bundle import Bundle, Placement
 from explorer.core.cache.cache import Cache
 from explorer.core.cache.table import Move
 from explorer.core.model.rotary import Rotary
-from explorer.core.runtime import attention
-from explorer.core.runtime.lone import LoneInputs
-from explorer.core.text.vocabulary import Detokenizer, Vocabulary
+from explorer.text.vocabulary import Detokenizer, Vocabulary
 from tests import naive, tiny
 
 AWKWARD = "今天天气很好 🙂  <script>alert(1)</script>\n\n\t$a_b$ =1+1 naïve e\u0301 \ufffd "
@@ -149,7 +149,7 @@ def test_bad_input_leaves_the_stream_unchanged(bad, words):
 
 
 def test_a_request_that_cannot_fit_is_refused_with_the_estimate(monkeypatch):
-    monkeypatch.setattr("explorer.core.runtime.memory.free_memory", lambda _: 20e6)
+    monkeypatch.setattr("explorer.core.cache.memory.free_memory", lambda _: 20e6)
     for policy in (ex.Dense(), ex.SnapKV()):
         stream = ex.Stream(tiny.model(), policy)
         with pytest.raises(

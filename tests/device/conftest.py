@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import explorer as ex
-from explorer.core.runtime import graphs
+from explorer.core.speed import graphs
 from tests import tiny, watch
 
 _CUDA = pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA")

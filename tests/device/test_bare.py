@@ -9,7 +9,7 @@ import pytest
 
 from explorer.bench import gpu
 from explorer.cli import main
-from explorer.core.runtime.lone import LoneInputs
+from explorer.core.attention.single import LoneInputs
 from tests import tiny
 
 TINY = gpu.Sizes({**tiny.FAMILIES["llama"][1], "vocab_size": 96}, cache=32, steps=20, prompt=150)

@@ -5,8 +5,8 @@ import torch
 from numpy.testing import assert_allclose
 
 import explorer as ex
-from explorer.core.model import loading
-from explorer.core.policies import POLICIES
+from explorer.loading import parts as loading
+from explorer.policies import POLICIES
 from tests import tiny
 
 pytestmark = [

@@ -12,7 +12,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import explorer as ex
-from explorer.core.runtime import graphs
+from explorer.core.speed import graphs
 from tests import heads, naive, own, tiny
 
 pytestmark = pytest.mark.filterwarnings("error:The step is no CUDA graph")

@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose
 
 import explorer as ex
 from explorer.bench.steps import operations
+from explorer.core.attention import kernels
 from explorer.core.model.guards import TURN
-from explorer.core.runtime import kernels
 from tests import naive, own, tiny, watch
 
 POLICIES = [
@@ -178,7 +178,7 @@ def test_a_long_prompt_records_only_the_steps_that_will_be_kept(dtype):
 @pytest.mark.parametrize("memory_mb", [0, 512])
 def test_chunks_shrink_with_the_free_memory(monkeypatch, memory_mb):
     def read(free):
-        monkeypatch.setattr("explorer.core.runtime.memory.free_memory", lambda _: free)
+        monkeypatch.setattr("explorer.core.cache.memory.free_memory", lambda _: free)
         stream = ex.Stream(tiny.model(), ex.Dense(), memory_mb=memory_mb)
         return max(len(tried.tokens) for tried in stream.chunks(tiny.ids(200))), stream.nll
 

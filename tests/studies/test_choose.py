@@ -8,7 +8,7 @@ import pytest
 
 import explorer as ex
 from explorer.cli import main
-from explorer.core.policies import POLICIES
+from explorer.policies import POLICIES
 from tests import naive, tiny
 from tests.own import Loud
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from explorer.app.controls.control import Control, choice
 from explorer.app.state import typed
-from explorer.core.settings import Knob, Settings
+from explorer.settings import Knob, Settings
 
 SetFields = Callable[[dict[str, Any]], object]  # given new values of fields
 Wording = Callable[[str, Any], str]  # of a field's choice

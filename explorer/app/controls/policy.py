@@ -11,8 +11,8 @@ from explorer.app.state import choices
 from explorer.app.state.choices import SHARING
 from explorer.app.state.desk import LIVE
 from explorer.app.state.session import Session
-from explorer.core.policies import Policy, name_of
-from explorer.core.settings import Knob
+from explorer.policies import Policy, name_of
+from explorer.settings import Knob
 
 _PROMPT = Knob("Tokens that are read as the prompt", least=8, slider=2048)
 _BITS = {0: "all", 8: "8", 4: "4"}

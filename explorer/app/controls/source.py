@@ -11,7 +11,7 @@ from explorer.app.controls.upload import LIMITS
 from explorer.app.state.desk import STUDIES_TAB
 from explorer.app.state.session import Session
 from explorer.app.state.setup import MODES, SAMPLING, Document
-from explorer.core.decoders import DECODERS
+from explorer.decoders import DECODERS
 
 PASTED = "pasted"  # the draft's id
 _OTHER_MODEL, _PASTE = "Another model…", "Paste a text…"

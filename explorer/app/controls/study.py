@@ -8,7 +8,7 @@ from explorer.app.controls.knobs import slider
 from explorer.app.controls.source import PASTED, read_pasted
 from explorer.app.state.catalogue import FIELDS, STUDIES
 from explorer.app.state.session import Session
-from explorer.core.settings import Knob
+from explorer.settings import Knob
 
 _TOKENS = Knob("How much of a text is studied", least=2, slider=8192, step=2)
 _TICKS = {"texts": "Texts", "policies": "Policies", "bits": "Also stored in"}

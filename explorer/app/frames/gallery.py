@@ -7,7 +7,7 @@ import numpy as np
 from explorer.app.state.desk import ORDERS, THUMBNAILS
 from explorer.app.state.playback import Playback
 from explorer.app.state.reserve import RECENT_STEPS
-from explorer.core.policies.base import STAND_IN_SINKS
+from explorer.policies.base import STAND_IN_SINKS
 from explorer.record.detail import Detail
 from explorer.record.info import EMPTY, RunInfo
 

@@ -9,8 +9,8 @@ from explorer.app.frames.wire import Runs, runs
 from explorer.app.state.playback import MOST_KEYS, Playback
 from explorer.app.state.reserve import MAP_ROWS
 from explorer.app.state.row import Head
-from explorer.core.policies import Policy
-from explorer.core.policies.describing import facts_of
+from explorer.policies import Policy
+from explorer.policies.describing import facts_of
 from explorer.record.detail import Detail
 from explorer.record.info import EMPTY, PolicyFacts, RunInfo
 from explorer.record.records import Records

@@ -11,7 +11,7 @@ from explorer.app.frames import keys, overview
 from explorer.app.state.playback import Playback
 from explorer.app.state.reserve import MAP_ROWS
 from explorer.app.state.row import Head
-from explorer.core.policies import Policy
+from explorer.policies import Policy
 
 Frame = dict[str, Any]  # the records that have changed, by their names in static/store.js
 

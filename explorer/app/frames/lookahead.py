@@ -5,7 +5,7 @@ from typing import NotRequired, TypedDict
 import numpy as np
 
 from explorer.app.state.playback import Playback
-from explorer.core.decoders.base import lineage
+from explorer.decoders.base import lineage
 
 
 class Timing(TypedDict):

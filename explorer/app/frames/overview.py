@@ -9,7 +9,7 @@ from explorer.app.frames.lookahead import LookaheadRecord, lookahead_record
 from explorer.app.frames.wire import Runs, runs
 from explorer.app.state.playback import Playback
 from explorer.app.state.reserve import MAP_ROWS
-from explorer.core.policies.base import STAND_IN_SINKS
+from explorer.policies.base import STAND_IN_SINKS
 from explorer.record.info import EMPTY
 
 TEXT_TOKENS = 1200

@@ -11,10 +11,10 @@ from explorer.app.serve.audience import others_can_reach
 from explorer.app.serve.weights import download_weights
 from explorer.app.state.setup import MODELS
 from explorer.app.state.worker import Report
-from explorer.core.model import loading
-from explorer.core.model.finding import ADAPTER, CONFIG, Source, find
-from explorer.core.runtime.load import load
-from explorer.core.runtime.model import Model
+from explorer.core.checked_model import Model
+from explorer.loading import parts as loading
+from explorer.loading.finding import ADAPTER, CONFIG, Source, find
+from explorer.loading.load import load
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _IN_USE: WeakValueDictionary[tuple[str, str, str], Model] = WeakValueDictionary()

@@ -11,8 +11,8 @@ from huggingface_hub import errors, hf_hub_download
 from tqdm import tqdm
 
 from explorer.app.state.worker import Report
-from explorer.core.model.faults import INDEX
-from explorer.core.model.finding import Source
+from explorer.loading.faults import INDEX
+from explorer.loading.finding import Source
 from explorer.words import size_text
 
 _RUNNING: dict[str, "_Download"] = {}  # so that a model that is chosen again shows its progress

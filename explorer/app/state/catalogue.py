@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from explorer.app.state.setup import DTYPES
-from explorer.core.policies import quantized
-from explorer.core.policies.serving import ENGINES
+from explorer.policies import quantized
+from explorer.serving import ENGINES
 
 BITS = {f"{bits} bits": bits for bits in quantized.BITS}
 

@@ -4,10 +4,10 @@ import inspect
 from dataclasses import fields, replace
 from typing import Any
 
-from explorer.core import policies
-from explorer.core.policies import Adaptive, Policy, Pyramid, Quantized, name_of
-from explorer.core.policies.base import DEFINED
-from explorer.core.policies.wrapper import Sharing, Wrapper, wrapped, wrappers
+from explorer import policies
+from explorer.policies import Adaptive, Policy, Pyramid, Quantized, name_of
+from explorer.policies.base import DEFINED
+from explorer.policies.wrapper import Sharing, Wrapper, wrapped, wrappers
 
 SHARING: dict[str, type[Sharing]] = {"between layers": Pyramid, "between heads": Adaptive}
 

@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from explorer.app.state.setup import Fingerprint
+from explorer.core.checked_model import Model
 from explorer.core.model.twin import HOOKS
-from explorer.core.runtime.model import Model
-from explorer.core.text import chat
+from explorer.text import chat
 
 _LIBRARIES = {"torch", "transformers", "kernels", "accelerate", "peft", "bitsandbytes", "explorer"}
 

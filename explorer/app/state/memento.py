@@ -6,8 +6,8 @@ from explorer.app.state.row import Head
 from explorer.app.state.session import Session
 from explorer.app.state.setup import Document
 from explorer.bundle import SAMPLES
-from explorer.core.decoders import DECODERS
-from explorer.core.policies.describing import built_in
+from explorer.decoders import DECODERS
+from explorer.policies.describing import built_in
 
 _MOST_CHARACTERS = 1_000_000  # of all texts; a browser lets a tab keep about five million bytes
 _OF_SETUP = ("model", "mode", "prompt_tokens", "prompt")

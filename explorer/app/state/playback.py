@@ -8,8 +8,8 @@ import numpy as np
 from explorer.app.state.reserve import MAP_ROWS, RECENT_STEPS, RECOVERED, Reserve
 from explorer.app.state.row import Head, Row
 from explorer.app.state.setup import Setup
-from explorer.core.policies import Policy
-from explorer.core.policies.describing import built_in, facts_of
+from explorer.policies import Policy
+from explorer.policies.describing import built_in, facts_of
 from explorer.record.detail import Detail
 from explorer.record.info import PolicyFacts, RunInfo
 from explorer.record.trace import Trace

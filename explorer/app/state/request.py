@@ -12,11 +12,11 @@ from explorer.app.state import typed
 from explorer.app.state.catalogue import BITS, FIELDS, STUDIES
 from explorer.app.state.choices import PolicyChoices
 from explorer.app.state.setup import Document, Setup, is_own
-from explorer.core.policies import Dense, Policy, Sink, name_of
+from explorer.policies import Dense, Policy, Sink, name_of
 from explorer.studies.given import GivenText, from_rows
 
 if TYPE_CHECKING:
-    from explorer.core.runtime.model import Model
+    from explorer.core.checked_model import Model
 
 _SCORED = 128  # tokens at the end of each of Choose's texts
 

@@ -8,17 +8,18 @@ import numpy as np
 
 from explorer.app.state.playback import MOST_KEYS, Losses, Playback
 from explorer.app.state.setup import Setup, is_own
-from explorer.core.decoders import Greedy, Lookahead
-from explorer.core.decoders.base import require_decoder
+from explorer.core import limits
+from explorer.core.cache import memory
+from explorer.core.checked_model import Model
 from explorer.core.model.guards import TURN
-from explorer.core.policies import Dense, Policy, Window
-from explorer.core.runtime import limits, memory
-from explorer.core.runtime.hidden_sizes import HiddenSizes
-from explorer.core.runtime.model import Model
-from explorer.core.runtime.stream import Stream
-from explorer.core.text import chat
+from explorer.core.probes.hidden_sizes import HiddenSizes
+from explorer.core.stream import Stream
+from explorer.decoders import Greedy, Lookahead
+from explorer.decoders.base import require_decoder
+from explorer.policies import Dense, Policy, Window
 from explorer.record.info import Speaker
 from explorer.record.step import Step
+from explorer.text import chat
 from explorer.words import size_text
 
 _DENSE_BASELINE = 4096

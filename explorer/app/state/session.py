@@ -16,8 +16,8 @@ from explorer.app.state.playhead import Playhead
 from explorer.app.state.row import Head
 from explorer.app.state.setup import MODELS, SAMPLING, Document, Fingerprint, Setup
 from explorer.app.state.studies import Studies
-from explorer.core.decoders import Greedy
-from explorer.core.policies import Sink
+from explorer.decoders import Greedy
+from explorer.policies import Sink
 from explorer.record.trace import Trace
 
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from explorer.bundle import SAMPLES, sample_text
-from explorer.core.decoders import Decoder, Greedy, Sample
-from explorer.core.policies import Policy, Sink
-from explorer.core.policies.wrapper import wrappers
+from explorer.decoders import Decoder, Greedy, Sample
+from explorer.policies import Policy, Sink
+from explorer.policies.wrapper import wrappers
 
 if TYPE_CHECKING:
-    from explorer.core.runtime.model import Model
+    from explorer.core.checked_model import Model
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-135M",

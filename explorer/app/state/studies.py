@@ -8,7 +8,7 @@ from explorer.app.state.desk import Desk
 from explorer.app.state.request import Finding, StudyRequest, request
 from explorer.app.state.setup import Setup
 from explorer.bundle import SAMPLES
-from explorer.core.policies import name_of
+from explorer.policies import name_of
 
 
 class Studies:

@@ -20,7 +20,7 @@ from explorer.app.state.setup import Setup
 
 if TYPE_CHECKING:  # these import torch, which must not hold up the first paint
     from explorer.app.state.run import Run
-    from explorer.core.runtime.model import Model
+    from explorer.core.checked_model import Model
 
 Task = Callable[[], None]
 Report = Callable[[str, float | None], None]  # what is happening, and the share that is done

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from explorer.core.cache.layer import LayerCache, Segment
-from explorer.core.cache.ranking import lowest
-from explorer.core.cache.view import Candidates, KeyView, scores_of
-from explorer.core.policies.base import ScoreBasedPolicy
+from explorer.core.eviction.ranking import lowest
+from explorer.core.eviction.view import Candidates, KeyView, scores_of
+from explorer.policies.base import ScoreBasedPolicy
 from explorer.record.info import EMPTY
 
 

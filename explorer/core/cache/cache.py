@@ -17,8 +17,8 @@ from explorer.core.cache.storage import PackedStorage, Storage
 from explorer.core.cache.table import Table, block
 from explorer.core.model.anatomy import Anatomy
 from explorer.core.model.carrier import Carrier
-from explorer.core.policies import Dense, Policy
-from explorer.core.policies.base import Allowance, Head
+from explorer.policies import Dense, Policy
+from explorer.policies.base import Allowance, Head
 from explorer.record.info import EMPTY
 
 SIZES = np.dtype([("cache_tokens", "<i4"), ("cache_bytes", "<i8"), ("evicted", "?")])

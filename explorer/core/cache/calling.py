@@ -25,4 +25,4 @@ def call_policy(where: Callable[[], str], method: Callable[..., T], *arguments: 
 
 
 def _is_ours(names: dict[str, Any]) -> bool:
-    return str(names.get("__name__")).startswith("explorer.core.")
+    return str(names.get("__name__")).startswith(("explorer.core.", "explorer.policies."))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from explorer.core.cache.table import Move, Table
-from explorer.core.decoders.base import lineage
+from explorer.decoders.base import lineage
 from explorer.record.info import EMPTY
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from explorer.core.cache.calling import call_policy
 from explorer.core.model.anatomy import Layer
-from explorer.core.policies import Policy
+from explorer.policies import Policy
 from explorer.record.info import EMPTY
 
 

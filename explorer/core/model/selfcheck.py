@@ -14,7 +14,7 @@ from explorer.core.model.families import family_of
 from explorer.core.model.guards import is_exact
 from explorer.core.model.network import input_device
 from explorer.core.model.twin import twin_of
-from explorer.core.text.vocabulary import Vocabulary
+from explorer.text.vocabulary import Vocabulary
 
 _TEXT = "The river ran past the old mill, and the miller's daughter counted the sacks."
 _TOKENS = 12

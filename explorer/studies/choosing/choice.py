@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from explorer import checks
-from explorer.core.policies import Dense, Policy, serving
-from explorer.core.policies.quantized import BITS
-from explorer.core.runtime import limits
-from explorer.core.runtime.model import Model, require_model
+from explorer import checks, serving
+from explorer.core import limits
+from explorer.core.checked_model import Model, require_model
 from explorer.plots.choice import choice_figure
+from explorer.policies import Dense, Policy
+from explorer.policies.quantized import BITS
 from explorer.studies import base, trials
 from explorer.studies.choosing import ranking, tables, verdict
 from explorer.studies.choosing.ranking import Measured

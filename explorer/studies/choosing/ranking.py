@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from explorer.core.policies import Dense, Policy
+from explorer.policies import Dense, Policy
 from explorer.studies import intervals
 from explorer.studies.choosing.workload import Scores
 

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from explorer import checks
-from explorer.core import policies
-from explorer.core.policies import Dense, Policy, Quantized, serving
-from explorer.core.runtime.engine import Engine
-from explorer.core.runtime.model import Model
+from explorer import checks, policies, serving
+from explorer.core.checked_model import Model
+from explorer.core.engine import Engine
+from explorer.policies import Dense, Policy, Quantized
 from explorer.studies.base import as_run
 from explorer.studies.trials import Trial
 from explorer.words import size_text

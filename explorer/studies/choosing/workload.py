@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from explorer.core.runtime.model import Model
+from explorer.core.checked_model import Model
 from explorer.studies import facts
 from explorer.studies.longbench import metrics, prompting
 from explorer.studies.texts import Tokenized, grouped

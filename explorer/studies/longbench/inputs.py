@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from explorer import checks, reader
-from explorer.core.policies import SnapKV
+from explorer.policies import SnapKV
 from explorer.studies.longbench.tasks import TASKS, task_of
 
 Row = dict[str, Any]

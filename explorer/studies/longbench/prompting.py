@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from explorer.core.runtime.model import Model
-from explorer.core.text import chat
+from explorer.core.checked_model import Model
+from explorer.text import chat
 
 _TEMPLATE_ROOM = 64  # tokens left free for a chat template, unless it needs more
 _SEAM_ROOM = 8  # tokens that a prompt may gain when its two ends are joined and tokenized again

@@ -8,15 +8,15 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from explorer.core.decoders import Greedy
-from explorer.core.policies import Policy
-from explorer.core.runtime.engine import Engine
-from explorer.core.runtime.model import Model
-from explorer.core.text import chat
+from explorer.core.checked_model import Model
+from explorer.core.engine import Engine
+from explorer.decoders import Greedy
+from explorer.policies import Policy
 from explorer.studies.longbench import folder
 from explorer.studies.longbench.inputs import Inputs, Prompts, fill
 from explorer.studies.longbench.prompting import fitted_prompt
 from explorer.studies.longbench.tasks import Task, task_of
+from explorer.text import chat
 
 
 def run(

@@ -1,0 +1,1 @@
+"""Attention in three forms, and the plan of a pass that each is given."""

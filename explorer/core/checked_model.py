@@ -1,0 +1,207 @@
+"""A transformers model, examined and checked, ready for streams."""
+
+import copy
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from explorer import checks
+from explorer.core.engine import Engine
+from explorer.core.model.anatomy import Anatomy, UnsupportedModelError
+from explorer.core.model.changes import Change, Snapshot
+from explorer.core.model.checksum import settings_checksum, weights_checksum
+from explorer.core.model.guards import TRY_FLOAT32, TURN, memory_advice, without_autocast
+from explorer.core.model.selfcheck import self_check
+from explorer.core.model.supported import (
+    SUPPORTED_TRANSFORMERS,
+    check_kind,
+    check_version,
+    without_wrapper,
+)
+from explorer.core.probes.copying import copying_scores
+from explorer.core.speed.passes import Passes
+from explorer.policies import Dense
+from explorer.policies.base import Head
+from explorer.text.vocabulary import Vocabulary
+
+
+class Model:
+    """What `load` and `wrap` return; use those to make one.
+
+    It follows what is done to `hf_model`, and can be pickled, for executors in other processes.
+    """
+
+    passes: Passes
+    self_check: str
+
+    def __init__(self, hf_model: Any, tokenizer: Any = None, compile: bool | str = "auto") -> None:
+        self._compile = checks.one_of("compile", compile, ("auto", True, False))
+        self.hf_model, self.tokenizer = hf_model, tokenizer
+        self.last_change = ""
+        self._snapshot: Snapshot | None = None
+        self._by_name: Callable[[str], Model] | None = None
+        self._checking = self._refused = False
+        self._changes = 0
+        self.refresh()
+
+    def __repr__(self) -> str:
+        return f"Model({self.name}, {self.device}, {self.dtype})"
+
+    def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[Any, ...]]:
+        self.refresh()
+        if self._by_name and self._loaded == self.fingerprint():
+            return self._by_name, (self._loaded,)
+        return Model, (self.hf_model, self.tokenizer, self._compile)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        return Model(copy.deepcopy(self.hf_model, memo), self.tokenizer, self._compile)
+
+    def travel_by_name(self, load: Callable[[str], "Model"]) -> None:
+        """Pickle `load` instead of the weights, for as long as the model is not changed.
+
+        It is called with the fingerprint that the model it returns must have.
+        """
+        self._by_name, self._loaded = load, self.fingerprint()
+
+    @property
+    def anatomy(self) -> Anatomy:
+        return self.passes.anatomy
+
+    @property
+    def config(self) -> Any:
+        return self.passes.network.config
+
+    @property
+    def device(self) -> str:
+        return "+".join(dict.fromkeys(str(layer.device) for layer in self.anatomy.layers))
+
+    @property
+    def dtype(self) -> str:
+        return str(self.anatomy.dtype).removeprefix("torch.")
+
+    @property
+    def trained_length(self) -> int | None:
+        return self.anatomy.trained_length
+
+    @property
+    def head_grid(self) -> list[list[Head]]:
+        layers, width = self.anatomy.layers, self.anatomy.groups
+        owners = (x if x.borrows_from is None else layers[x.borrows_from] for x in layers)
+        return [[(x.number, at * x.groups // width) for at in range(width)] for x in owners]
+
+    @cached_property
+    def copying_by_head(self) -> np.ndarray:
+        with TURN:
+            return copying_scores(self, self.vocabulary)
+
+    @property
+    def copying_scores(self) -> np.ndarray:
+        """[layers, groups]: that of each group's best head."""
+        return self.copying_by_head.reshape(len(self.anatomy.layers), self.anatomy.groups, -1).max(
+            -1
+        )
+
+    def weights_checksum(self) -> str:
+        """Read all weights, and return a digest that differs if any of them does."""
+        with TURN:
+            return weights_checksum(self.hf_model)
+
+    def fingerprint(self) -> str:
+        """Return a digest of the weights, and of the config and the adapters' settings."""
+        return self.weights_checksum() + settings_checksum(self.hf_model)
+
+    def revision(self) -> tuple[int, int]:
+        """Return a value that differs once `hf_model` has changed. It is quick.
+
+        It misses only an edit through a weight's `.data`, which PyTorch does not count.
+        """
+        self.refresh()
+        weights = (each for each in self.hf_model.parameters() if not each.is_inference())
+        return self._changes, sum(each._version for each in weights)  # noqa: SLF001
+
+    def refresh(self) -> None:
+        """Take up any change to `hf_model`."""
+        with TURN:
+            if self._checking:
+                return
+            hf_model, snapshot = without_wrapper(self.hf_model), self._snapshot
+            change: Change | None = Change("hf_model", may_move_attention=True)
+            if snapshot and snapshot.model is hf_model:
+                change = snapshot.change()
+            if self._refused:  # even if the change has been undone, our passes are still of it
+                change = Change(change.where if change else self.last_change, True)
+            if change is None:
+                return
+            self.last_change, self._by_name = change.where, None
+            self._changes += 1
+            vars(self).pop("copying_by_head", None)
+            if change.may_move_attention:
+                self._refused = True
+                self._examine(hf_model)
+                self._refused = False
+            else:
+                self.passes = Passes(hf_model, self.anatomy)
+            self._snapshot = Snapshot(hf_model)
+            if self._compile:
+                self.passes.speed_up(hf_model, at_once=self._compile != "auto")
+
+    def _examine(self, hf_model: Any) -> None:
+        if not isinstance(hf_model, transformers.PreTrainedModel):
+            kind = type(hf_model).__name__
+            raise ValueError(f"hf_model must be a transformers model, not {kind}")
+        self.name: str = hf_model.name_or_path or type(hf_model).__name__
+        check_version()
+        check_kind(self.name, hf_model.config)
+        if hf_model.get_output_embeddings() is None:
+            raise ValueError(f"{self.name} predicts no tokens; load it with AutoModelForCausalLM")
+        embedding = hf_model.get_input_embeddings().weight
+        self.vocabulary = Vocabulary(self.tokenizer, len(embedding), self.name)
+        changed = f" since its change ({self.last_change})" if hasattr(self, "passes") else ""
+        refusal, self._checking = f"{self.name} cannot be run{changed}", True
+        try:
+            with memory_advice(), without_autocast():
+                self.passes = Passes(hf_model)
+                self.self_check = self_check(hf_model, self.anatomy, self.vocabulary, self._read)
+        except UnsupportedModelError as error:
+            advice = "" if embedding.dtype == torch.float32 else TRY_FLOAT32
+            raise UnsupportedModelError(f"{refusal}: {error}{advice}") from None
+        except (RuntimeError, TypeError, AttributeError, LookupError, ValueError) as error:
+            raise UnsupportedModelError(
+                f"{refusal}: a trial with our attention function raised {error!r}, on transformers "
+                f"{transformers.__version__} (supported: {SUPPORTED_TRANSFORMERS})"
+            ) from error
+        finally:
+            self._checking = False
+
+    def _read(self, pieces: list[list[int]], start: int) -> tuple[Tensor, Tensor]:
+        """Three pieces take the three forms of attention: fused, lone, and with weights."""
+        engine, (*firsts, last), count = Engine(self, Dense()), pieces, sum(map(len, pieces))
+        engine.skip(start, count)
+        if self.anatomy.reads_singly:
+            firsts, last = [*firsts, last[:-1]], last[-1:]
+        logits = [each.logits for part in firsts for each in engine.read(part, logits=len(part))]
+        tried, layers = engine.attempt(last), []
+        for row in range(len(tried.results)):
+            by_column, origins = tried.attention(row).flatten(0, 1), tried.origins(row)[0]
+            by_token = by_column.new_zeros(*by_column.shape[:2], count)
+            layers.append(by_token.index_add(2, (origins - start).clamp(min=0), by_column).cpu())
+        self.logits_device = tried.logits.device
+        return torch.cat([*logits, tried.logits]).cpu(), torch.stack(layers)
+
+
+@checks.known_keywords
+def wrap(hf_model: Any, tokenizer: Any = None, *, compile: bool | str = "auto") -> Model:
+    """Use a transformers or PEFT model that you have. It is not changed, nor a weight copied."""
+    return Model(hf_model, tokenizer, compile)
+
+
+def require_model(model: Any) -> Model:
+    if not isinstance(model, Model):
+        raise ValueError(f"model must come from load() or wrap(), not be a {type(model).__name__}")
+    model.refresh()
+    return model

@@ -1,0 +1,95 @@
+"""What a model cannot do with a policy: refusals before any work, and notes."""
+
+import warnings
+
+from explorer.core.cache.cache import stepwise_allowances
+from explorer.core.model.anatomy import Anatomy
+from explorer.policies import Policy
+from explorer.words import size_text
+
+ENDLESS = 2**62  # a stream length that no budget reaches
+
+
+def review(anatomy: Anatomy, asked: Policy, run: Policy) -> list[str]:
+    """Refuse a policy that cannot work on this model, and describe any limit that it meets."""
+    notes = []
+    budget, trained, native = run.budget, anatomy.trained_length, anatomy.native_window
+    if budget:  # its cache must fit; positions that go on growing are refused when they get there
+        check_reach(anatomy, run, ENDLESS if run.reach(ENDLESS) < ENDLESS else 0)
+    if budget and trained and budget > trained:
+        notes.append(
+            f"The cache's {budget} tokens exceed the model's trained length of {trained}, "
+            "so expect poor predictions once it fills."
+        )
+        warnings.warn(notes[-1], stacklevel=5)
+    if run != asked.as_run(shiftable=True):
+        notes.append(
+            "This model's positions are learned and cannot be shifted. Position ids stop at the "
+            "cache's length instead, as with stale positions, which hurts its predictions."
+        )
+    if native:
+        sliding = sum(layer.native_window is not None for layer in anatomy.layers)
+        kind = "chunk" if any(layer.chunked for layer in anatomy.layers) else "sliding window"
+        where = f"{kind} of {native} tokens ({sliding} of {len(anatomy.layers)} layers)"
+        if run.reach(ENDLESS) <= native:
+            notes.append(f"The cache is the limit that binds: it fits in the model's own {where}.")
+        else:
+            notes.append(
+                f"The model's own {where} is the limit that binds: there, keys further back "
+                "are dropped whatever the policy, sinks included."
+            )
+    return notes + describe(anatomy)
+
+
+def describe(anatomy: Anatomy) -> list[str]:
+    """What a reader must know of the model, to understand the size of its cache."""
+    notes, layers = [], anatomy.layers
+    if anatomy.state_bytes:
+        notes.append(
+            f"This is a hybrid model, and the policy governs its {len(layers)} attention layers. "
+            f"Its recurrent layers keep a fixed state of {size_text(anatomy.state_bytes)}, which "
+            "still remembers evicted tokens."
+        )
+    if anatomy.reads_singly:
+        notes.append(
+            "In this version of transformers they take one token at a time, which is slow."
+        )
+    if borrowers := len(layers) - len(anatomy.owners):
+        notes.append(
+            f"{borrowers} of its {len(layers)} attention layers use the keys of an earlier one, "
+            "which decides what stays. Those keys are counted once."
+        )
+    if anatomy.latent_bytes:
+        width = sum(x.groups * (x.key_channels + x.value_channels) for x in layers)
+        notes.append(
+            "This model's latent keys and values are held expanded, at "
+            f"{size_text(width * anatomy.dtype.itemsize)} a token. The latents alone would take "
+            f"{size_text(anatomy.latent_bytes)}."
+        )
+    return notes
+
+
+def overreach(anatomy: Anatomy, policy: Policy, tokens: int) -> str:
+    """Why the model cannot be followed for so many tokens, or "" if it can."""
+    if (most := anatomy.most_positions) and (positions := policy.reach(tokens)) > most.size:
+        return f"this needs {positions} positions, but {most.reason}"
+    if (most := anatomy.most_keys) and (keys := _widest(anatomy, policy, tokens)) > most.size:
+        return f"a query may see {keys} keys, but {most.reason}"
+    return ""
+
+
+def check_reach(anatomy: Anatomy, policy: Policy, tokens: int) -> None:
+    if reason := overreach(anatomy, policy, tokens):
+        raise ValueError(f"{reason}; use a Sink policy whose sinks + window is smaller than that")
+
+
+def longest_stream(anatomy: Anatomy, policy: Policy) -> int:
+    ceilings = sorted(each.size for each in (anatomy.most_positions, anatomy.most_keys) if each)
+    return next((size for size in ceilings if overreach(anatomy, policy, size + 1)), ENDLESS)
+
+
+def _widest(anatomy: Anatomy, policy: Policy, tokens: int) -> int:
+    """The most keys that any head could show to a query."""
+    shares = stepwise_allowances(policy, anatomy)
+    sizes = [each.capacity * (1 if each.even else anatomy.groups) for each in shares]
+    return min(tokens, 1 + max(sizes, default=policy.budget or tokens))

@@ -1,0 +1,1 @@
+"""Measurements of a model that need passes of their own."""

@@ -1,0 +1,44 @@
+"""Finds the heads that copy from far back, in one dense pass and with no training."""
+
+import numpy as np
+import torch
+
+from explorer.bundle import sample_text
+from explorer.core import limits
+from explorer.core.engine import Engine, Runnable
+from explorer.policies import Dense
+from explorer.text.vocabulary import Vocabulary
+
+_OPENING, _REPEATED, _GAP = 16, 32, 350  # tokens
+
+
+def copying_scores(model: Runnable, vocabulary: Vocabulary) -> np.ndarray:
+    """[layers, heads]: mean attention from a repeat of random tokens to the one to copy next."""
+    anatomy = model.passes.anatomy
+    room = min(anatomy.trained_length or limits.ENDLESS, limits.longest_stream(anatomy, Dense()))
+    repeated = min(_REPEATED, room // 4)
+    opening = min(_OPENING, repeated)
+    random = np.random.default_rng(0)
+    if vocabulary.tokenizer is None:
+        filler, special = random.integers(vocabulary.size, size=opening + _GAP).tolist(), []
+    else:
+        filler, special = vocabulary.ids(sample_text("essay")), vocabulary.tokenizer.all_special_ids
+    filler = filler[: min(opening + _GAP, room - 2 * repeated)]
+    known = min(vocabulary.size, len(vocabulary.tokenizer or range(vocabulary.size)))
+    tokens = random.permutation(np.setdiff1d(np.arange(known), special))[:repeated].tolist()
+
+    engine = Engine(model, Dense())
+    for _ in engine.read([*filler[:opening], *tokens, *filler[opening:]]):
+        pass
+    behind, size = len(engine) - opening - 1, 1 if anatomy.reads_singly else repeated - 1
+    sums = np.zeros((len(anatomy.layers), anatomy.heads), np.float32)
+    for start in range(0, repeated - 1, size):
+        tried = engine.attempt(tokens[start : start + size])
+        for row, total in enumerate(sums):
+            origins = tried.origins(row)
+            wanted = torch.tensor(tried.index[:, None] - behind, device=origins.device)
+            total += (
+                (tried.attention(row) * (origins == wanted)).sum((2, 3)).flatten().cpu().numpy()
+            )
+        engine.accept(tried, slice(0, size))
+    return sums / (repeated - 1)

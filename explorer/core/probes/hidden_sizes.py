@@ -1,0 +1,76 @@
+"""The size of each token's hidden state by layer, which is huge in a token that acts as a sink."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from explorer.core.checked_model import Model
+from explorer.core.engine import Engine, Runnable
+from explorer.core.model.guards import TURN
+from explorer.core.model.supported import without_wrapper
+from explorer.core.speed.passes import Passes
+from explorer.core.speed.step import Checkpoint
+from explorer.policies import Policy
+
+
+class HiddenSizes:
+    """Reads tokens on a twin of its own, since hooks would keep a run's step uncompiled."""
+
+    def __init__(self, model: Model, policy: Policy, expected: int = 0) -> None:
+        """`expected` is the length for which the run chose its rotary frequencies."""
+        with TURN:
+            self._watched = _Watched(model)
+            self._engine = Engine(cast(Runnable, self._watched), policy)
+            self._engine.expect(expected)
+        self._numbers = [layer.number for layer in model.anatomy.layers]
+        # [tokens, layers]: the norm of what enters each attention layer's block
+        self.norms = np.empty((0, len(self._numbers)), np.float32)
+
+    def read(self, tokens: Sequence[int], checkpoint: Checkpoint = None) -> None:
+        self._engine.checkpoint = checkpoint
+        for tried in self._engine.read(tokens):
+            unseen = torch.full([len(tried.tokens)], torch.nan)
+            columns = (self._watched.entering.get(at, unseen) for at in self._numbers)
+            found = [each[: len(unseen)].numpy(force=True) for each in columns]
+            self.norms = np.concatenate([self.norms, np.stack(found, 1)])
+
+    def predicts(self, recorded: np.void) -> bool:
+        """Return whether the last token read has the likeliest successors that a run recorded."""
+        with TURN:
+            chances = self._engine.logits.float().softmax(-1).numpy(force=True)
+        ours, theirs = chances[recorded["likeliest_ids"]], recorded["likeliest_probabilities"]
+        rounding = max(1e-3, 32 * torch.finfo(self._engine.anatomy.dtype).eps)
+        return np.allclose(ours, theirs, rtol=rounding, atol=0)
+
+
+class _Watched:
+    """A model, but for its passes, which note what enters each block."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.entering: dict[int, Tensor] = {}
+        self.passes = Passes(without_wrapper(model.hf_model), model.anatomy)
+        for blocks in _outermost_lists(self.passes.network.twin):
+            if len(blocks) == model.config.num_hidden_layers:
+                for number, block in enumerate(blocks):
+                    note = partial(_note, self.entering, number)
+                    block.register_forward_pre_hook(note, with_kwargs=True)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+
+def _outermost_lists(module: nn.Module) -> Iterator[nn.ModuleList]:
+    for child in module.children():
+        yield from [child] if isinstance(child, nn.ModuleList) else _outermost_lists(child)
+
+
+def _note(
+    found: dict[int, Tensor], number: int, _: nn.Module, args: Any, options: dict[str, Any]
+) -> None:
+    states = args[0] if args else options["hidden_states"]
+    found[number] = states.float().norm(dim=-1).flatten()

@@ -1,0 +1,1 @@
+"""Turns passes into a trace, and recomputes its older steps."""

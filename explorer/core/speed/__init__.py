@@ -1,0 +1,1 @@
+"""The single token's step: plain, compiled, or as a graph."""

@@ -1,0 +1,128 @@
+"""Replays a stream's step as one CUDA graph, once a check has shown that it gives the same."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from explorer.core.model.guards import warn_of_plain_step
+from explorer.core.speed.rehearsal import Rehearsal
+from explorer.core.speed.step import Checkpoint, FixedStep, StepOutput
+
+MOST_GRAPHS = 8  # per model
+_PATIENCE = 4  # steps before a capture, which costs about as much as they did
+_IDLE = 256  # steps of other streams, after which a graph gives way to a new one
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for good, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+def _capture_cuda(step: FixedStep) -> Callable[[], StepOutput]:
+    graph, side, collecting = torch.cuda.CUDAGraph(), _side_stream(step.device), gc.isenabled()
+    side.wait_stream(torch.cuda.current_stream(step.device))
+    # The stream is set here too, because `graph` does not set it back if a capture fails.
+    with torch.cuda.device(step.device), torch.cuda.stream(side):
+        try:
+            with Rehearsal():  # which also warms the stream up
+                step.compute()
+        finally:
+            side.synchronize()
+        gc.disable()  # freeing another graph would spoil the capture
+        try:
+            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+                outcome = step.compute()
+        finally:
+            if collecting:
+                gc.enable()
+
+    def replay() -> StepOutput:
+        graph.replay()
+        return outcome
+
+    return replay
+
+
+# What is returned must not refer to the step, which would keep it alive.
+Capture = Callable[[FixedStep], Callable[[], StepOutput]]
+CAPTURES: dict[str, Capture] = {"cuda": _capture_cuda}
+
+
+@dataclass
+class _State:
+    steps: int = 0  # plain ones, with steady shapes
+    used: int = 0  # the model's count of steps, at this one's last
+    replay: Callable[[], StepOutput] | None = None
+    is_checked: bool = False
+
+
+class Graphs:
+    """A model's. A graph holds the addresses of one cache, and goes when that does."""
+
+    def __init__(self, capture: Capture, weights: list[Tensor]) -> None:
+        self._capture, self._weights, self._steps = capture, weights, 0
+        self._addresses: list[int] = []
+        self._states: WeakKeyDictionary[FixedStep, _State] = WeakKeyDictionary()
+
+    def __len__(self) -> int:
+        return sum(state.replay is not None for state in self._states.values())
+
+    def run(self, step: FixedStep, index: int, checkpoint: Checkpoint) -> StepOutput:
+        if (addresses := [weight.data_ptr() for weight in self._weights]) != self._addresses:
+            self._states.clear()  # or the graphs would read memory that has been freed
+            self._addresses = addresses
+        state = self._states.setdefault(step, _State())
+        state.used = self._steps = self._steps + 1
+        if state.replay is None:
+            outcome = step.compute(index, checkpoint)
+            state.steps += step.is_steady
+            if state.steps >= _PATIENCE and step.may_be_captured and self._make_room():
+                try:
+                    state.replay, state.is_checked = self._capture(step), False
+                except Exception as error:
+                    _give_up(step, state, error)
+            return outcome
+
+        if checkpoint:
+            checkpoint()
+        try:
+            outcome = state.replay()
+        except Exception as error:
+            _give_up(step, state, error)
+            return step.compute(index, checkpoint)
+        if state.is_checked:
+            return outcome
+        # The token and the index differ from the capture's, so neither can have been baked in.
+        plain = step.compute(index, checkpoint)
+        if not all(map(torch.equal, _bits(outcome), _bits(plain))):
+            _give_up(step, state, ValueError("its first replay differs from the plain step"))
+        state.is_checked = True
+        return plain
+
+    def _make_room(self) -> bool:
+        holders = [state for state in self._states.values() if state.replay]
+        if len(holders) < MOST_GRAPHS:
+            return True
+        idlest = min(holders, key=lambda state: state.used)
+        if self._steps - idlest.used < _IDLE:
+            return False  # or streams that take turns would capture without end
+        idlest.replay, idlest.steps = None, 0
+        return True
+
+
+def _bits(outcome: StepOutput) -> list[Tensor]:
+    tables = [part for contents in outcome.after for part in contents if part is not None]
+    state = [] if outcome.state is None else outcome.state.tensors
+    tensors = [outcome.report.buffer, outcome.logits, outcome.states, *tables, *state]
+    return [each.flatten().contiguous().view(torch.uint8) for each in tensors]
+
+
+def _give_up(step: FixedStep, state: _State, error: Exception) -> None:
+    state.replay, step.may_be_captured = None, False
+    warn_of_plain_step("no CUDA graph", error)

@@ -1,0 +1,1 @@
+"""From a model's name to its weights, config and tokenizer."""

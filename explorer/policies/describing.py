@@ -1,0 +1,38 @@
+"""Between a policy and what a trace records of it."""
+
+from typing import Any
+
+from explorer.policies import POLICIES, WRAPPERS, Sink, Window
+from explorer.policies.base import FullHeads, Policy
+from explorer.policies.wrapper import wrappers
+from explorer.record.info import PolicyFacts
+
+
+def facts_of(policy: Policy, shiftable: bool, full: FullHeads | None = None) -> PolicyFacts:
+    scorer, inner = policy.scoring_policy, policy.unwrapped
+    told = Window() if type(inner) is Sink and not inner.sinks else inner
+    return PolicyFacts(
+        label=policy.label,
+        summary=" ".join(each.summary for each in (told, *wrappers(policy))).strip(),
+        built_in=policy.unwrapped.is_built_in(),
+        sinks=policy.sink_count,
+        budget=policy.budget,
+        positions=policy.as_run(shiftable).unwrapped.position_scheme,
+        score_name=scorer.score_name if scorer else None,
+        protected=scorer.protected if scorer else 0,
+        by_votes=bool(scorer and scorer.by_votes),
+        full_heads=None if full is None else full.places,
+        head_scores=None if full is None or full.scores is None else full.scores.tolist(),
+    )
+
+
+def built_in(description: dict[str, Any]) -> Policy | None:
+    """The built-in policy of which this is `describe()`, if there is one."""
+    given = dict(description)
+    try:
+        kind = {**POLICIES, **WRAPPERS}[given.pop("name")]
+        if kind in WRAPPERS.values():
+            given["policy"] = built_in(given["policy"])
+        return kind(**given)
+    except (LookupError, ValueError, TypeError):
+        return None

@@ -1,0 +1,38 @@
+from dataclasses import dataclass
+from typing import Self
+
+from explorer.policies.base import Array, Policy
+from explorer.settings import knob
+
+
+@dataclass(frozen=True)
+class Recompute(Policy):
+    """Run the `window` tokens before each query afresh, from position 0.
+
+    This is the slow, good baseline of StreamingLLM (arXiv 2309.17453). The engine rebuilds the
+    cache for every token once the stream is longer than the window.
+    """
+
+    summary = "Reads the whole window afresh for every token. Good, but very slow."
+    is_slow = True
+    no_guessing = "every token needs a cache of its own"
+
+    window: int = knob(256, "Newest tokens that the query sees", least=1, slider=1024)
+
+    @classmethod
+    def sized(cls, tokens: int) -> Self:
+        return cls(tokens)
+
+    @property
+    def budget(self) -> int:
+        return self.window
+
+    @property
+    def rereads(self) -> int:
+        return self.window
+
+    def sees(self, index: Array, origins: Array) -> Array:
+        return origins >= index - self.window
+
+    def reach(self, tokens: int) -> int:
+        return min(tokens, self.window + 1)

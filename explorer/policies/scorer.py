@@ -1,0 +1,43 @@
+from abc import ABC
+from dataclasses import dataclass, fields
+from typing import Self
+
+from explorer.policies.base import ScoreBasedPolicy
+from explorer.settings import brief, knob
+
+
+@dataclass(frozen=True)
+class Scorer(ScoreBasedPolicy, ABC):
+    """The base of a policy of your own: a frozen dataclass with a method `score(view)`."""
+
+    capacity: int = knob(256, "Keys that a head holds", least=1, slider=1024)
+    protected: int = knob(0, "Newest keys, which always stay", slider=128)
+    when: str = knob(
+        "step", "Evict after every token, or once after the first feed", choices=("step", "prompt")
+    )
+
+    def __post_init__(self) -> None:
+        for name in self.knobs().keys() - Scorer.knobs().keys():
+            if name == "name" or hasattr(Scorer, name):
+                raise ValueError(f"every Scorer has a {name!r}; give your field another name")
+        super().__post_init__()
+        if self.protected > self.capacity:
+            raise ValueError(
+                f"protected ({self.protected}) cannot exceed capacity ({self.capacity}), "
+                "which includes it"
+            )
+
+    @classmethod
+    def sized(cls, tokens: int) -> Self:
+        return cls(capacity=tokens, protected=min(cls.protected, tokens))
+
+    @property
+    def size(self) -> int:
+        return self.capacity
+
+    @property
+    def label(self) -> str:
+        """The capacity, and the fields that differ from their defaults."""
+        values = ((item, brief(getattr(self, item.name))) for item in fields(self)[1:])
+        changed = [f", {item.name}={text}" for item, text in values if text != brief(item.default)]
+        return f"{type(self).__name__}({self.capacity}{''.join(changed)})"

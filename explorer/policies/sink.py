@@ -1,0 +1,71 @@
+from dataclasses import dataclass, replace
+from typing import Self
+
+from explorer.policies.base import Array, Policy
+from explorer.settings import knob
+
+
+@dataclass(frozen=True)
+class Sink(Policy):
+    """StreamingLLM (arXiv 2309.17453): the first `sinks` tokens and the `window` before the query.
+
+    positions:
+        "shifted": position ids are places in the cache, as in the paper.
+        "original": they are stream indices. On a short text this scores like "shifted"; the two
+            part only beyond the model's trained length.
+        "stale": a common bug. A key keeps the id that it had on arrival, while the query stays
+            at the cache's length.
+    """
+
+    summary = "Keeps the first tokens (the sinks) and the newest (the window)."
+
+    sinks: int = knob(4, "First tokens that are never evicted", slider=16)
+    window: int = knob(252, "Newest tokens that the query sees", least=1, slider=1024)
+    positions: str = knob(
+        "shifted", "How position ids are given out", choices=("shifted", "original", "stale")
+    )
+
+    @classmethod
+    def sized(cls, tokens: int) -> Self:
+        sinks = min(4, tokens - 1)
+        return cls(sinks, tokens - sinks)
+
+    @property
+    def budget(self) -> int:
+        return self.sinks + self.window
+
+    @property
+    def sink_count(self) -> int:
+        return self.sinks
+
+    @property
+    def position_scheme(self) -> str:
+        return self.positions
+
+    def as_run(self, shiftable: bool) -> Policy:
+        stuck = self.positions == "shifted" and not shiftable
+        return replace(self, positions="stale") if stuck else self
+
+    def sees(self, index: Array, origins: Array) -> Array:
+        return (origins < self.sinks) | (origins >= index - self.window)
+
+    def arrival(self, index: Array) -> Array:
+        # A shift keeps distances inside the window, so there stream indices stand in for it.
+        return index.clip(max=self.budget) if self.positions == "stale" else index
+
+    def position_ids(self, index: Array, origins: Array) -> Array:
+        if self.positions == "shifted":
+            return self._slots(index, origins)
+        return self.arrival(origins)
+
+    def distances(self, index: Array, origins: Array) -> Array:
+        if self.positions == "original":
+            return index - origins
+        return self._slots(index, index) - self._slots(index, origins)
+
+    def reach(self, tokens: int) -> int:
+        return tokens if self.positions == "original" else min(tokens, self.budget + 1)
+
+    def _slots(self, index: Array, origins: Array) -> Array:
+        evicted = (index - self.budget).clip(min=0)
+        return origins - (origins >= self.sinks) * evicted

@@ -1,0 +1,92 @@
+from dataclasses import dataclass
+from functools import partial
+from itertools import permutations
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from explorer.policies.base import Allowance, ScoreBasedPolicy
+from explorer.policies.view import View
+from explorer.settings import knob
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+PerLayer = int | tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SnapKV(ScoreBasedPolicy):
+    """SnapKV (arXiv 2404.14469): the prompt's last `window` queries vote on what to keep of it.
+
+    The first feed is the prompt, and gets full attention. Nothing is evicted afterwards, so the
+    cache grows again. With grouped queries a group's pooled votes are averaged and one set is
+    kept per key-value head; the authors' code stores a copy per query head. Among equal votes
+    the older key wins. Each number may be a list with one entry per layer; a list of equal
+    numbers fits any depth.
+    """
+
+    picker_group = "By score, once after the prompt"
+    summary = (
+        "Shrinks the prompt once, by the votes of its last tokens. "
+        "Nothing is evicted afterwards, so the cache grows again."
+    )
+    score_name = "pooled votes"
+    when = "prompt"
+    by_votes = True
+
+    capacity: PerLayer = knob(256, "Prompt tokens kept", least=2, slider=1024, per_layer=True)
+    window: PerLayer = knob(
+        32, "Last prompt tokens: they vote", least=1, slider=128, per_layer=True
+    )
+    kernel: PerLayer = knob(7, "Width of the pooling", least=1, slider=21, step=2, per_layer=True)
+    pooling: str = knob("max", "How neighbours' votes are merged", choices=("max", "avg"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        layers = max(np.size(value) for value in (self.capacity, self.window, self.kernel))
+        capacities, windows, kernels = self._per_layer(layers)
+        if (kernels % 2 == 0).any():
+            raise ValueError(f"kernel must be odd, not {self.kernel}")
+        if (capacities <= windows).any():
+            raise ValueError(
+                f"capacity ({self.capacity}) must be larger than window ({self.window}), "
+                "which is part of it"
+            )
+        for name in filter(partial(hasattr, self), ("voters", "select")):
+            raise ValueError(f"{type(self).__name__}.{name} would never run; override score(view)")
+
+    @classmethod
+    def sized(cls, tokens: int) -> Self:
+        return cls(max(2, tokens), min(32, max(1, tokens // 4)))
+
+    @property
+    def size(self) -> int:
+        return int(np.max(self.capacity))
+
+    def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
+        capacities, windows, _ = (each.tolist() for each in self._per_layer(layers))
+        return list(map(Allowance, capacities, windows))
+
+    def score(self, view: View) -> "Tensor":
+        place = view.owner  # lists count only the layers that own keys
+        window, kernel = (
+            value[place % len(value)] if isinstance(value, tuple) else value
+            for value in (self.window, self.kernel)
+        )
+        votes = view.attention[..., :-window]  # [groups, heads of a group, older keys]
+        pooled, takes_max = votes.clone(), self.pooling == "max"
+        for shift in range(1, kernel // 2 + 1):
+            for here, there in permutations([np.s_[..., shift:], np.s_[..., :-shift]]):
+                own, near = pooled[here], votes[there]
+                pooled[here] = own.clip(min=near) if takes_max else own + near
+        scores = view.previous.clone()
+        scores[:, :-window] = pooled.mean(1) / (1 if takes_max else kernel)
+        return scores
+
+    def _per_layer(self, layers: int) -> list[np.ndarray]:
+        values = {"capacity": self.capacity, "window": self.window, "kernel": self.kernel}
+        for name, value in values.items():
+            if isinstance(value, tuple) and len(value) != layers and len(set(value)) > 1:
+                raise ValueError(f"{name} lists {len(value)} layers, but there are {layers}")
+        return [np.resize(value, layers) for value in values.values()]
