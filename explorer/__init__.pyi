@@ -8,7 +8,7 @@ from explorer.compat.auto import AutoModelForCausalLM as AutoModelForCausalLM
 from explorer.compat.auto import AutoTokenizer as AutoTokenizer
 from explorer.core.checked_model import Model as Model
 from explorer.core.checked_model import wrap as wrap
-from explorer.core.probes.retrieval import retrieval_heads as retrieval_heads
+from explorer.core.retrieval import retrieval_heads as retrieval_heads
 from explorer.core.stream import Stream as Stream
 from explorer.decoders import Contrastive as Contrastive
 from explorer.decoders import Greedy as Greedy
@@ -17,6 +17,7 @@ from explorer.decoders import Sample as Sample
 from explorer.loading.load import load as load
 from explorer.plots.views import plot as plot
 from explorer.policies import H2O as H2O
+from explorer.policies import RKV as RKV
 from explorer.policies import TOVA as TOVA
 from explorer.policies import AdaKV as AdaKV
 from explorer.policies import Adaptive as Adaptive
@@ -31,8 +32,10 @@ from explorer.policies import PyramidKV as PyramidKV
 from explorer.policies import Quantized as Quantized
 from explorer.policies import Recompute as Recompute
 from explorer.policies import Scorer as Scorer
+from explorer.policies import Shifted as Shifted
 from explorer.policies import Sink as Sink
 from explorer.policies import SnapKV as SnapKV
+from explorer.policies import TriAttention as TriAttention
 from explorer.policies import Window as Window
 from explorer.reader import read_text as read_text
 from explorer.record.step import Step as Step

@@ -48,11 +48,11 @@ class ServingEngine:
         self.name = name
 
     def options(self, policy: Policy, model: Any) -> Serving:
-        if policy.storage_bits not in (None, *self.bits):
+        if policy.rules.bits not in (None, *self.bits):
             raise self.refusal(policy)
         if any(type(each) is not Quantized for each in wrappers(policy)):
             raise self.refusal(policy)
-        rule, bits = self.nearest(policy.unwrapped), policy.storage_bits
+        rule, bits = self.nearest(policy.unwrapped), policy.rules.bits
         serving = Serving(self.name, Quantized(rule, bits) if bits else rule, [])
         if rule != policy.unwrapped:
             serving.notes.append(
@@ -90,9 +90,9 @@ class _LlamaCpp(ServingEngine):
     spare_tokens = 2
 
     def nearest(self, rule: Policy) -> Policy:
-        if type(rule) not in (Sink, Window) or rule.position_scheme not in (None, "shifted"):
+        if type(rule) not in (Sink, Window) or rule.rules.positions not in (None, "shifted"):
             return super().nearest(rule)
-        sinks, wanted = rule.sink_count, (rule.budget or 0) + self.spare_tokens
+        sinks, wanted = rule.rules.sinks, (rule.budget or 0) + self.spare_tokens
         # Its context is a multiple of 256, and it keeps at most all but 4 of that.
         context = 256 * max(round(wanted / 256), (sinks + 4) // 256 + 1)
         resized: Any = rule
@@ -103,7 +103,7 @@ class _LlamaCpp(ServingEngine):
         if policy.budget is None:
             notes.append("Set -c to the longest text, since it allocates all of that at once.")
         else:
-            keep = policy.sink_count - _adds_start_token(model)  # it keeps that one by itself
+            keep = policy.rules.sinks - _adds_start_token(model)  # it keeps that one by itself
             if keep < 0:
                 raise self.refusal(policy, "it always keeps this model's start-of-text token")
             context = str(policy.budget + self.spare_tokens)
@@ -117,7 +117,7 @@ class _LlamaCpp(ServingEngine):
                 notes.append("If the model adds a start-of-text token, keep one fewer.")
             elif _has_own_cache(model) or model.anatomy.learned_positions:
                 notes.append("It may not shift a model of this kind: check its log.")
-        if bits := policy.storage_bits:
+        if bits := policy.rules.bits:
             flags += ["-ctk", f"q{bits}_0", "-ctv", f"q{bits}_0"]
             notes.append("It rotates keys and values before it rounds them, so its errors differ.")
             if policy.budget:
@@ -138,9 +138,9 @@ class _MlxLm(ServingEngine):
 
     def fill(self, serving: Serving, model: Any) -> None:
         policy, flags, notes = serving.policy, serving.flags, serving.notes
-        if policy.budget and policy.storage_bits:
+        if policy.budget and policy.rules.bits:
             raise self.refusal(policy, "--kv-bits does not combine with --max-kv-size")
-        if bits := policy.storage_bits:
+        if bits := policy.rules.bits:
             flags += ["--kv-bits", str(bits), "--quantized-kv-start", "0"]
             notes.append(
                 "It rounds runs of 64 channels with a scale and an offset, so errors differ."
@@ -162,7 +162,7 @@ class _Paged(ServingEngine):
     bits = (8,)
 
     def fill(self, serving: Serving, model: Any) -> None:
-        if serving.policy.storage_bits:
+        if serving.policy.rules.bits:
             serving.flags.extend(["--kv-cache-dtype", "fp8_e4m3"])
             serving.notes.append(
                 "That is an 8-bit float with one scale a layer, which is coarser than the "
@@ -182,7 +182,7 @@ class _Kvpress(ServingEngine):
         if type(rule) in (SnapKV, PyramidKV, AdaKV):
             if all(isinstance(each, int) for each in (own.capacity, own.window, own.kernel)):
                 return replace(own, pooling="avg")
-        elif type(rule) in (Knorm, KeyDiff, ExpectedAttention) and own.cuts_prompt:
+        elif type(rule) in (Knorm, KeyDiff, ExpectedAttention) and own.rules.cuts_prompt:
             return rule if type(rule) is ExpectedAttention else replace(own, protected=0)
         return super().nearest(rule)
 

@@ -13,6 +13,8 @@ import numpy as np
 
 from explorer import checks
 
+_LARGEST = 2**53  # sums of such numbers still fit in a tensor
+
 
 @dataclass(frozen=True)
 class Knob:
@@ -23,6 +25,7 @@ class Knob:
     step: float = 1
     label: str = ""  # on the page, if the field's name would mislead
     choices: tuple[Any, ...] = ()
+    or_whole: bool = False  # a whole number will do too, beside the choices
     per_layer: bool = False
     optional: bool = False
     real: bool = False  # rather than a whole number
@@ -33,11 +36,12 @@ class Knob:
             return value
         if self.per_layer and isinstance(value, list | tuple) and value:
             return tuple(checks.whole(name, item, int(self.least), self.most) for item in value)
-        if self.choices:
+        if self.choices and not (self.or_whole and isinstance(value, Real)):
             return self.choices[self.choices.index(checks.one_of(name, value, self.choices))]
         if self.real:
             return checks.number(name, value, self.least, self.most)
-        return checks.whole(name, value, int(self.least), self.most)
+        whole = checks.whole(name, value, int(self.least), self.most)
+        return whole if self.optional else checks.whole(name, whole, int(self.least), _LARGEST)
 
     def fitted(self, default: Any, declared: Any) -> "Knob":
         """With what was left unsaid taken from the field's default and its annotation."""
@@ -65,6 +69,7 @@ def knob(
     step: float = 1,
     label: str = "",
     choices: tuple[Any, ...] = (),
+    or_whole: bool = False,
     per_layer: bool = False,
     optional: bool = False,
 ) -> Any:
@@ -75,7 +80,9 @@ def knob(
     """
     if least is None:
         least = min(0, 4 * default) if isinstance(default, int | float) else 0
-    limits = Knob(help, least, most, slider, step, label, tuple(choices), per_layer, optional)
+    limits = Knob(
+        help, least, most, slider, step, label, tuple(choices), or_whole, per_layer, optional
+    )
     return field(default=default, metadata={"knob": limits})
 
 

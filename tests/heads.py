@@ -31,7 +31,12 @@ def _attend(module, query, key, value, attention_mask, scaling, **options):
     for group, queries in enumerate(query[0, :, 0].chunk(len(heads))):
         held = heads[group]
         held.append(Key(run.index, run.round(key[0, group, 0]), run.round(value[0, group, 0])))
-        shares = (queries @ torch.stack([each.key for each in held]).T * scaling).softmax(-1)
+        keys = [each.key for each in held]
+        if run.ids_of:
+            ids = run.ids_of(run.index, [each.origin for each in held])
+            keys = [run.rotation(at - k.origin) @ k.key for at, k in zip(ids, held, strict=True)]
+            queries = queries @ run.rotation(ids[-1] - run.index).T
+        shares = (queries @ torch.stack(keys).T * scaling).softmax(-1)
         for each, share in zip(held, shares.T, strict=True):
             each.attention[run.index] = share
         outputs.append(shares @ torch.stack([each.value for each in held]))
@@ -40,15 +45,19 @@ def _attend(module, query, key, value, attention_mask, scaling, **options):
 
 
 class Run:
-    """`evict(run, layer)` may shorten `run.layers[layer][group]` after each token."""
+    """`evict(run, layer)` may shorten `run.layers[layer][group]` after each token.
+
+    `ids_of(index, origins)` gives a head's position ids, if they are not the stream indices.
+    """
 
     @torch.no_grad()
-    def __init__(self, model, ids, evict=None, bits=None):
+    def __init__(self, model, ids, evict=None, bits=None, ids_of=None):
         AttentionInterface.register("lists", _attend)
         self.model = model = copy.deepcopy(model)
         model.set_attn_implementation("lists")
         groups, layers = model.config.num_key_value_heads, model.model.layers
         self.layers = [[[] for _ in range(groups)] for _ in layers]
+        self.tokens, self.ids_of = ids, ids_of
         self.queries, self.windows = [[] for _ in layers], {}
         self.round = (lambda vector: rounded(vector, bits)) if bits else lambda vector: vector
         self.origins, logits, self.rotation = [], [], cache(self._rotation)
@@ -123,26 +132,74 @@ def votes(window, kernel, pooling):
     return score
 
 
-def keep_best(score, capacities, protected=0, prompt=None, safeguard=1, older_wins=False):
-    """Evicts after every token, or once after `prompt` of them."""
+def rkv(window, kernel, mix):
+    def score(run, layer, group):
+        keys = torch.stack([each.key for each in run.layers[layer][group]])
+        by_query = []
+        for queries in run.queries[layer][-window:]:
+            logits = queries.chunk(len(run.layers[layer]))[group] @ keys[:-window].T
+            by_query.append((logits.max(0).values / keys.shape[1] ** 0.5).softmax(0))
+        votes, near = torch.stack(by_query).mean(0).tolist(), kernel // 2
+        importance = [max(votes[max(0, at - near) : at + near + 1]) for at in range(len(votes))]
+        cosines = torch.cosine_similarity(keys[:, None], keys, -1).fill_diagonal_(0)
+        for row in cosines:
+            row[max((at for at, cosine in enumerate(row) if cosine > 0.5), default=0)] = 0
+        pairs = zip(importance + [0] * window, cosines.mean(0).softmax(0).tolist(), strict=True)
+        return [mix * important - (1 - mix) * redundant for important, redundant in pairs]
+
+    return score
+
+
+def triattention(model, calibration):
+    """The paper's series, in complex numbers."""
+    dense = Run(model, calibration)
+    speeds = model.model.rotary_emb.inv_freq.double().numpy()
+
+    def unrotated(vector, at):
+        first, second = (vector @ dense.rotation(at)).double().chunk(2, -1)
+        return (first + 1j * second).numpy()
+
+    def score(run, layer, group):
+        usual = np.stack([unrotated(q, at) for at, q in enumerate(dense.queries[layer])], 1)
+        by_head, held = [], run.layers[layer][group]
+        for queries in np.split(usual, len(run.layers[layer]))[group]:
+            mean, modulus, scores = queries.mean(0), abs(queries).mean(0), []
+            for each in held:
+                key = unrotated(each.key, each.origin)
+                distances = run.index + 1 - each.origin + 2.0 ** np.arange(17)[:, None]
+                series = (mean * key.conj() * np.exp(1j * speeds * distances)).real.sum(1).mean()
+                scores.append(series + ((modulus - abs(mean)) * abs(key)).sum())
+            by_head.append((scores - np.mean(scores)) / np.std(scores))
+        return np.max(by_head, 0).tolist()
+
+    return score
+
+
+def keep_best(score, capacities, protected=0, prompt=None, safeguard=1, older_wins=False, every=1):
+    """Evicts whenever heads hold `every` keys too many, or once after `prompt` tokens."""
 
     def evict(run, layer):
         heads, capacity = run.layers[layer], capacities[layer]
-        if prompt not in (None, run.index + 1) or sum(map(len, heads)) <= capacity * len(heads):
+        if safeguard == 1:  # then each head is cut in its own time
+            groups = [at for at, head in enumerate(heads) if len(head) >= capacity + every]
+        else:
+            groups = range(len(heads)) if np.mean([*map(len, heads)]) > capacity + every - 1 else []
+        if prompt not in (None, run.index + 1) or not groups:
             return
 
         def rank(key):
             return key.origin > run.index - protected, key.score, key.origin * (-1) ** older_wins
 
-        for group, head in enumerate(heads):
-            for key, worth in zip(head, score(run, layer, group), strict=True):
+        for group in groups:
+            for key, worth in zip(heads[group], score(run, layer, group), strict=True):
                 key.score = worth
         floor = max(protected, math.floor(safeguard * capacity))
-        ranked = [sorted(head, key=rank, reverse=True) for head in heads]
+        ranked = [sorted(head, key=rank, reverse=True) for head in (heads[at] for at in groups)]
         safe = [key for head in ranked for key in head[:floor]]
         rest = sorted((key for head in ranked for key in head[floor:]), key=rank, reverse=True)
-        staying = set(map(id, safe + rest[: capacity * len(heads) - len(safe)]))
-        heads[:] = [[key for key in head if id(key) in staying] for head in heads]
+        staying = set(map(id, safe + rest[: capacity * len(groups) - len(safe)]))
+        for group in groups:
+            heads[group] = [key for key in heads[group] if id(key) in staying]
 
     return evict
 

@@ -36,7 +36,7 @@ ARRAYS = [
 )
 def test_a_saved_run_reopens_equal(policy, tmp_path):
     stream = tiny.run(tiny.speaker(), policy, "今天 <b>x</b> and some more words to fill the cache")
-    tiny.written(stream, 6, ex.Greedy() if policy.no_guessing else ex.Lookahead())
+    tiny.written(stream, 6, ex.Greedy() if policy.rules.no_guessing else ex.Lookahead())
     stream.trace.save(tmp_path / "run")
     again = ex.open_trace(tmp_path / "run")
     assert again == stream.trace

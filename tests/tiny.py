@@ -190,6 +190,6 @@ def written(stream, count, decoder=None):
 
 def note_tokens(monkeypatch, model, note):
     """Calls `note` with the tokens of each pass."""
-    network = model.passes.network
+    network = model.runner.network
     run = network.run
     monkeypatch.setattr(network, "run", lambda ids, *rest: note(ids[0].tolist()) or run(ids, *rest))

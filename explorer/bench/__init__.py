@@ -35,7 +35,9 @@ def report(groups: list[str], model: str, device: str, book: Path | None) -> Non
     chosen = [checks.one_of("a group", name, measures) for name in groups or possible]
     if "gpu" in chosen and "gpu" not in possible:
         raise ValueError("bench gpu needs CUDA or MPS, and the device here is the CPU")
-    machine = f"{platform.machine()} {target.type}, {torch.get_num_threads()} threads"
+    known = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    processor = known.get("cpu_name", platform.machine())
+    machine = f"{processor} {target.type}, {torch.get_num_threads()} threads"
     print(torch.cuda.get_device_name(target) if target.type == "cuda" else machine, end="; ")
     print("a random Llama" if chosen == ["gpu"] else model, end="; ")
     print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")

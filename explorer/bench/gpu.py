@@ -73,7 +73,7 @@ def _speed(model: Model, policy: Policy, size: int) -> Row:
     for _ in range(_WARM_UP):
         once()
     ours, theirs = interleaved(ROUNDS, once, stock_step(model, size))
-    how = "as a graph" if model.passes.graphs else "plain"
+    how = "as a graph" if model.runner.graphs else "plain"
     figures = f"{theirs / ours:.1f}× stock's speed, {how}: {milliseconds(ours, theirs)}"
     return Row(f"One step, {policy.label}", figures, "at least 3×", theirs / ours >= 3)
 

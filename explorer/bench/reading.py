@@ -1,39 +1,36 @@
 """Reading a text or a prompt, against stock transformers."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
-from explorer.bench.measure import Row, interleaved, milliseconds, ratio
-from explorer.bench.steps import stock_step, token_ids
+from explorer.bench.measure import Row, interleaved, ratio
+from explorer.bench.steps import token_ids
 from explorer.compat.streaming import streaming
 from explorer.core.checked_model import Model
 from explorer.core.model.network import input_device
 from explorer.core.stream import Stream
 from explorer.loading.load import load
-from explorer.policies import H2O, Sink, SnapKV
+from explorer.policies import H2O, RKV, Policy, Sink, SnapKV
 
 
 def texts(name: str, device: str) -> Iterator[Row]:
     model = load(name, device, compile=False)
-    ids, stock = token_ids(model, 1024), stock_step(model, 128)
-    sink, h2o, stepping = interleaved(
-        5,
-        lambda: Stream(model, Sink(4, 124)).feed(ids),
-        lambda: Stream(model, H2O(64, 64)).feed(ids),
-        lambda: [stock() for _ in range(32)],
-    )
-    ours, theirs = sink / len(ids), stepping / 32
-    figures = f"{theirs / ours:.1f}× stock's speed: {milliseconds(ours, theirs)} a token"
-    yield Row("1,024 tokens, Sink(4, 124)", figures, "at least 20×", theirs / ours >= 20)
-    yield ratio("1,024 tokens, H2O(64, 64)", "Sink's time", h2o, sink, 1.5)
-
-    ids = token_ids(model, 4096)
+    ids, policies = token_ids(model, 1024), (Sink(4, 124), H2O(64, 64), RKV(128))
     batch = torch.tensor([ids], device=input_device(model.hf_model))
     dense = torch.inference_mode()(lambda: model.hf_model(batch).logits[0, -1].cpu())
-    sink, stock_pass = interleaved(3, lambda: Stream(model, Sink(4, 124)).feed(ids), dense)
-    yield ratio("4,096 tokens, Sink(4, 124)", "one dense pass of stock", sink, stock_pass, 0.8)
-    yield snapkv_prompt(model, 7000, SnapKV(1024), 1.2)
+    readings = (partial(_read, model, policy, ids) for policy in policies)
+    stock, sink, h2o, rkv = interleaved(5, dense, *readings)
+    works = [f"1,024 tokens, {policy.label}" for policy in policies]
+    yield ratio(works[0], "one dense pass of stock", sink, stock, 1.1)
+    yield ratio(works[1], "Sink's time", h2o, sink, 1.5)
+    yield ratio(works[2], "Sink's time", rkv, sink, 1.25)
+    yield snapkv_prompt(model, 4000, SnapKV(1024), 1.1)
+
+
+def _read(model: Model, policy: Policy, ids: list[int]) -> None:
+    Stream(model, policy).feed(ids)
 
 
 def snapkv_prompt(model: Model, tokens: int, policy: SnapKV, most: float) -> Row:

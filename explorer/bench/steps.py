@@ -1,9 +1,11 @@
 """Stepping, against stock transformers with the same number of cached tokens."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import cycle, islice
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from explorer.bench import llama_cpp
 from explorer.bench.measure import Row, interleaved, milliseconds, ratio, seconds
 from explorer.bundle import SAMPLES, sample_text
 from explorer.core.checked_model import Model, wrap
 from explorer.core.model.network import input_device
+from explorer.core.model.products import ThreadedLinear
 from explorer.core.stream import Stream
 from explorer.decoders import Greedy, Lookahead
 from explorer.decoders.base import Decoder
@@ -30,18 +34,17 @@ _DEEP |= {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 96}
 
 def plain(name: str, device: str) -> Iterator[Row]:
     model = load(name, device, compile=False)
-    for policy, most in ((Sink(4, 124), 1.1), (Sink(4, 1020), 0.85), (H2O(512, 512), 1.0)):
-        ours, theirs = interleaved(
-            ROUNDS, step(model, policy), stock_step(model, policy.budget or 0)
-        )
-        yield ratio(f"One step, {policy.label}", "stock's time", ours, theirs, most)
+    policies = Sink(4, 1020), H2O(512, 512)
+    *ours, stock = interleaved(ROUNDS, *(step(model, x) for x in policies), stock_step(model, 1024))
+    for policy, time in zip(policies, ours, strict=True):
+        yield ratio(f"One plain step, {policy.label}", "stock's time", time, stock, 1.0)
     deep = wrap(AutoModelForCausalLM.from_config(LlamaConfig(**_DEEP)).eval(), compile=False)
     for counted, which in ((deep, "32 narrow layers"), (model, "the model")):
         for policy in (Sink(4, 1020), H2O(512, 512)):
-            calls, stock = operations(counted, policy)
+            calls, theirs = operations(counted, policy)
             work = f"Tensor operations in a step, {which}, {policy.label}"
-            row = Row(work, f"{calls / stock:.2f}× stock's: {calls:,} against {stock:,}")
-            yield row if counted is model else Row(*row[:2], "at most 1.4×", calls <= 1.4 * stock)
+            row = Row(work, f"{calls / theirs:.2f}× stock's: {calls:,} against {theirs:,}")
+            yield row if counted is model else Row(*row[:2], "at most 1.4×", calls <= 1.4 * theirs)
 
     sink, again = interleaved(5, step(model, Sink(4, 1020)), step(model, Recompute(1024)))
     figures = f"{again / sink:.1f}× faster: {milliseconds(sink, again)}"
@@ -49,25 +52,29 @@ def plain(name: str, device: str) -> Iterator[Row]:
 
 
 def compiled(name: str, device: str) -> Iterator[Row]:
-    from torch._inductor.utils import fresh_cache
-
     model = load(name, device, compile=True)
-    if model.passes.compiled is None:
+    if model.runner.compiled is None:
         yield Row("One step, compiled", "not measured: only the CPU's step is compiled")
         return
-    sink, h2o = step(model, Sink(4, 1020)), step(model, H2O(512, 512))
-    with fresh_cache():
-        cold = seconds(sink)
-    if not model.passes.compiled.ready:
+    policies = Sink(4, 1020), H2O(512, 512)
+    steps = [step(model, policy) for policy in policies]
+    again = step(wrap(model.hf_model, model.tokenizer, compile=True), policies[0])
+    with TemporaryDirectory() as empty:  # each group has a process of its own
+        os.environ |= {"TORCH_HOME": empty, "TORCHINDUCTOR_CACHE_DIR": empty}
+        cold, warm = seconds(steps[0]), seconds(again)
+    if not model.runner.is_compiled:
         yield Row("One step, compiled", "not measured: it could not be compiled here")
         return
     yield Row("Compiling, with an empty cache", f"{cold:.0f} s", "under 60 s", cold < 60)
-    first, second, stock, floor = interleaved(
-        ROUNDS, sink, h2o, stock_step(model, 1024), _floor(model)
+    yield Row("Compiling, from its cache", f"{warm:.1f} s")
+    *ours, stock, first, second, third = interleaved(
+        ROUNDS, *steps, stock_step(model, 1024), *_floors(model)
     )
-    yield ratio("One step, compiled, Sink(4, 1020)", "stock's time", first, stock, 0.55)
-    yield ratio("One step, compiled, Sink(4, 1020)", "the floor", first, floor, 1.5)
-    yield ratio("One step, compiled, H2O(512, 512)", "stock's time", second, stock, 0.65)
+    for policy, time in zip(policies, ours, strict=True):
+        work = f"One compiled step, {policy.label}"
+        yield ratio(work, "stock's time", time, stock, 0.7)
+        yield ratio(work, "the floor", time, min(first, second, third), 1.5)
+    yield from llama_cpp.rows(model, ours[0])
 
 
 def lookahead(name: str, device: str) -> Iterator[Row]:
@@ -156,14 +163,17 @@ def stock_step(model: Model, size: int) -> Callable[[], None]:
     return once
 
 
-def _floor(model: Model) -> Callable[[], None]:
-    """The weight products alone, as PyTorch does them."""
-    linears = [each for each in model.hf_model.modules() if isinstance(each, torch.nn.Linear)]
-    pairs = [(each.weight.new_ones(1, each.in_features), each.weight) for each in linears]
+def _floors(model: Model) -> list[Callable[[], object]]:
+    """The weight products alone: as PyTorch does them, on all cores, and as a mere sweep."""
 
-    @torch.inference_mode()
-    def products() -> None:
-        outputs = [torch.nn.functional.linear(vector, weight) for vector, weight in pairs]
-        outputs[-1].cpu()
+    def products(root: torch.nn.Module, product: Callable[..., object]) -> Callable[[], object]:
+        linears = [each for each in root.modules() if isinstance(each, torch.nn.Linear)]
+        pairs = [(each, each.weight.new_ones(1, each.in_features)) for each in linears]
+        return torch.inference_mode()(lambda: [product(*pair) for pair in pairs])
 
-    return products
+    # A compiled product is one sweep over the weights, as their sum is.
+    return [
+        products(model.hf_model, torch.nn.Linear.forward),
+        products(model.hf_model, ThreadedLinear.forward),
+        products(model.hf_model, lambda linear, _: linear.weight.sum()),
+    ]

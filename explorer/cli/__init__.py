@@ -140,13 +140,20 @@ def _longbench_options(parser: ArgumentParser) -> None:
         except ValueError:
             return Path(given)
 
+    def word_or_whole(given: str) -> str | int:
+        return int(given) if given.isdecimal() else given
+
     option = parser.add_argument
     option("files", type=Path, nargs="+", metavar="FILE.jsonl")
     option("--policy", type=str.lower, choices=KINDS)
     for name, knob in KNOBS.items():
         kind: Callable[[str], Any] = str if knob.choices else float if knob.real else int
         shown = name.upper()
-        if name == "full_heads":
+        if knob.or_whole:
+            kind = word_or_whole
+        elif name == "calibration":
+            kind, shown = Path, "FILE"
+        elif name == "full_heads":
             kind, shown = share_or_pattern, "SHARE|PATTERN"
         option(f"--{name.replace('_', '-')}", dest=f"knob_{name}", type=kind, metavar=shown)
     option(
@@ -154,6 +161,7 @@ def _longbench_options(parser: ArgumentParser) -> None:
         type=float,
         help=f"the share of a pattern's heads that are not full (default: {SPARSITY})",
     )
+    option("--shifted", action="store_true", help="number each head's keys from 0")
     option("--bits", type=int, choices=BITS, help="store the cache quantized")
     option("--snapkv-config", type=Path, metavar="FILE")
     option("--prompts", type=Path, metavar="FILE", help="LongBench's dataset2prompt.json")

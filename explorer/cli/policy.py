@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from explorer import checks
-from explorer.policies import POLICIES, DuoAttention, Policy, Quantized
+from explorer import checks, reader
+from explorer.policies import POLICIES, DuoAttention, Policy, Quantized, Shifted
 from explorer.policies.duo_pattern import Pattern, read_pattern
 
 if TYPE_CHECKING:
@@ -26,7 +26,9 @@ class PolicyOptions:
         given = {name: vars(options)[f"knob_{name}"] for name in KNOBS}
         fields = {name: value for name, value in given.items() if value is not None}
         self.files: list[Path] = []
-        self._bits = options.bits
+        if calibration := fields.get("calibration"):
+            self.files, fields["calibration"] = [calibration], reader.read_text(calibration)
+        self._bits, self._shifted = options.bits, options.shifted
         self._by_pattern: tuple[Pattern, DuoAttention] | None = None
         self._policy: Policy
         if options.snapkv_config:
@@ -50,11 +52,12 @@ class PolicyOptions:
 
     def on(self, model: "Model") -> Policy:
         """Return the policy as it runs on `model`."""
-        from explorer.core.probes.retrieval import heads_of_pattern
+        from explorer.core.retrieval import heads_of_pattern
         from explorer.studies.base import as_run
 
         policy = self._policy
         if self._by_pattern:
             pattern, duo = self._by_pattern
             policy = replace(duo, full_heads=heads_of_pattern(model, pattern).top(self._full_share))
+        policy = Shifted(policy) if self._shifted else policy
         return as_run(model, Quantized(policy, self._bits) if self._bits else policy)

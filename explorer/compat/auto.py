@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -49,15 +50,18 @@ class AutoModelForCausalLM:
         face = streaming if cls._needs_head else streaming_base
 
         stock = parts.load_weights(source, options, cls._needs_head)
+        tokenizer = None
+        with suppress(ValueError):  # only a policy that calibrates on a text needs one
+            tokenizer = parts.load_tokenizer(source, {})
         try:
-            return face(stock, chosen, compile)
+            return face(stock, chosen, compile, tokenizer)
         except UnsupportedModelError as error:
             if stock.dtype == torch.float32:
                 raise
             failure = str(error).removesuffix(TRY_FLOAT32)
         del stock  # outside the handler, its weights are free again
         stock = parts.load_weights(source, options | {"dtype": torch.float32}, cls._needs_head)
-        model = face(stock, chosen, compile)
+        model = face(stock, chosen, compile, tokenizer)
         warnings.warn(f"Loaded in float32, since in half precision {failure}", stacklevel=2)
         return model
 

@@ -11,7 +11,8 @@ from transformers.cache_utils import CacheLayerMixin
 
 from explorer.compat.conversation import Conversation
 from explorer.core.checked_model import Model
-from explorer.core.engine import Engine, Tried
+from explorer.core.engine import Engine
+from explorer.core.forward import Pass
 from explorer.policies import Policy
 
 
@@ -76,7 +77,7 @@ class Rows(CacheLayerMixin):
 
     def read(
         self, number: int, tokens: list[int], logits: int = 1
-    ) -> Iterator[tuple[int, Tried | None]]:
+    ) -> Iterator[tuple[int, Pass | None]]:
         """Feed one row. For each chunk, how many tokens are done, and the pass that read them.
 
         It has the logits of the row's last `logits` tokens. A token that was `ahead` has no pass.

@@ -13,7 +13,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from explorer.compat.batch import drop_token_types, rows_of, take_cache
 from explorer.compat.request import Request
 from explorer.core.checked_model import Model
-from explorer.core.model.guards import TURN
+from explorer.core.model.guards import TENSOR_LOCK
 from explorer.decoders import Contrastive
 from explorer.decoders.base import require_decoder
 from explorer.policies import Policy
@@ -72,7 +72,7 @@ def generate(
         work = _generate(model, policy, model_config, inputs, given_config, options)
         while True:
             try:
-                with TURN:
+                with TENSOR_LOCK:
                     tokens = next(work)
             except StopIteration as end:
                 return end.value

@@ -16,22 +16,23 @@ from explorer.compat import generation
 from explorer.compat.batch import drop_token_types, rows_of, take_cache
 from explorer.core.cache.cache import allowances
 from explorer.core.checked_model import Model, wrap
-from explorer.core.engine import Engine, Tried
+from explorer.core.engine import Engine
+from explorer.core.forward import Pass
 from explorer.core.model.anatomy import UnsupportedModelError
-from explorer.core.model.guards import in_turn
+from explorer.core.model.guards import with_tensor_lock
 from explorer.policies import Policy
 
 _NO_LABEL = -100
 
 
-def streaming(stock: Any, policy: Policy, compile: bool = False) -> Any:
-    return _face(stock, _Writing, wrap(stock, compile=compile), policy)
+def streaming(stock: Any, policy: Policy, compile: bool = False, tokenizer: Any = None) -> Any:
+    return _face(stock, _Writing, wrap(stock, tokenizer, compile=compile), policy)
 
 
-def streaming_base(stock: Any, policy: Policy, compile: bool = False) -> Any:
+def streaming_base(stock: Any, policy: Policy, compile: bool = False, tokenizer: Any = None) -> Any:
     """That of the model under the head of `stock`."""
     base = next(each for each in stock.children() if isinstance(each, PreTrainedModel))
-    face = _face(base, _Reading, wrap(stock, compile=compile), policy)
+    face = _face(base, _Reading, wrap(stock, tokenizer, compile=compile), policy)
     ids = torch.tensor([[face.sink_model.vocabulary.size // 2]], device=stock.device)
     with torch.no_grad():
         ours, theirs = (each(ids).last_hidden_state.float() for each in (face, base))
@@ -68,13 +69,13 @@ class _Face:
         return self.forward(*args, **kwargs)
 
     @torch.no_grad()
-    @in_turn
+    @with_tensor_lock
     def _read(
         self,
         input_ids: Tensor | None,
         attention_mask: Tensor | None,
         options: dict[str, Any],
-        wanted: Callable[[Engine, Tried | None], Tensor],
+        wanted: Callable[[Engine, Pass | None], Tensor],
         last: int,
         may_be_prompt: bool,
     ) -> tuple[Tensor, Tensor, Any]:
@@ -114,9 +115,9 @@ class _Face:
 def _refuse_prompt(engine: Engine, length: int) -> None:
     """Refuse a feed that the policy would cut only after its last output has been computed."""
     policy = engine.policy
-    if len(engine) or not policy.cuts_prompt:
+    if len(engine) or not policy.rules.cuts_prompt:
         return
-    if any(each.capacity < length for each in allowances(policy, engine.anatomy, length)):
+    if any(each.capacity < length for each in allowances(engine.rules, engine.anatomy, length)):
         raise ValueError(
             f"{policy.label} evicts nothing until its prompt has ended, so the outputs and the "
             "loss of this first call (labels=, log-likelihoods) would be Dense's. Read the "
@@ -154,7 +155,7 @@ class _Reading(_Face):
     ) -> Any:
         """Read `input_ids` after the cache given as `past_key_values=` or `cache=`, if any."""
 
-        def states_of(_: Engine, tried: Tried | None) -> Tensor:
+        def states_of(_: Engine, tried: Pass | None) -> Tensor:
             assert tried is not None  # only `generate` runs ahead
             return tried.states
 
@@ -183,7 +184,7 @@ class _Writing(_Face):
     ) -> Any:
         """Read `input_ids` after the cache given as `past_key_values=` or `cache=`, if any."""
 
-        def logits_of(engine: Engine, tried: Tried | None) -> Tensor:
+        def logits_of(engine: Engine, tried: Pass | None) -> Tensor:
             return engine.logits[None] if tried is None else tried.logits
 
         last, loss = checks.whole("logits_to_keep", logits_to_keep, 0), None

@@ -1,1 +1,1 @@
-"""Runs the model. Start at runtime/stream.py, or with docs/architecture.md."""
+"""Runs the model. Start at stream.py, or with docs/architecture.md."""

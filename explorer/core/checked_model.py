@@ -1,7 +1,7 @@
 """A transformers model, examined and checked, ready for streams."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from explorer.core.engine import Engine
 from explorer.core.model.anatomy import Anatomy, UnsupportedModelError
 from explorer.core.model.changes import Change, Snapshot
 from explorer.core.model.checksum import settings_checksum, weights_checksum
-from explorer.core.model.guards import TRY_FLOAT32, TURN, memory_advice, without_autocast
+from explorer.core.model.guards import TENSOR_LOCK, TRY_FLOAT32, memory_advice, without_autocast
 from explorer.core.model.selfcheck import self_check
 from explorer.core.model.supported import (
     SUPPORTED_TRANSFORMERS,
@@ -23,10 +23,11 @@ from explorer.core.model.supported import (
     check_version,
     without_wrapper,
 )
+from explorer.core.probes.calibration import query_totals
 from explorer.core.probes.copying import copying_scores
-from explorer.core.speed.passes import Passes
+from explorer.core.speed.runner import Runner
 from explorer.policies import Dense
-from explorer.policies.base import Head
+from explorer.policies.base import Head, ScoreBasedPolicy
 from explorer.text.vocabulary import Vocabulary
 
 
@@ -36,7 +37,7 @@ class Model:
     It follows what is done to `hf_model`, and can be pickled, for executors in other processes.
     """
 
-    passes: Passes
+    runner: Runner
     self_check: str
 
     def __init__(self, hf_model: Any, tokenizer: Any = None, compile: bool | str = "auto") -> None:
@@ -47,6 +48,7 @@ class Model:
         self._by_name: Callable[[str], Model] | None = None
         self._checking = self._refused = False
         self._changes = 0
+        self._calibration: tuple[Any, Sequence[Tensor]] = None, ()
         self.refresh()
 
     def __repr__(self) -> str:
@@ -70,11 +72,11 @@ class Model:
 
     @property
     def anatomy(self) -> Anatomy:
-        return self.passes.anatomy
+        return self.runner.anatomy
 
     @property
     def config(self) -> Any:
-        return self.passes.network.config
+        return self.runner.network.config
 
     @property
     def device(self) -> str:
@@ -96,7 +98,7 @@ class Model:
 
     @cached_property
     def copying_by_head(self) -> np.ndarray:
-        with TURN:
+        with TENSOR_LOCK:
             return copying_scores(self, self.vocabulary)
 
     @property
@@ -106,9 +108,19 @@ class Model:
             -1
         )
 
+    def calibration(self, scorer: ScoreBasedPolicy) -> Sequence[Tensor]:
+        """By row, the totals of a scorer's calibration text. A built-in scorer's last are kept."""
+        if (text := scorer.calibration_text()) is None:
+            return ()
+        key = type(scorer), text, self.revision()
+        if not scorer.is_built_in() or self._calibration[0] != key:
+            ids = self.vocabulary.ids(text, "calibration", self.trained_length)
+            self._calibration = key, query_totals(self, scorer, ids)
+        return self._calibration[1]
+
     def weights_checksum(self) -> str:
         """Read all weights, and return a digest that differs if any of them does."""
-        with TURN:
+        with TENSOR_LOCK:
             return weights_checksum(self.hf_model)
 
     def fingerprint(self) -> str:
@@ -126,7 +138,7 @@ class Model:
 
     def refresh(self) -> None:
         """Take up any change to `hf_model`."""
-        with TURN:
+        with TENSOR_LOCK:
             if self._checking:
                 return
             hf_model, snapshot = without_wrapper(self.hf_model), self._snapshot
@@ -145,10 +157,10 @@ class Model:
                 self._examine(hf_model)
                 self._refused = False
             else:
-                self.passes = Passes(hf_model, self.anatomy)
+                self.runner = Runner(hf_model, self.anatomy)
             self._snapshot = Snapshot(hf_model)
             if self._compile:
-                self.passes.speed_up(hf_model, at_once=self._compile != "auto")
+                self.runner.speed_up(hf_model, at_once=self._compile != "auto")
 
     def _examine(self, hf_model: Any) -> None:
         if not isinstance(hf_model, transformers.PreTrainedModel):
@@ -165,7 +177,7 @@ class Model:
         refusal, self._checking = f"{self.name} cannot be run{changed}", True
         try:
             with memory_advice(), without_autocast():
-                self.passes = Passes(hf_model)
+                self.runner = Runner(hf_model)
                 self.self_check = self_check(hf_model, self.anatomy, self.vocabulary, self._read)
         except UnsupportedModelError as error:
             advice = "" if embedding.dtype == torch.float32 else TRY_FLOAT32
@@ -179,15 +191,15 @@ class Model:
             self._checking = False
 
     def _read(self, pieces: list[list[int]], start: int) -> tuple[Tensor, Tensor]:
-        """Three pieces take the three forms of attention: fused, lone, and with weights."""
+        """Three pieces take the three forms of attention: fused, single, and with weights."""
         engine, (*firsts, last), count = Engine(self, Dense()), pieces, sum(map(len, pieces))
         engine.skip(start, count)
         if self.anatomy.reads_singly:
             firsts, last = [*firsts, last[:-1]], last[-1:]
         logits = [each.logits for part in firsts for each in engine.read(part, logits=len(part))]
         tried, layers = engine.attempt(last), []
-        for row in range(len(tried.results)):
-            by_column, origins = tried.attention(row).flatten(0, 1), tried.origins(row)[0]
+        for row in range(len(self.anatomy.layers)):
+            origins, by_column = tried.attention(row)
             by_token = by_column.new_zeros(*by_column.shape[:2], count)
             layers.append(by_token.index_add(2, (origins - start).clamp(min=0), by_column).cpu())
         self.logits_device = tried.logits.device

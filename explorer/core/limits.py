@@ -2,7 +2,7 @@
 
 import warnings
 
-from explorer.core.cache.cache import stepwise_allowances
+from explorer.core.cache.cache import allowances
 from explorer.core.model.anatomy import Anatomy
 from explorer.policies import Policy
 from explorer.words import size_text
@@ -14,8 +14,11 @@ def review(anatomy: Anatomy, asked: Policy, run: Policy) -> list[str]:
     """Refuse a policy that cannot work on this model, and describe any limit that it meets."""
     notes = []
     budget, trained, native = run.budget, anatomy.trained_length, anatomy.native_window
+    if run.rules.moves_keys and (obstacle := _fixes_positions(anatomy, run)):
+        raise ValueError(f"{asked.label} cannot give out position ids on this model: {obstacle}")
+    reach = positions_used(anatomy, run, ENDLESS)
     if budget:  # its cache must fit; positions that go on growing are refused when they get there
-        check_reach(anatomy, run, ENDLESS if run.reach(ENDLESS) < ENDLESS else 0)
+        check_reach(anatomy, run, ENDLESS if reach < ENDLESS else 0)
     if budget and trained and budget > trained:
         notes.append(
             f"The cache's {budget} tokens exceed the model's trained length of {trained}, "
@@ -31,7 +34,7 @@ def review(anatomy: Anatomy, asked: Policy, run: Policy) -> list[str]:
         sliding = sum(layer.native_window is not None for layer in anatomy.layers)
         kind = "chunk" if any(layer.chunked for layer in anatomy.layers) else "sliding window"
         where = f"{kind} of {native} tokens ({sliding} of {len(anatomy.layers)} layers)"
-        if run.reach(ENDLESS) <= native:
+        if reach <= native:
             notes.append(f"The cache is the limit that binds: it fits in the model's own {where}.")
         else:
             notes.append(
@@ -71,7 +74,9 @@ def describe(anatomy: Anatomy) -> list[str]:
 
 def overreach(anatomy: Anatomy, policy: Policy, tokens: int) -> str:
     """Why the model cannot be followed for so many tokens, or "" if it can."""
-    if (most := anatomy.most_positions) and (positions := policy.reach(tokens)) > most.size:
+    if (most := anatomy.most_positions) and (
+        positions := positions_used(anatomy, policy, tokens)
+    ) > most.size:
         return f"this needs {positions} positions, but {most.reason}"
     if (most := anatomy.most_keys) and (keys := _widest(anatomy, policy, tokens)) > most.size:
         return f"a query may see {keys} keys, but {most.reason}"
@@ -88,8 +93,26 @@ def longest_stream(anatomy: Anatomy, policy: Policy) -> int:
     return next((size for size in ceilings if overreach(anatomy, policy, size + 1)), ENDLESS)
 
 
+def positions_used(anatomy: Anatomy, policy: Policy, tokens: int) -> int:
+    return (
+        _widest(anatomy, policy, tokens) if policy.rules.renumbers else policy.rules.reach(tokens)
+    )
+
+
 def _widest(anatomy: Anatomy, policy: Policy, tokens: int) -> int:
     """The most keys that any head could show to a query."""
-    shares = stepwise_allowances(policy, anatomy)
-    sizes = [each.capacity * (1 if each.even else anatomy.groups) for each in shares]
+    rules = policy.rules
+    shares, more = [] if rules.cuts_prompt else allowances(rules, anatomy), rules.period or 1
+    sizes = [(each.capacity + more - 1) * (1 if each.even else anatomy.groups) for each in shares]
     return min(tokens, 1 + max(sizes, default=policy.budget or tokens))
+
+
+def _fixes_positions(anatomy: Anatomy, policy: Policy) -> str:
+    """Why keys cannot be moved to the policy's position ids, or "" if they can."""
+    if anatomy.learned_positions:
+        return "its positions are learned, and so a key cannot be moved to another"
+    shares = set(allowances(policy.rules, anatomy))
+    is_ragged = len(shares) > 1 or not all(each.even for each in shares) or policy.rules.full_heads
+    if anatomy.scales_queries_by and is_ragged:
+        return "it scales a query by one position id, but heads would give it different ones"
+    return ""

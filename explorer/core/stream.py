@@ -1,27 +1,24 @@
 """A model reading and writing one sequence under one cache policy."""
 
-import time
 from collections.abc import Callable, Container, Iterable, Iterator
-from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import transformers
 
 from explorer import __version__, checks
-from explorer.core.attention.forward import Pass
 from explorer.core.checked_model import Model, require_model
-from explorer.core.engine import Engine, Tried
+from explorer.core.engine import Engine
+from explorer.core.forward import Pass
 from explorer.core.limits import ENDLESS
-from explorer.core.model.guards import TURN
-from explorer.core.recording.recorder import record
+from explorer.core.model.guards import TENSOR_LOCK
 from explorer.core.recording.replay import Replayer
+from explorer.core.recording.writer import Writer
 from explorer.decoders import Decoder, Greedy
 from explorer.decoders.base import require_decoder
 from explorer.policies import Policy, Sink
 from explorer.policies.describing import facts_of
-from explorer.record.detail import Detail
 from explorer.record.info import RunInfo
 from explorer.record.records import Records, check_room
 from explorer.record.step import Step
@@ -71,10 +68,32 @@ class Stream:
             state_bytes=anatomy.state_bytes,
             latent_bytes=anatomy.latent_bytes,
         )
-        self._records = Records(info, model.vocabulary.label, budget)
-        self.trace = Trace(self._records)
-        self.replayer = Replayer(self.engine, self._records, budget // 4)
-        self._detokenizer = Detokenizer(model.vocabulary)
+        records = Records(info, model.vocabulary.label, budget)
+        self._record_in(records, Replayer(self.engine, records, budget // 4))
+
+    def _record_in(self, records: Records, replayer: Replayer) -> None:
+        self._records, self.trace, self.replayer = records, Trace(records), replayer
+        self._writer = Writer(records, replayer, Detokenizer(self.model.vocabulary))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("model", "policy") and name in vars(self):
+            raise AttributeError(f"a stream's {name} cannot be changed; start a new Stream")
+        super().__setattr__(name, value)
+
+    def fork(self) -> "Stream":
+        """A stream that goes on by itself from here. It shares the model, and copies the cache."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), engine=self.engine.copy())
+        records = self._records.copy()
+        twin._record_in(records, self.replayer.copy(twin.engine, records))
+        twin._writer.detokenizer = self._writer.detokenizer.copy()
+        return twin
+
+    def __copy__(self) -> "Stream":
+        return self.fork()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Stream":
+        return self.fork()
 
     def __len__(self) -> int:
         return len(self.trace)
@@ -97,7 +116,7 @@ class Stream:
     def logits(self) -> np.ndarray:
         """[vocabulary]: the model's scores for the next token."""
         self._require_tokens()
-        with TURN:
+        with TENSOR_LOCK:
             return self.engine.logits.numpy(force=True).copy()
 
     def at(self, index: int) -> Step:
@@ -105,10 +124,11 @@ class Stream:
 
         If that does not give what the run had, a ValueError says why.
         """
-        step = self.trace[checks.whole("index", index, -(2**62))]
+        self._require_tokens()
+        step = self.trace[checks.whole("index", index, -len(self), len(self) - 1)]
         if step.has_attention:
             return step
-        with TURN:
+        with TENSOR_LOCK:
             return self._records.step(step.index, self.replayer.details(step.index)[step.index])
 
     @checks.known_keywords
@@ -155,24 +175,24 @@ class Stream:
 
     def chunks(
         self, ids: list[int], texts: list[str] | None = None, attended: int = ENDLESS
-    ) -> Iterator[Tried]:
+    ) -> Iterator[Pass]:
         """`feed`, one chunk each time the caller asks. `texts` are the tokens' own, if known.
 
         The attention of no more than the last `attended` tokens is wanted.
         """
         self._records.reserve(len(ids))
         chunks, start = self.engine.read(ids, attended if self._budget else 0, len(ids)), len(self)
-        while ids and (tried := self._advance(chunks, texts, start)) is not None:
+        while ids and (tried := self._advance(chunks, texts=texts, start=start)) is not None:
             yield tried
             del tried
 
     def _lasting(self, count: int) -> int:
         """At most how many of the next `count` steps will still have their attention at the end."""
         info, cache = self.trace.info, self.engine.cache
-        full = [table for table in cache.tables if not table.expires and table.scores is None]
-        if count == 1 or not full or self.policy.unwrapped.evicts_by_position:
+        full = [table for table in cache.tables if not table.expires and not table.allowance]
+        if count == 1 or not full or cache.rules.evicts_by_position:
             return count  # how many keys they will see is not known
-        keys = max(table.held for table in full) + np.arange(count, 0, -1)
+        keys = max(table.held.max() for table in full) + np.arange(count, 0, -1)
         return 1 + int(
             np.searchsorted(keys.cumsum() * 4 * info.layers * info.heads, self._budget, "right")
         )
@@ -182,61 +202,14 @@ class Stream:
         while self._advance(tokens, decoder=decoder) is not None:
             yield self.last
 
-    def _advance(
-        self,
-        work: Iterator[T],
-        texts: list[str] | None = None,
-        start: int = 0,
-        decoder: Decoder | None = None,
-    ) -> T | None:
+    def _advance(self, work: Iterator[T], **given: Any) -> T | None:
         """Let the engine take its next turn, and record the tokens that it accepts."""
-        began, engine, records = time.perf_counter(), self.engine, self._records
-
-        def prepare(tried: Tried, rows: slice, sizes: np.ndarray) -> Callable[[], None]:
-            self._note_cut()  # one that failed at first is made as the next feed begins
-            numbers, details = record(records, engine, tried, rows)
-            numbers[list(sizes.dtype.names or ())] = sizes
-            numbers["generated"] = decoder is not None
-            numbers["seconds"] = (time.perf_counter() - began) / len(numbers)
-            if tried.index[0] == len(self):
-                numbers["starts_pass"][0] = True
-                self.replayer.take_snapshot()
-            records.reserve(len(numbers))
-            return partial(commit, tried, rows, numbers, details)
-
-        def commit(
-            tried: Tried, rows: slice, numbers: np.ndarray, details: dict[int, Detail]
-        ) -> None:
-            tokens = tried.tokens[rows]
-            if texts is None:
-                own = self._detokenizer.texts(tokens)
-            else:
-                own = texts[len(self) - start : len(self) - start + len(tokens)]
-                self._detokenizer.follow(tokens)
-            if decoder:
-                self._note_decoder(decoder)
-            if tried.fused:
-                self.replayer.fused.append(len(self))
-            if isinstance(tried, Pass) and tried.parents is not None:
-                self.replayer.trees.note(tried, tried.parents, rows.start)
-            self.replayer.note_choices(tried.index[rows], details)
-            records.append(numbers, own, details)
-
-        engine.on_accept = prepare
+        self._writer.begin(**given)
+        self.engine.recorder = self._writer
         try:
             return next(work, None)
         finally:
-            engine.on_accept = None
-            self._note_cut()
-
-    def _note_cut(self) -> None:
-        if self.engine.selection and not self._records.selection:
-            self._records.note_cut(self.engine.selection, self.engine.sizes())
-
-    def _note_decoder(self, decoder: Decoder) -> None:
-        used, settings = self.trace.info.decoders, decoder.describe()
-        if not used or used[-1] != {**settings, "start": used[-1]["start"]}:
-            used.append({**settings, "start": len(self)})
+            self.engine.recorder = None  # the writer refers to the engine
 
     def _require_tokens(self) -> None:
         if not len(self):

@@ -19,20 +19,23 @@ if TYPE_CHECKING:
 
 
 class Pass(Protocol):
-    """A forward pass that has been tried out. See runtime/forward.py."""
+    """A forward pass that has been tried out. See core/forward.py."""
 
-    tokens: list[int]
-    logits: "Tensor"
-    states: "Tensor"
     guesses: Guesses | None
 
+    @property
+    def tokens(self) -> list[int]: ...
+    @property
+    def logits(self) -> "Tensor": ...
+    @property
+    def states(self) -> "Tensor": ...
     @property
     def index(self) -> np.ndarray: ...
     def logits_at(self, row: int) -> "Tensor": ...
 
 
 class Engine(Protocol):
-    """The stream as a decoder sees it. See runtime/engine.py."""
+    """The stream as a decoder sees it. See core/engine.py."""
 
     policy: Policy
     tokens: Any

@@ -34,7 +34,7 @@ class Contrastive(Decoder):
                 for part, fan in zip(worth.split(width), fans, strict=True):
                     part -= alpha * (_unit(fan.states) @ earlier.T).amax(1).to(worth.device)
             which, row = divmod(int(worth.argmax()), width)
-            if engine.policy.no_guessing:
+            if engine.policy.rules.no_guessing:
                 yield engine.step(fans[which].tokens[row]), 0
             else:
                 yield fans[which], row

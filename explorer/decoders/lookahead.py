@@ -28,10 +28,10 @@ class Lookahead(Decoder):
     guesses: int = knob(7, "N-grams kept per first token", least=1, slider=16)
 
     def check(self, policy: Policy) -> None:
-        if policy.no_guessing:
+        if policy.rules.no_guessing:
             raise ValueError(
                 f"Lookahead cannot be exact under {type(policy.unwrapped).__name__}: "
-                f"{policy.no_guessing}. Use a policy such as Dense, Sink or SnapKV"
+                f"{policy.rules.no_guessing}. Use a policy such as Dense, Sink or SnapKV"
             )
 
     def check_model(self, engine: Engine) -> None:

@@ -10,7 +10,7 @@ import torch
 from explorer import checks
 from explorer.core.checked_model import Model
 from explorer.core.model.anatomy import UnsupportedModelError
-from explorer.core.model.guards import TURN
+from explorer.core.model.guards import TENSOR_LOCK
 from explorer.loading.finding import find
 from explorer.loading.parts import (
     half_precision,
@@ -36,8 +36,8 @@ def load(
 
     device: "auto" takes CUDA, then MPS, then the CPU.
     dtype: "auto" is float32 on the CPU, and half precision on a GPU if that passes the self-check.
-    compile: on the CPU, True compiles the one-token step when it first runs, and "auto" once
-        steps have taken long enough to repay it. On CUDA, both replay it as a graph.
+    compile: on the CPU, True compiles the one-token step when it first runs, and "auto" in the
+        background once steps have taken a few seconds. On CUDA, both replay it as a graph.
     options: go to transformers' `from_pretrained`, such as `revision` or `device_map`.
     """
     if not isinstance(name, str | os.PathLike) or not str(name).strip():
@@ -89,7 +89,7 @@ _WORKERS_MODEL: dict[str, tuple[Model, object]] = {}  # the last one, with its r
 
 def _load_in_worker(recipe: _Recipe, fingerprint: str) -> Model:
     """Load a model once for all of a worker's tasks, and check that it is the caller's."""
-    with TURN:
+    with TENSOR_LOCK:
         model, revision = _WORKERS_MODEL.get(recipe.call, (None, None))
         if model is None or model.revision() != revision:
             model = None  # or two sets of weights would be in memory

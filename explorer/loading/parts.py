@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from explorer.core.model.guards import TURN, memory_advice
+from explorer.core.model.guards import TENSOR_LOCK, memory_advice
 from explorer.core.model.supported import check_kind, check_version
 from explorer.loading import qwen1
 from explorer.loading.adapters import require_whole_adapter, with_adapter
@@ -21,7 +21,7 @@ from explorer.loading.hub_kernels import without_hub_kernels
 _WEIGHT_FILES = ("*.safetensors", "*.index.json", "pytorch_model*.bin", "*.gguf")
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "tekken.json", qwen1.VOCABULARY)
 # from_pretrained changes torch's defaults while it runs. Only on MPS must streams wait for it too.
-_LOADING = TURN if torch.mps.is_available() else threading.Lock()
+_LOADING = TENSOR_LOCK if torch.mps.is_available() else threading.Lock()
 
 
 def pick_device(device: Any) -> torch.device:

@@ -13,10 +13,13 @@ from explorer.policies.knorm import Knorm
 from explorer.policies.pyramid import Pyramid, PyramidKV
 from explorer.policies.quantized import Quantized
 from explorer.policies.recompute import Recompute
+from explorer.policies.rkv import RKV
 from explorer.policies.scorer import Scorer
+from explorer.policies.shifted import Shifted
 from explorer.policies.sink import Sink
 from explorer.policies.snapkv import SnapKV
 from explorer.policies.tova import TOVA
+from explorer.policies.triattention import TriAttention
 from explorer.policies.window import Window
 
 POLICIES: dict[str, type[Policy]] = {
@@ -24,11 +27,14 @@ POLICIES: dict[str, type[Policy]] = {
     for policy in (
         *(Sink, Window, Dense, Recompute),
         *(H2O, TOVA),
+        *(RKV, TriAttention),
         *(SnapKV, PyramidKV, AdaKV, Knorm, KeyDiff, ExpectedAttention),
         DuoAttention,
     )
 }
-WRAPPERS: dict[str, type[Policy]] = {kind.__name__: kind for kind in (Quantized, Pyramid, Adaptive)}
+WRAPPERS: dict[str, type[Policy]] = {
+    kind.__name__: kind for kind in (Quantized, Pyramid, Adaptive, Shifted)
+}
 
 __all__ = ["POLICIES", "Policy", "Scorer"]
 
@@ -37,6 +43,11 @@ def name_of(kind: type[Policy]) -> str:
     """Its name in the page. A user's class does not hide a built-in one of the same name."""
     name = kind.__name__
     return f"{name} (yours)" if name in POLICIES and not kind.is_built_in() else name
+
+
+def is_slow(kind: type[Policy]) -> bool:
+    """Whether it is too slow to read whole texts, unless that is asked for."""
+    return issubclass(kind, Recompute)
 
 
 def available() -> dict[str, type[Policy]]:

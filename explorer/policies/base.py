@@ -6,7 +6,8 @@ so that the screen can ask them about a saved run without torch.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 STAND_IN_SINKS = 4  # sink mass is measured on this many first tokens where a policy has no sinks
 DEFINED: WeakValueDictionary[str, type["Policy"]] = WeakValueDictionary()  # users', by name
+_OURS = "explorer.policies."
 
 Array: TypeAlias = Any  # of torch or numpy
 Head: TypeAlias = tuple[int, int]  # a layer's number in the model, and one of its key-value heads
@@ -69,7 +71,6 @@ class Policy(Settings):
     """The defaults keep every token, at its original position."""
 
     picker_group: ClassVar[str] = "By position"
-    is_slow: ClassVar[bool] = False  # too slow to read whole texts, unless that is asked for
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -78,17 +79,12 @@ class Policy(Settings):
 
     @classmethod
     def is_built_in(cls) -> bool:
-        return cls.__module__.startswith("explorer.policies.")
+        return cls.__module__.startswith(_OURS)
 
     @classmethod
     def sized(cls, tokens: int) -> Self:
         """Usual settings for a cache of about `tokens`, to compare policies at one size."""
         return cls()
-
-    @classmethod
-    def sized_for(cls, tokens: int, length: int) -> Self:
-        """As `sized`, for a kind whose best settings depend on the `length` of the texts."""
-        return cls.sized(tokens)
 
     @property
     def size(self) -> int | None:
@@ -100,39 +96,21 @@ class Policy(Settings):
         """The most tokens that a head holds between steps, on average. None if that grows."""
         return None
 
-    @property
-    def sink_count(self) -> int:
-        return 0
-
-    @property
-    def no_guessing(self) -> str:
-        """Why tokens cannot be tried out ahead of their turn, or "" if they can."""
-        return ""
-
-    def as_run(self, shiftable: bool) -> "Policy":
-        """The policy that does the work, on a model whose keys can or cannot change position."""
-        return self
-
     def sees(self, index: Array, origins: Array) -> Array:
         """Which earlier tokens a query may attend to. What the next one may not is evicted."""
         return origins <= index
 
     def arrival(self, index: Array) -> Array:
-        """The position by which a token's key is rotated, once, as it enters the cache."""
+        """The position id that a token gets as it arrives."""
         return index
 
     def position_ids(self, index: Array, origins: Array) -> Array:
-        return origins
+        """The ids at which a query sees its keys, itself included. By default they never change."""
+        return self.arrival(origins)
 
-    def distances(self, index: Array, origins: Array) -> Array:
-        """How far back each key lies, as a model's own sliding window counts it."""
-        return index - origins
-
-    def reach(self, tokens: int) -> int:
-        """How many position ids a stream of this length uses."""
-        return tokens
-
-    # The rest answers the package, so that it need not ask which kind a policy is.
+    def as_run(self, shiftable: bool) -> "Policy":
+        """The policy that does the work, on a model whose keys can or cannot change position."""
+        return self
 
     @property
     def unwrapped(self) -> "Policy":
@@ -140,44 +118,88 @@ class Policy(Settings):
         return self
 
     @property
-    def storage_bits(self) -> int | None:
-        return None
+    def rules(self) -> "Rules":
+        moves = not _is_ours(self.position_ids) or not _is_ours(self.arrival)
+        return Rules(self, position_ids=self.position_ids, moves_keys=moves)
 
-    @property
-    def position_scheme(self) -> str | None:
-        """The name of its way of giving out position ids, if it has a choice of them."""
-        return None
 
-    @property
-    def rereads(self) -> int | None:
-        """How many tokens are read afresh for every query, if any are."""
-        return None
+@dataclass(frozen=True)
+class Rules:
+    """All that the package asks of a policy, so that it need not ask which kind that is."""
+
+    inner: Policy  # without its wrappers
+    position_ids: Callable[[Array, Array], Array]
+    moves_keys: bool  # ids are arbitrary, so keys are turned to them as they are attended to
+    renumbers: bool = False  # those ids count each head's keys
+    positions: str | None = None  # which of Sink's schemes, whose ids cost nothing
+    sinks: int = 0
+    rereads: int | None = None  # how many tokens are read afresh for every query
+    bits: int | None = None
+    scorer: "ScoreBasedPolicy | None" = None
+    # By layer, given their number, and the prompt's length if that is being cut.
+    allowances: Callable[[int, int | None], list[Allowance]] = lambda layers, prompt: []
+    full_heads: Callable[[ModelHeads], FullHeads] | None = None  # those exempt from `sees`
 
     @property
     def evicts_by_position(self) -> bool:
-        return type(self).sees is not Policy.sees
+        return type(self.inner).sees is not Policy.sees
 
     @property
-    def foreseeable(self) -> bool:
-        """Whether `sees` alone says what every head holds, and is safe to ask at any time."""
-        return self.is_built_in() and self.scoring_policy is None
-
-    @property
-    def scoring_policy(self) -> "ScoreBasedPolicy | None":
-        return None
+    def has_users_sees(self) -> bool:
+        return not _is_ours(self.inner.sees)
 
     @property
     def cuts_prompt(self) -> bool:
         """Whether the first feed is a prompt, which is evicted from once."""
-        return self.scoring_policy is not None and self.scoring_policy.when == "prompt"
+        return self.scorer is not None and self.scorer.when == "prompt"
 
-    def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
-        """One per layer under a scoring policy. `prompt` is its length, if it is being cut."""
-        return []
+    @property
+    def scores_each_token(self) -> bool:
+        return self.scorer is not None and self.scorer.when == "step"
 
-    def full_heads_in(self, model: ModelHeads) -> FullHeads | None:
-        """The heads that are exempt from `sees`, if the policy treats heads differently."""
-        return None
+    @property
+    def period(self) -> int | None:
+        """How many tokens lie between two cuts."""
+        return self.scorer.when if self.scorer and isinstance(self.scorer.when, int) else None
+
+    @property
+    def merges(self) -> bool:
+        return callable(getattr(self.scorer, "merge", None))
+
+    @property
+    def foreseeable(self) -> bool:
+        """Whether `sees` alone says what every head holds, and is safe to ask at any time."""
+        return self.inner.is_built_in() and not (self.scorer or self.full_heads)
+
+    @property
+    def no_guessing(self) -> str:
+        """Why tokens cannot be tried out ahead of their turn, or "" if they can."""
+        if self.rereads:
+            return "every token needs a cache of its own"
+        if self.scorer and not self.cuts_prompt:
+            return "what it evicts depends on each token before"
+        if self.merges:
+            return "it merges keys"
+        return "its position ids can change with every token" if self.moves_keys else ""
+
+    @property
+    def reuses_positions(self) -> bool:
+        return self.positions in ("shifted", "stale")
+
+    def reach(self, tokens: int) -> int:
+        """About how many position ids a stream of this length uses."""
+        bounded = (self.reuses_positions or self.rereads or self.renumbers) and self.inner.budget
+        return min(tokens, bounded + 1) if bounded else tokens
+
+    def stored_at(self, index: Array) -> Array:
+        """The position by which a token's key is rotated, once, as it enters the cache."""
+        return index if self.moves_keys else self.inner.arrival(index)
+
+    def distances(self, index: Array, origins: Array) -> Array:
+        """How far back each key lies, as a model's own sliding window counts it."""
+        if not self.reuses_positions:
+            return index - origins
+        return index - origins - (origins < self.sinks) * (index - self.inner.budget).clip(min=0)
 
 
 @dataclass(frozen=True)
@@ -194,14 +216,14 @@ class ScoreBasedPolicy(Policy, ABC):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.evicts_by_position and self.when == "step":
+        if self.rules.evicts_by_position and self.when != "prompt":
             raise ValueError(
                 f"{type(self).__name__} has both sees and score; to drop a key first, score it -inf"
             )
 
     @property
-    def when(self) -> str:
-        """It evicts after every "step", or once after the "prompt"."""
+    def when(self) -> str | int:
+        """It evicts after every "step", once after the "prompt", or every so many tokens."""
         return "step"
 
     @property
@@ -220,19 +242,23 @@ class ScoreBasedPolicy(Policy, ABC):
 
     @property
     def budget(self) -> int | None:
-        return None if self.cuts_prompt else self.size
-
-    def query_total(self, queries: "Tensor", origins: "Tensor") -> "Tensor | None":
-        """What to add up of a chunk's unrotated queries, for `view.query_totals`."""
-        return None
-
-    @property
-    def no_guessing(self) -> str:
-        return "" if self.cuts_prompt else "what it evicts depends on each token before"
-
-    @property
-    def scoring_policy(self) -> "ScoreBasedPolicy":
-        return self
+        return None if self.when == "prompt" else self.size + (self.rules.period or 1) - 1
 
     def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
         return [Allowance(self.size, self.protected)] * layers
+
+    def query_total(self, queries: "Tensor", origins: "Tensor", partners: "Tensor") -> Any:
+        """What to add up of some unrotated queries, for `view.query_totals`."""
+        return None
+
+    def calibration_text(self) -> str | Sequence[int] | None:
+        """The text whose queries `query_total` is given, in place of the prompt's."""
+        return None
+
+    @property
+    def rules(self) -> Rules:
+        return replace(super().rules, scorer=self, allowances=self.allowances)
+
+
+def _is_ours(method: Any) -> bool:
+    return str(method.__module__).startswith(_OURS)

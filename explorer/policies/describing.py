@@ -9,16 +9,17 @@ from explorer.record.info import PolicyFacts
 
 
 def facts_of(policy: Policy, shiftable: bool, full: FullHeads | None = None) -> PolicyFacts:
-    scorer, inner = policy.scoring_policy, policy.unwrapped
+    scorer, inner = policy.rules.scorer, policy.unwrapped
     told = Window() if type(inner) is Sink and not inner.sinks else inner
     return PolicyFacts(
         label=policy.label,
         summary=" ".join(each.summary for each in (told, *wrappers(policy))).strip(),
         built_in=policy.unwrapped.is_built_in(),
-        sinks=policy.sink_count,
+        sinks=policy.rules.sinks,
         budget=policy.budget,
-        positions=policy.as_run(shiftable).unwrapped.position_scheme,
+        positions=policy.as_run(shiftable).rules.positions,
         score_name=scorer.score_name if scorer else None,
+        period=policy.rules.period,
         protected=scorer.protected if scorer else 0,
         by_votes=bool(scorer and scorer.by_votes),
         full_heads=None if full is None else full.places,

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from explorer import checks
-from explorer.policies.base import Array, FullHeads, Head, ModelHeads, Policy
+from explorer.policies.base import Array, FullHeads, Head, ModelHeads, Policy, Rules
 from explorer.settings import knob
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples, modulo 1, spread most evenly
@@ -55,12 +55,8 @@ class DuoAttention(Policy):
         return None if self.full_heads else self.size
 
     @property
-    def sink_count(self) -> int:
-        return self.sinks
-
-    @property
-    def foreseeable(self) -> bool:
-        return False
+    def rules(self) -> Rules:
+        return replace(super().rules, sinks=self.sinks, full_heads=self._full_heads_in)
 
     @property
     def label(self) -> str:
@@ -76,7 +72,7 @@ class DuoAttention(Policy):
     def sees(self, index: Array, origins: Array) -> Array:
         return (origins < self.sinks) | (origins >= index - self.window)
 
-    def full_heads_in(self, model: ModelHeads) -> FullHeads:
+    def _full_heads_in(self, model: ModelHeads) -> FullHeads:
         grid, scores, heads = model.head_grid, None, self.full_heads
         if not isinstance(heads, tuple):
             scores = model.copying_scores

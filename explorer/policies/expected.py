@@ -38,7 +38,7 @@ class ExpectedAttention(ScoreBasedPolicy):
     def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
         return [Allowance(self.capacity, protected=0, least=_SINKS + 1)] * layers
 
-    def query_total(self, queries: "Tensor", origins: "Tensor") -> "Tensor":
+    def query_total(self, queries: "Tensor", origins: "Tensor", partners: "Tensor") -> "Tensor":
         """Σ xxᵀ for x = (query, 1), which holds the count, the sum and the sum of squares."""
         extended = queries.new_ones(*queries.shape[:-1], queries.shape[-1] + 1)
         extended[..., :-1] = queries  # [groups, heads of a group, tokens, channels]
@@ -50,7 +50,9 @@ class ExpectedAttention(ScoreBasedPolicy):
         mean = moments[..., :-1, -1:]  # [groups, heads of a group, channels, 1]
         covariance = moments[..., :-1, :-1] - mean @ mean.mT
         # Rμ·k is μ·Rᵀk, so the keys are turned instead of the mean and the covariance.
-        keys = (view.keys @ view.mean_rotation(view.index + 1, _FUTURE))[:, None]
+        keys = (view.keys @ view.mean_rotation(view.index + 1 + at for at in range(_FUTURE)))[
+            :, None
+        ]
         channels, is_sink = keys.shape[-1], view.origins < _SINKS
         logits = (keys @ mean)[..., 0] / math.sqrt(channels)
         logits += ((keys @ covariance) * keys).sum(-1) / (2 * channels)

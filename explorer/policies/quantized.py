@@ -1,5 +1,6 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from explorer.policies.base import Rules
 from explorer.policies.wrapper import Wrapper
 from explorer.settings import knob
 
@@ -11,7 +12,7 @@ class Quantized(Wrapper):
     """Any policy, with its keys and values stored in 8 or 4 bits a channel.
 
     A token's rotated key and its value are rounded on arrival, before their own attention. See
-    cache/storage.py for the format.
+    core/cache/storage.py for the format.
     """
 
     summary = "Keys and values are stored rounded."
@@ -19,5 +20,5 @@ class Quantized(Wrapper):
     bits: int = knob(8, "Bits that a channel is stored in", choices=BITS)
 
     @property
-    def storage_bits(self) -> int:
-        return self.bits
+    def rules(self) -> Rules:
+        return replace(self.policy.rules, bits=self.bits)

@@ -1,7 +1,7 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
-from explorer.policies.base import Array, Policy
+from explorer.policies.base import Array, Policy, Rules
 from explorer.settings import knob
 
 
@@ -14,8 +14,6 @@ class Recompute(Policy):
     """
 
     summary = "Reads the whole window afresh for every token. Good, but very slow."
-    is_slow = True
-    no_guessing = "every token needs a cache of its own"
 
     window: int = knob(256, "Newest tokens that the query sees", least=1, slider=1024)
 
@@ -28,11 +26,8 @@ class Recompute(Policy):
         return self.window
 
     @property
-    def rereads(self) -> int:
-        return self.window
+    def rules(self) -> Rules:
+        return replace(super().rules, rereads=self.window)
 
     def sees(self, index: Array, origins: Array) -> Array:
         return origins >= index - self.window
-
-    def reach(self, tokens: int) -> int:
-        return min(tokens, self.window + 1)

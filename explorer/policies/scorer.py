@@ -12,8 +12,13 @@ class Scorer(ScoreBasedPolicy, ABC):
 
     capacity: int = knob(256, "Keys that a head holds", least=1, slider=1024)
     protected: int = knob(0, "Newest keys, which always stay", slider=128)
-    when: str = knob(
-        "step", "Evict after every token, or once after the first feed", choices=("step", "prompt")
+    when: str | int = knob(
+        "step",
+        "Evict after every token, once after the first feed, or every so many tokens",
+        least=1,
+        slider=256,
+        choices=("step", "prompt"),
+        or_whole=True,
     )
 
     def __post_init__(self) -> None:

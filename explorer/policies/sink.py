@@ -1,7 +1,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from explorer.policies.base import Array, Policy
+from explorer.policies.base import Array, Policy, Rules
 from explorer.settings import knob
 
 
@@ -35,12 +35,11 @@ class Sink(Policy):
         return self.sinks + self.window
 
     @property
-    def sink_count(self) -> int:
-        return self.sinks
-
-    @property
-    def position_scheme(self) -> str:
-        return self.positions
+    def rules(self) -> Rules:
+        rules = super().rules  # a subclass may give out ids of its own
+        return replace(
+            rules, sinks=self.sinks, positions=None if rules.moves_keys else self.positions
+        )
 
     def as_run(self, shiftable: bool) -> Policy:
         stuck = self.positions == "shifted" and not shiftable
@@ -54,18 +53,5 @@ class Sink(Policy):
         return index.clip(max=self.budget) if self.positions == "stale" else index
 
     def position_ids(self, index: Array, origins: Array) -> Array:
-        if self.positions == "shifted":
-            return self._slots(index, origins)
-        return self.arrival(origins)
-
-    def distances(self, index: Array, origins: Array) -> Array:
-        if self.positions == "original":
-            return index - origins
-        return self._slots(index, index) - self._slots(index, origins)
-
-    def reach(self, tokens: int) -> int:
-        return tokens if self.positions == "original" else min(tokens, self.budget + 1)
-
-    def _slots(self, index: Array, origins: Array) -> Array:
-        evicted = (index - self.budget).clip(min=0)
-        return origins - (origins >= self.sinks) * evicted
+        evicted = (index - self.budget).clip(min=0) * (self.positions == "shifted")
+        return self.arrival(origins) - (origins >= self.sinks) * evicted

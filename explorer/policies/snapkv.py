@@ -75,13 +75,8 @@ class SnapKV(ScoreBasedPolicy):
             for value in (self.window, self.kernel)
         )
         votes = view.attention[..., :-window]  # [groups, heads of a group, older keys]
-        pooled, takes_max = votes.clone(), self.pooling == "max"
-        for shift in range(1, kernel // 2 + 1):
-            for here, there in permutations([np.s_[..., shift:], np.s_[..., :-shift]]):
-                own, near = pooled[here], votes[there]
-                pooled[here] = own.clip(min=near) if takes_max else own + near
         scores = view.previous.clone()
-        scores[:, :-window] = pooled.mean(1) / (1 if takes_max else kernel)
+        scores[:, :-window] = pooled(votes, kernel, self.pooling).mean(1)
         return scores
 
     def _per_layer(self, layers: int) -> list[np.ndarray]:
@@ -90,3 +85,13 @@ class SnapKV(ScoreBasedPolicy):
             if isinstance(value, tuple) and len(value) != layers and len(set(value)) > 1:
                 raise ValueError(f"{name} lists {len(value)} layers, but there are {layers}")
         return [np.resize(value, layers) for value in values.values()]
+
+
+def pooled(votes: "Tensor", kernel: int, pooling: str) -> "Tensor":
+    """The largest or the mean of each key's votes and its neighbours', along the last axis."""
+    merged = votes.clone()
+    for shift in range(1, kernel // 2 + 1):
+        for here, there in permutations([np.s_[..., shift:], np.s_[..., :-shift]]):
+            own, near = merged[here], votes[there]
+            merged[here] = own.clip(min=near) if pooling == "max" else own + near
+    return merged if pooling == "max" else merged / kernel

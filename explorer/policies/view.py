@@ -1,5 +1,6 @@
 """What a scorer is shown of one layer."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
@@ -9,12 +10,12 @@ if TYPE_CHECKING:
 class View(Protocol):
     """Exactly the living keys, oldest first and the newest token's last.
 
-    Tensors lie on the layer's device, are float32 but for `origins`, and are made when first
+    Tensors lie on the layer's device, are float32 but for indices, and are made when first
     asked for. *Groups* are key-value heads.
     """
 
     layer: int  # its number in the model
-    owner: int  # after a prompt: its place among the layers that own keys
+    owner: int  # its place among the layers that own keys
 
     @property
     def index(self) -> int:
@@ -23,6 +24,10 @@ class View(Protocol):
     @property
     def origins(self) -> "Tensor":
         """[groups, keys]: stream indices."""
+
+    @property
+    def token_ids(self) -> "Tensor":
+        """[groups, keys]"""
 
     @property
     def keys(self) -> "Tensor":
@@ -41,10 +46,14 @@ class View(Protocol):
         """[groups, heads of a group, channels]: the newest token's, rotated."""
 
     @property
+    def recent_queries(self) -> "Tensor":
+        """[groups, heads of a group, the last `protected` tokens or one, channels], rotated."""
+
+    @property
     def attention(self) -> "Tensor":
         """[groups, heads of a group, keys]: the newest token's.
 
-        After a prompt, it is summed over the last `protected` tokens, and at least one.
+        After a prompt or a period, it is summed over the last `protected` tokens, and at least one.
         """
 
     @property
@@ -53,7 +62,11 @@ class View(Protocol):
 
     @property
     def query_totals(self) -> "Tensor":
-        """After a prompt: the sum of what the policy's `query_total` gave for its chunks."""
+        """The sum of what `query_total` gave for the calibration text, or else for the prompt."""
 
-    def mean_rotation(self, start: int, count: int) -> "Tensor":
-        """[channels, channels]: the mean rotation matrix of `count` positions from `start`."""
+    @property
+    def partners(self) -> "Tensor":
+        """[channels]: the channel that each is rotated with, or itself if it stands still."""
+
+    def mean_rotation(self, positions: Iterable[int]) -> "Tensor":
+        """[channels, channels]: the mean of the matrices that rotate a query to `positions`."""

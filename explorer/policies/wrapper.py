@@ -1,12 +1,13 @@
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from explorer.policies.base import Allowance, Policy, ScoreBasedPolicy
+from explorer.policies.base import Allowance, Array, Policy, Rules
 
 
 @dataclass(frozen=True)
 class Wrapper(Policy):
-    """Changes one thing about another policy. Who sees whom is asked of `unwrapped`."""
+    """Changes one thing about another policy."""
 
     policy: Policy
 
@@ -36,33 +37,21 @@ class Wrapper(Policy):
         return self.policy.budget
 
     @property
-    def sink_count(self) -> int:
-        return self.policy.sink_count
+    def rules(self) -> Rules:
+        return self.policy.rules
 
-    @property
-    def no_guessing(self) -> str:
-        return self.policy.no_guessing
+    def sees(self, index: Array, origins: Array) -> Array:
+        return self.policy.sees(index, origins)
 
-    @property
-    def storage_bits(self) -> int | None:
-        return self.policy.storage_bits
-
-    @property
-    def scoring_policy(self) -> ScoreBasedPolicy | None:
-        return self.policy.scoring_policy
+    def position_ids(self, index: Array, origins: Array) -> Array:
+        return self.policy.position_ids(index, origins)
 
     def as_run(self, shiftable: bool) -> Policy:
         return replace(self, policy=self.policy.as_run(shiftable))
 
-    def reach(self, tokens: int) -> int:
-        return self.policy.reach(tokens)
-
-    def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
-        return self.policy.allowances(layers, prompt)
-
 
 @dataclass(frozen=True)
-class Sharing(Wrapper):
+class Sharing(Wrapper, ABC):
     """Shares out a scoring policy's budget unevenly."""
 
     shares_between: ClassVar[str]
@@ -77,8 +66,15 @@ class Sharing(Wrapper):
 
     @classmethod
     def suits(cls, policy: Policy) -> bool:
-        scorer = policy.scoring_policy
+        scorer = policy.rules.scorer
         return scorer is not None and scorer.shares_between != cls.shares_between
+
+    @abstractmethod
+    def allowances(self, layers: int, prompt: int | None) -> list[Allowance]: ...
+
+    @property
+    def rules(self) -> Rules:
+        return replace(self.policy.rules, allowances=self.allowances)
 
 
 def wrappers(policy: Policy) -> list[Wrapper]:

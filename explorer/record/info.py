@@ -33,6 +33,7 @@ class PolicyFacts:
     budget: int | None = None
     positions: str | None = None
     score_name: str | None = None
+    period: int | None = None  # tokens between two cuts
     protected: int = 0
     by_votes: bool = False
     full_heads: list[list[int]] | None = None  # their places in an array of [layers, groups]

@@ -2,6 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -83,14 +85,17 @@ class Records:
                 self.on_drop(*next(iter(self.details.items())))
             self._detail_bytes -= self.details.popitem(last=False)[1].nbytes
 
-    def note_cut(self, selection: Selection, sizes: np.ndarray) -> None:
-        """The prompt was cut after its last step, which left the cache with `sizes`."""
-        prompt = selection.kept.shape[-1]
-        for name in sizes.dtype.names or ():
-            self._rows[name][prompt - 1 : prompt] = sizes[name]
-        if sizes["evicted"].any():
-            self.first_eviction = self.first_eviction or prompt
-        self.selection = selection
+    def copy(self) -> "Records":
+        """For a fork. Details never change, so both share them."""
+        twin = copy(self)
+        twin.info = replace(self.info, decoders=list(self.info.decoders))
+        twin.texts, twin.details, twin.turns = (
+            list(self.texts),
+            self.details.copy(),
+            list(self.turns),
+        )
+        twin._rows, twin.on_drop = self.numbers.copy(), None  # noqa: SLF001
+        return twin
 
     def contents(
         self, length: int | None = None, details: dict[int, Detail] | None = None

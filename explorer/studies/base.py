@@ -93,7 +93,7 @@ def as_run(model: Model, policy: Policy) -> Policy:
 
 def stale_note(model: Model, policies: Iterable[Policy]) -> str:
     """Return the sentence that explains why policies ran with stale positions, or ""."""
-    stale = any(policy.unwrapped.position_scheme == "stale" for policy in policies)
+    stale = any(policy.rules.positions == "stale" for policy in policies)
     return _STALE if stale and model.anatomy.learned_positions else ""
 
 

@@ -96,7 +96,7 @@ def compare(
     )
     if len(sound) == len(losses):
         table = table.drop(columns="excess_tokens")
-    if not any(policy.unwrapped.rereads for policy in policies):
+    if not any(policy.rules.rereads for policy in policies):
         table = table.drop(columns="perplexity_on_sample")
     evictions = sorted({min(filter(None, each)) for each in starts.values() if any(each)})
     first = int(scored["token"].min())
@@ -112,7 +112,7 @@ def _measure(
     progress: trials.Progress,
 ) -> tuple[pd.DataFrame, dict[str, list[int | None]]]:
     """A row per policy and predicted token, and each policy's first eviction in each document."""
-    windows = {x: window for x, policy in policies.items() if (window := policy.unwrapped.rereads)}
+    windows = {x: window for x, policy in policies.items() if (window := policy.rules.rereads)}
     wholes = [Trial.halved(document.ids) for document in documents]
     jobs = {label: (policy, wholes) for label, policy in policies.items() if label not in windows}
     reread = sum(min(samples, len(x.ids)) * size for x in documents for size in windows.values())
@@ -159,7 +159,7 @@ def _sampled_rows(sample: list[int], outcomes: list[Outcome]) -> pd.DataFrame:
 def _within_trained_length(model: Model, yardstick: Policy, losses: pd.DataFrame) -> pd.DataFrame:
     """Return the rows of the tokens that `yardstick` predicts from positions the model knows."""
     tokens, trained = losses.index.get_level_values("token"), model.trained_length
-    if trained and yardstick.as_run(shiftable=True).reach(tokens.max()) > trained:
+    if trained and yardstick.as_run(shiftable=True).rules.reach(tokens.max()) > trained:
         return losses[tokens <= trained]
     return losses
 
@@ -226,10 +226,10 @@ def _method(
             f"Recompute is slow, so it scores a sample of {len(losses.dropna())} tokens: compare "
             "it with the others by perplexity on that sample."
         )
-    cutting = (type(x.unwrapped).__name__ for x in policies.values() if x.cuts_prompt)
+    cutting = (type(x.unwrapped).__name__ for x in policies.values() if x.rules.cuts_prompt)
     if kinds := ", ".join(dict.fromkeys(cutting)):
         parts.append(f"The prompt of {kinds} is the first half of the text.")
-    if any(policy.unwrapped.position_scheme == "original" for policy in policies.values()):
+    if any(policy.rules.positions == "original" for policy in policies.values()):
         parts.append("Original and shifted positions part only beyond the trained length.")
     roomy = [label for label, policy in policies.items() if policy.size and not any(starts[label])]
     if roomy and any(map(any, starts.values())):

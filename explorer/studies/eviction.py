@@ -9,7 +9,7 @@ from plotly.graph_objects import Figure
 
 from explorer import checks
 from explorer.core.checked_model import Model
-from explorer.core.model.guards import in_turn
+from explorer.core.model.guards import with_tensor_lock
 from explorer.core.stream import Stream
 from explorer.plots.eviction import eviction_figure
 from explorer.policies import Dense, Policy, Sink
@@ -90,7 +90,10 @@ def eviction_cost(
         trials.stream_for(model, each, len(ids), 5 * block * step_bytes / 1e6)
         for each in (Dense(), policy)
     )
-    meter, prompt = trials.TokenMeter(progress, 2 * len(ids)), len(ids) // 2 * policy.cuts_prompt
+    meter, prompt = (
+        trials.TokenMeter(progress, 2 * len(ids)),
+        len(ids) // 2 * policy.rules.cuts_prompt,
+    )
     lost, kl = np.zeros((len(ids), layers, heads), np.float32), np.zeros(len(ids))
     missed: list[list[tuple[int, float]]] = [[] for _ in ids]
     for stream in (dense, bounded):  # a prompt gets full attention, so nothing is lost in it
@@ -117,7 +120,7 @@ def eviction_cost(
     )
     first = trials.first_eviction(bounded)
     summary = f"{policy.label} evicts nothing from {len(ids):,} tokens of this text."
-    if policy.storage_bits:
+    if policy.rules.bits:
         rounding = kl[prompt:].mean()
         summary += f" Its rounding changes the predictions by {rounding:.2g} nats (KL divergence)."
     if first:
@@ -133,7 +136,7 @@ def eviction_cost(
     )
 
 
-@in_turn
+@with_tensor_lock
 def _log_chances(stream: Stream, ids: list[int]) -> torch.Tensor:
     return torch.cat([tried.logits.cpu() for tried in stream.chunks(ids)]).double().log_softmax(-1)
 

@@ -50,12 +50,10 @@ def sink_profile(
     If line breaks serve as well as the real first tokens, what makes a sink is its position
     rather than its meaning.
     """
-    if not isinstance(policy, Policy) or not (
-        policy.sink_count and policy.unwrapped.position_scheme
-    ):
+    if not isinstance(policy, Policy) or not (policy.rules.sinks and policy.rules.positions):
         raise ValueError(f"policy must be a Sink with at least one sink, not {policy!r}")
     policy = base.as_run(model, policy)
-    size, sinks = policy.size or 0, policy.sink_count
+    size, sinks = policy.size or 0, policy.rules.sinks
     start = size + 1
     ids = texts.tokens_of(model, text, max_tokens, least=max(start + 2, _RATE_QUERIES))
     line_break = model.vocabulary.encode("\n", starts_stream=False)[0][-1]

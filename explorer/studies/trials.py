@@ -66,7 +66,10 @@ class TokenMeter:
 
     def read(self, model: Model, policy: Policy, trial: Trial) -> Stream:
         """Keeps the per-token numbers only."""
-        stream, prompt = stream_for(model, policy, trial.length), trial.prompt * policy.cuts_prompt
+        stream, prompt = (
+            stream_for(model, policy, trial.length),
+            trial.prompt * policy.rules.cuts_prompt,
+        )
         return self.feed(self.feed(stream, trial.ids[:prompt]), trial.ids[prompt:])
 
 

@@ -4,7 +4,7 @@ import operator
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from itertools import compress
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,9 @@ from explorer import reader
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_WAIT = 8  # tokens; bytes that make no character by then never will
 _UNSURE = 256  # tokens before a cut in a text, which the rest of it might have changed
+_PIECE, _OVERLAP = 200_000, 8_000  # characters that are tokenized at a time
+_AGREEING = 32  # tokens
+_MOST_IDS = 50_000_000  # at a time
 # Byte-level tokenizers write printable bytes as themselves, and the others from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -43,6 +46,8 @@ class Vocabulary:
 
     def check(self, tokens: Any, name: str) -> list[int]:
         """Token ids from a list, or from what a tokenizer returns for one text."""
+        if isinstance(tokens, list | range) and tokens[_MOST_IDS:][:1]:
+            raise ValueError(f"{name} has more than {_MOST_IDS:,} token ids; give them in parts")
         try:
             if isinstance(tokens, Mapping):
                 ids, mask = _one_row(tokens["input_ids"]), tokens.get("attention_mask")
@@ -72,21 +77,46 @@ class Vocabulary:
         reader.check_length(text)
         if not text:
             return [], []
-        encoded = self.tokenizer(
-            text,
-            add_special_tokens=starts_stream and not self._has_start(text),
-            return_offsets_mapping=True,
-            verbose=False,
-        )
-        ids = self.check(encoded["input_ids"], "text")
-        if not ids or "offset_mapping" not in encoded:
+        found, spans = self._tokens(text, starts_stream and not self._has_start(text))
+        ids = self.check(found, "text")
+        if not ids or spans is None:
             return ids, Detokenizer(self).texts(ids)
-        starts, ends = np.array(encoded["offset_mapping"]).T
+        starts, ends = spans.T
         # Tokens that share a character overlap, and the character goes to the last of them.
         shares = (starts[1:] < ends[:-1]) & (ends[1:] > 0)
         cuts = np.maximum.accumulate(np.where(shares, starts[1:], ends[:-1])).tolist()
-        spans = zip([0, *cuts], [*cuts, len(text)], strict=True)
-        return ids, [sys.intern(text[start:end]) for start, end in spans]
+        return ids, [sys.intern(text[start:end]) for start, end in pairwise([0, *cuts, len(text)])]
+
+    def _tokens(self, text: str, special: bool) -> tuple[np.ndarray, np.ndarray | None]:
+        """Token ids, and their spans [tokens, 2] if the tokenizer has them.
+
+        A tokenizer takes 200 bytes a character, so a long text is given to it in overlapping
+        pieces. Two are joined where they agree for a stretch, and made into one if they do not.
+        """
+        options = {"add_special_tokens": special, "return_offsets_mapping": True, "verbose": False}
+
+        def piece(start: int, end: int) -> np.ndarray:
+            """[tokens, 3]: the id, and where the token starts and ends."""
+            encoded = self.tokenizer(text[start:end], **options)
+            spans = np.reshape(encoded["offset_mapping"], (-1, 2))
+            return np.column_stack([encoded["input_ids"], spans + start * (spans[:, 1:] > 0)])
+
+        if not getattr(self.tokenizer, "is_fast", True):
+            return np.array(self.tokenizer(text, **options)["input_ids"], int), None
+        start, end, skip, done = 0, _PIECE, 0, []
+        tokens = piece(start, end)
+        while end < len(text):
+            later, join = piece(end - _OVERLAP, end + _PIECE), end - _OVERLAP // 2
+            ours, theirs = (int((x[:, 1] >= join).argmax()) for x in (tokens, later))
+            stretch = tokens[ours : ours + _AGREEING]
+            if ours > skip and np.array_equal(stretch, later[theirs : theirs + _AGREEING]):
+                done.append(tokens[skip:ours])
+                start, tokens, skip, end = end - _OVERLAP, later, theirs, end + _PIECE
+            else:
+                end += end - start
+                tokens = piece(start, end)
+        tokens = np.concatenate([*done, tokens[skip:]]).astype(int)
+        return tokens[:, 0], tokens[:, 1:]
 
     def _has_start(self, text: str) -> bool:
         """Whether `text` spells out the tokens that the tokenizer puts first, as templates do."""
@@ -138,6 +168,11 @@ class Detokenizer:
         if self.vocabulary.tokenizer is None:
             return [""] * len(ids)
         return [sys.intern(self._text(token)) for token in ids]
+
+    def copy(self) -> "Detokenizer":
+        twin = Detokenizer(self.vocabulary)
+        twin._recent, twin._said = list(self._recent), self._said
+        return twin
 
     def follow(self, ids: list[int]) -> None:
         """Take note of tokens whose text is known already."""

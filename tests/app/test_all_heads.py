@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import explorer as ex
-from explorer.core.probes.hidden_sizes import HiddenSizes
+from explorer.core.hidden_sizes import HiddenSizes
 from tests import naive_views, tiny
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
@@ -17,7 +17,7 @@ POLICIES = [ex.Sink(6, 20), ex.H2O(12, 12), ex.AdaKV(32, 8), ex.Recompute(24), e
 def test_the_gallery_and_the_sink_tokens(show, policy):
     view = show(policy)
     trace = view.assert_equals_fresh_run(tiny.speaker()).trace
-    index, lead = view.parts["step"]["index"], policy.sink_count or 4
+    index, lead = view.parts["step"]["index"], policy.rules.sinks or 4
     view.use("Tab", "All heads").use("Sort by", "how far back they look")
     naive_views.assert_gallery(view.rest().parts["gallery"], trace, index, lead)
     assert (np.diff(view.parts["gallery"]["lookBack"]) <= 0).all()

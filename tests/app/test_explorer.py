@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import explorer as ex
 from explorer.app.serve import models
 from explorer.app.state import typed
-from explorer.core.attention import weights as attention
+from explorer.core.attention.weights import Weights
 from explorer.core.recording.replay import Replayer
 from explorer.policies import POLICIES
 from explorer.text import chat
@@ -24,11 +24,9 @@ pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExce
 @pytest.fixture
 def gate(monkeypatch):
     """While it is cleared, the model stands still in the middle of a pass."""
-    gate, attend = threading.Event(), attention.attend
+    gate, attend = threading.Event(), Weights.attend
     gate.set()
-    monkeypatch.setattr(
-        attention, "attend", lambda *arguments: gate.wait(60) and attend(*arguments)
-    )
+    monkeypatch.setattr(Weights, "attend", lambda *arguments: gate.wait(60) and attend(*arguments))
     yield gate
     gate.set()
 
@@ -181,7 +179,7 @@ def test_failures_appear_in_the_page_and_the_run_stays(view, monkeypatch):
     view.rest()
     fails(lambda: view.use("Window", 100), "must be larger than window")
     with monkeypatch.context() as patch:
-        patch.setattr(attention, "attend", lambda *_: np.empty(2**50))
+        patch.setattr(Weights, "attend", lambda *_: np.empty(2**50))
         view.use("Kernel", 3)
         assert "Out of memory" in view.error
     view.do("step", 300)

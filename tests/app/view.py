@@ -140,8 +140,11 @@ class View(Lane):
             name: float(value) if kind.knobs()[name].plain else value
             for name, value in values(kind).items()
         }
+        if str(given.get("when")).isdecimal():
+            given["when"] = int(given["when"])
         policy, sharing = kind(**given), SHARING.get(shown.get("share"))
         policy = sharing(policy, **values(sharing)) if sharing else policy
+        policy = ex.Shifted(policy) if shown.get("shift") else policy
         return ex.Quantized(policy, bits) if (bits := int(shown.get("bits", 0))) else policy
 
     def assert_equals_fresh_run(self, model):

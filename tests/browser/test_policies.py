@@ -71,9 +71,9 @@ def test_the_newer_methods_show_what_they_keep_and_why(lab):
     page = lab.show()
     groups = page.get_by_role("combobox", name="Policy").locator("optgroup")
     headings = groups.evaluate_all("(all) => all.map((e) => e.label)")
-    assert [heading.split(",")[0] for heading in headings[:4]] == [
+    assert [heading.split(",")[0] for heading in headings[:5]] == [
         "By position",
-        *["By score"] * 2,
+        *["By score"] * 3,
         "By head",
     ]
 
@@ -195,3 +195,35 @@ def test_the_words_say_what_runs(lab):
     choose(page, "Policy", "SnapKV")
     set_slider(page, "Capacity", 200)
     expect(page.locator(".sx-notices")).to_contain_text("160 tokens fit in SnapKV(200, 16, 7)")
+
+
+def test_periodic_policies_show_their_last_cut_and_a_saw_tooth(lab):
+    page = lab.show()
+    for name in ("RKV", "TriAttention"):
+        choose(page, "Policy", name)
+        policy = getattr(ex, name).sized(64)
+        settled(page, f"s.run.policy === '{policy.label}'")
+        trace = fresh(page, policy)
+        screen.assert_shows(page, trace)
+        cut = [step for step in trace if step.scores is not None][-1]
+        expect(panel(page, "reasons")).to_contain_text(
+            f"went after token {cut.index}, and go every"
+        )
+        panel(page, "reasons").locator("canvas").hover(position={"x": 300, "y": 60})
+        shown, head = screen.tooltip(page), tuple(read(page, "[s.layer, s.head]"))
+        slot = cut.origins[head].tolist().index(int(shown["stream index"]))
+        assert float(shown["score"]) == pytest.approx(cut.scores[head][slot], rel=1e-2)
+        curve = f"{screen.CURVES}.find((each) => each.name === 'cache')"
+        x, sizes = page.evaluate(f"[[...{curve}.x], [...{curve}.y]]")
+        assert sizes == pytest.approx([trace[at].cache_bytes / 1e6 for at in x], rel=1e-3)
+        assert sizes[x.index(cut.index)] < 0.7 * sizes[x.index(cut.index - 1)]
+
+    press(page, "More")
+    page.get_by_role("checkbox", name="Shifted").check()
+    settled(page, "s.run.policy.startsWith('Shifted(TriAttention')")
+    screen.assert_shows(page, fresh(page, ex.Shifted(policy)))
+    choose(page, "Policy", "Knorm")
+    choose(page, "When", "every so many tokens")
+    set_slider(page, "Every", 10)
+    settled(page, "s.run.period === 10")
+    screen.assert_shows(page, fresh(page, ex.Knorm(64, 0, 10)))

@@ -33,7 +33,7 @@ def test_any_step_comes_back_as_it_was_recorded(policy, monkeypatch):
     for stream in streams:
         list(stream.chunks(tiny.ids(30)))  # `feed` would leave some to another kernel
         for name, kind in DECODERS.items():
-            if name != "Lookahead" or not policy.no_guessing:
+            if name != "Lookahead" or not policy.rules.no_guessing:
                 tiny.written(
                     stream,
                     25 if name == "Lookahead" else 7,
@@ -58,7 +58,7 @@ def test_with_no_memory_at_all_and_past_one_chunk(policy):
     for index in (0, 127, 128, 299, 300, -2):
         assert_array_equal(bare.at(index).origins, full.trace[index].origins)
         assert_allclose(bare.at(index).attention, full.trace[index].attention, atol=1e-6)
-    with pytest.raises(IndexError, match="has 309 steps"):
+    with pytest.raises(ValueError, match="index must be a whole number from -309 to 308"):
         bare.at(309)
     with pytest.raises(ValueError, match="index must be a whole number"):
         bare.at(slice(3))
@@ -83,7 +83,7 @@ def test_snapshots_are_bounded_and_shorten_the_replay(monkeypatch):
     assert 0 < len(read) <= 4500
 
 
-@pytest.mark.parametrize("step", [3, 30, 42])  # before any eviction, after it, and a lone token
+@pytest.mark.parametrize("step", [3, 30, 42])  # before any eviction, after it, and a single token
 @pytest.mark.parametrize("source", ["random", "counter", "global"])
 def test_a_score_that_depends_on_more_than_its_view_cannot_be_replayed(source, step):
     calls, scale = count(), [1]

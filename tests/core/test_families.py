@@ -7,7 +7,7 @@ import transformers
 from numpy.testing import assert_allclose
 
 import explorer as ex
-from explorer.core.attention import weights as attending
+from explorer.core.attention.weights import Weights
 from tests import naive, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
@@ -203,9 +203,11 @@ def test_other_kinds_of_model_get_a_plain_message(kind, auto, words):
 
 
 def test_a_model_whose_attention_we_get_wrong_is_refused(monkeypatch):
-    attend = attending.attend
+    attend = Weights.attend
     monkeypatch.setattr(
-        attending, "attend", lambda job, q, k, v, scaling, *_: attend(job, q, k, v, scaling)
+        Weights,
+        "attend",
+        lambda job, q, k, v, scaling, *_: attend(job, q, k, v, scaling, None, None),
     )
     with pytest.raises(ValueError, match="failed the self-check: its logits differ"):
         ex.wrap(tiny.build("gpt_oss"))

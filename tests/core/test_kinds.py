@@ -55,7 +55,7 @@ def test_shifted_positions_equal_naive(kind):
 )
 def test_one_layer_sees_a_shifted_cache_as_stock_sees_those_tokens(kind, changes, policy):
     hf_model = tiny.build(kind, num_hidden_layers=1, **changes)
-    stream, sinks = ex.Stream(ex.wrap(hf_model), policy), policy.sink_count
+    stream, sinks = ex.Stream(ex.wrap(hf_model), policy), policy.rules.sinks
     for piece in PIECES:
         stream.feed(piece)
         kept = IDS[:sinks] + IDS[len(stream) - policy.window - 1 : len(stream)]
@@ -76,7 +76,7 @@ def test_how_the_text_is_cut_and_replayed_changes_nothing(kind, policy):
     model, ids = tiny.model(kind), np.random.default_rng(0).permutation(90)[:32].tolist()
     at_once = tiny.run(model, policy, ids)
     singly = tiny.run(model, policy, *([token] for token in ids), memory_mb=0)
-    assert_allclose(singly.nll, at_once.nll, atol=2e-2 if policy.storage_bits else 5e-4)
+    assert_allclose(singly.nll, at_once.nll, atol=2e-2 if policy.rules.bits else 5e-4)
     assert [x.cache_bytes for x in singly.trace] == [x.cache_bytes for x in at_once.trace]
     assert_array_equal(singly.at(29).origins, at_once.trace[29].origins)
 

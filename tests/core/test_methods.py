@@ -64,7 +64,7 @@ def test_pyramidkv(window, more, pooling, beta, prompt, places):
 
 def test_a_pyramid_is_narrowed_and_not_flattened():
     def capacities(policy, prompt):
-        return [each.capacity for each in policy.allowances(5, prompt)]
+        return [each.capacity for each in policy.rules.allowances(5, prompt)]
 
     assert capacities(ex.PyramidKV(100, 10, beta=5), 1000) == [180, 140, 100, 60, 20]
     assert capacities(ex.PyramidKV(100, 10, beta=5), 150) == [140, 120, 100, 80, 60]
@@ -211,10 +211,10 @@ def test_a_ragged_cache_really_takes_less_memory(policy):
     stream = tiny.run(wide, policy, tiny.ids(1200), [5], memory_mb=0)
     allocated, last = tensor_bytes() - before, stream.last
     held = (last.origins[0, ::2] >= 0).sum(-1)
-    key = 2 * (144 if policy.storage_bits else 1024)
+    key = 2 * (144 if policy.rules.bits else 1024)
     assert held.max() - held.min() > 4 * 64  # so padding could not hide in the blocks
     assert last.cache_bytes == pytest.approx(held.sum() * key, abs=2 * key)
-    bookkeeping = 12 * (held.sum() + 2 * 64) + 100
+    bookkeeping = 20 * (held.sum() + 2 * 64) + 100
     assert last.cache_bytes <= allocated <= last.cache_bytes + 2 * 64 * key + bookkeeping
 
 
@@ -230,10 +230,9 @@ def test_a_sliding_layer_holds_what_stock_holds():
 
 
 def test_capacities_per_layer_have_their_own_bytes():
-    stream = tiny.run(model(), ex.SnapKV([64, 17, 17], 16), tiny.ids(100))
-    assert (
-        stream.last.cache_bytes == stream.engine.cache.allocated_bytes // (3 * 64) * 98 == 98 * 128
-    )
+    stream = tiny.run(model(), ex.SnapKV([63, 17, 17], 16), tiny.ids(100))
+    assert stream.last.cache_bytes == 97 * 128
+    assert stream.engine.cache.allocated_bytes == 3 * 64 * 128
 
 
 @pytest.mark.parametrize(

@@ -139,9 +139,14 @@ def test_infinite_and_float64_scores_rank_rightly():
 
     for when in ("step", "prompt"):
         always = kept(
-            lambda view: torch.where(view.origins < 6, torch.inf, 0), protected=2, when=when
+            lambda view: torch.where(view.origins < 2, torch.inf, 0), protected=2, when=when
         )
-        assert always == [4, 5, 8, 9, 10]
+        assert always == [0, 1, 8, 9, 10]
+        with pytest.raises(ValueError, match=r"^Mine.*layer 0: score is inf for more keys than"):
+            kept(lambda view: torch.where(view.origins < 3, torch.inf, 0), protected=2, when=when)
+        assert kept(lambda view: 2**40 - view.origins, when=when) == [0, 1, 2, 3, 10]
+        with pytest.raises(ValueError, match=r"^Mine.*complex64, which has no order"):
+            kept(lambda view: view.origins * 1j, when=when)
         assert kept(lambda view: 1 - 1e-12 * view.origins.double(), when=when) == [0, 1, 2, 3, 10]
 
 
@@ -167,9 +172,7 @@ def test_a_bad_score_names_the_policy_and_the_layer(score, words, when):
     with pytest.raises(ValueError, match=rf"^Broken\(4.*\), {words}") as caught:
         stream.feed(IDS)
     assert isinstance(caught.value.__cause__, ZeroDivisionError) == (score is divides)
-    assert len(stream) == (0 if when == "step" else 40)
-    with pytest.raises(ValueError, match="Broken"):
-        stream.feed([5])
+    assert len(stream) == 0
 
 
 def test_fields_of_every_sort():
@@ -264,7 +267,7 @@ def test_defining_a_class_again_replaces_it():
 class HidesOne(ex.Policy):
     def sees(self, index, origins):
         origins -= 5  # which must harm nothing
-        return (origins != 0) | (index != 12)
+        return (origins != 0) | (index < 12)
 
 
 @given(cuts)
@@ -297,7 +300,7 @@ def test_memory_is_given_back_when_many_keys_go_at_once():
     ids = tiny.ids(230)
     stream = tiny.run(tiny.model(), Forgets(), ids[:199], ids[199:202], ids[202:])
     assert stream.engine.cache.allocated_bytes == 64 * 256
-    forecast = ex.Stream(tiny.model(), Forgets()).engine.cache.forecast(Forgets(), 230)
+    forecast = ex.Stream(tiny.model(), Forgets()).engine.cache.forecast(230)
     assert forecast == max(step.cache_bytes for step in stream.trace)
     fresh = naive.losses(naive.stock(tiny.model().hf_model, ids[200:]).logits[0], ids[200:])
     assert_allclose(stream.nll[200:], fresh, atol=3e-4)
@@ -308,3 +311,42 @@ def test_the_drop_in_takes_an_own_policy(bare_folder):
     out = model.generate(torch.tensor([IDS]), max_new_tokens=20, eos_token_id=None, policy=policy)
     assert out[0, 40:].tolist() == tiny.written(tiny.run(tiny.model(), policy, IDS), 20)
     assert out[0, 40:].tolist() != tiny.written(tiny.run(tiny.model(), ex.Dense(), IDS), 20)
+
+
+@pytest.mark.parametrize("size", [1, 40])
+@pytest.mark.parametrize(
+    ("sees", "words"),
+    [
+        (
+            lambda index, origins: (origins > 3) | (index < 9) | (index >= 20),
+            "sees hides token 0 and shows it again to token 20",
+        ),
+        (lambda index, origins: origins >= origins.max() - 4, "what sees says .* those two alone"),
+        (lambda index, origins: origins <= origins.min() + 4, "what sees says .* those two alone"),
+        (lambda index, origins: origins * torch.nan, "sees must return true or false"),
+        (lambda index, origins: None, "sees must return true or false.* returned None"),
+        (lambda index, origins: torch.ones(7, 3, dtype=bool), r"sees must return .* \[7, 3\]"),
+    ],
+)
+def test_a_sees_that_no_cache_can_follow_is_refused_by_name(sees, words, size):
+    kind = type("Bad", (ex.Policy,), {"sees": lambda _, *given: sees(*given)})
+    with pytest.raises(ValueError, match=f"^Bad: {words}"):
+        tiny.run(tiny.model(), kind(), *(IDS[at : at + size] for at in range(0, 40, size)))
+
+
+def test_scores_within_rounding_of_each_other_tie():
+    model, policy = tiny.real(tiny.PYTHIA), ex.Knorm(4, 0, "step")
+    whole, singly = tiny.run(model, policy, [510] * 20), tiny.run(model, policy, *[[510]] * 20)
+    assert (whole.last.origins == singly.last.origins).all()
+    assert whole.last.origins[0, 0].tolist() == [15, 16, 17, 18, 19]
+
+
+def test_lookahead_goes_on_when_memory_is_given_back_within_a_pass():
+    class Forgets(ex.Policy):
+        def sees(self, index, origins):
+            return (index < 260) | (origins >= 255)
+
+    ahead, greedy = (tiny.run(tiny.model(), Forgets(), [5, 6] * 100) for _ in range(2))
+    assert tiny.written(ahead, 80, ex.Lookahead()) == tiny.written(greedy, 80)
+    for ours, theirs in zip(ahead.trace[250:], greedy.trace[250:], strict=True):
+        assert_allclose(ours.attention, theirs.attention, atol=1e-4)

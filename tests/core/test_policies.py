@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated"
 
 cuts = st.lists(st.integers(1, 39), max_size=5)
 SMALL = {"sinks": 2, "window": 5, "heavy": 4, "capacity": 9, "kernel": 3, "full_heads": 0.5}
+SMALL |= {"every": 4, "calibration": tiny.ids(20)}
 
 
 def small(kind):
@@ -130,7 +131,10 @@ def test_window_is_sink_with_no_sinks():
 class TestEveryPolicy:
     def test_with_room_for_everything_it_equals_dense(self, kind):
         model, ids = tiny.model(), tiny.ids(30)
-        stream = tiny.run(model, kind.sized(30), ids[:20], ids[20:])
+        policy = kind.sized(30)
+        if "calibration" in kind.knobs():
+            policy = dataclasses.replace(policy, calibration=ids)
+        stream = tiny.run(model, policy, ids[:20], ids[20:])
         assert_allclose(
             stream.nll, naive.losses(naive.stock(model.hf_model, ids).logits[0], ids), atol=2e-4
         )
@@ -149,7 +153,8 @@ class TestEveryPolicy:
             held = (following.origins[:, ::2] >= 0).sum(-1) - 1
             assert (step.cache_tokens, step.cache_bytes) == (held.max(), held.sum() * 2 * 8 * 4)
         spare = stream.engine.cache.allocated_bytes - stream.last.cache_bytes
-        assert 0 <= spare <= 4 * (1 if small(kind).budget else 64) * 2 * 8 * 4
+        places = (small(kind).rules.period or 1) if small(kind).budget else 64
+        assert 0 <= spare <= 4 * places * 2 * 8 * 4
 
     @pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "bloom", "gpt2"])
     def test_cuts_do_not_matter_in_any_family(self, kind, family):
@@ -160,7 +165,7 @@ class TestEveryPolicy:
         for ours, theirs in zip(whole.trace, single.trace, strict=True):
             assert (ours.origins == theirs.origins).all()
             assert_allclose(ours.attention, theirs.attention, atol=1e-4)
-            is_sink = (ours.origins >= 0) & (ours.origins < (small(kind).sink_count or 4))
+            is_sink = (ours.origins >= 0) & (ours.origins < (small(kind).rules.sinks or 4))
             for step in (ours, theirs):
                 assert_allclose(step.sink_mass, (step.attention * is_sink).sum(-1), atol=1e-5)
 

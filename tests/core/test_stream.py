@@ -1,3 +1,4 @@
+import copy
 import gc
 import signal
 import subprocess
@@ -14,11 +15,10 @@ from numpy.testing import assert_allclose
 from transformers import AutoTokenizer
 
 import explorer as ex
-from explorer.core.attention import weights as attention
-from explorer.core.attention.single import LoneInputs
-from explorer.core.cache.bundle import Bundle, Placement
+from explorer.core.attention.single import Single
+from explorer.core.attention.weights import Weights
+from explorer.core.cache import cache as caching
 from explorer.core.cache.cache import Cache
-from explorer.core.cache.table import Move
 from explorer.core.model.rotary import Rotary
 from explorer.text.vocabulary import Detokenizer, Vocabulary
 from tests import naive, tiny
@@ -159,6 +159,49 @@ def test_a_request_that_cannot_fit_is_refused_with_the_estimate(monkeypatch):
         assert len(stream) == 0
 
 
+@pytest.mark.parametrize("name", [tiny.SMOL, "gpt2"])
+@pytest.mark.parametrize("special", [False, True])
+def test_a_long_text_is_tokenized_in_pieces_as_it_would_be_whole(monkeypatch, name, special):
+    tokenizer = AutoTokenizer.from_pretrained(name, add_bos_token=special, add_eos_token=special)
+    text = ex.sample_text() + "今天 🙂" * 700 + "a" * 5001 + " " * 3000 + ex.sample_text("code")
+    vocabulary, lengths = Vocabulary(tokenizer, len(tokenizer)), []
+    expected = vocabulary.encode(text, True)
+    monkeypatch.setattr("explorer.text.vocabulary._PIECE", 1500)
+    monkeypatch.setattr("explorer.text.vocabulary._OVERLAP", 801)
+    vocabulary.tokenizer = lambda text, **how: lengths.append(len(text)) or tokenizer(text, **how)
+    assert vocabulary.encode(text, True) == expected
+    assert (expected[0], "".join(expected[1])) == (tokenizer(text)["input_ids"], text)
+    assert len(lengths) > 8
+
+
+def test_huge_arguments_are_refused_by_name():
+    with pytest.raises(ValueError, match="window must be a whole number from 1 to"):
+        ex.Sink(4, 10**30)
+    with pytest.raises(ValueError, match="text has more than 50,000,000 token ids"):
+        ex.Stream(tiny.model()).feed(range(10**9))
+    assert len(tiny.run(tiny.model(), ex.Sink(4, 2**53), tiny.ids(9), [5])) == 10
+
+
+@pytest.mark.parametrize("fork", [ex.Stream.fork, copy.copy, copy.deepcopy])
+@pytest.mark.parametrize("policy", [ex.Sink(2, 9), ex.H2O(4, 5), ex.RKV(6, 7, 3)])
+def test_a_fork_and_its_parent_go_their_own_ways(fork, policy):
+    model, start = tiny.model(), tiny.ids(25)
+    parent = tiny.run(model, policy, start, memory_mb=0)
+    child, endings = fork(parent), (tiny.ids(12, 1), tiny.ids(12, 2))
+    assert child.model is parent.model
+    for tokens in zip(*endings, strict=True):
+        for stream, token in zip((parent, child), tokens, strict=True):
+            stream.feed([token])
+    tiny.written(child, 2)
+    assert (parent.trace.info.decoders, len(parent)) == ([], 37)
+    for stream, ending in zip((parent, child), endings, strict=True):
+        fresh = tiny.run(model, policy, start, ending)
+        assert_allclose(stream.nll[:36], fresh.nll, atol=2e-4)
+        assert_allclose(stream.at(30).attention, fresh.trace[30].attention, atol=1e-4)
+    with pytest.raises(AttributeError, match="policy cannot be changed"):
+        parent.policy = ex.Window(32)
+
+
 def out_of_memory():
     torch.empty(2**60, dtype=torch.uint8)
 
@@ -173,14 +216,14 @@ def ctrl_c():
 @pytest.mark.parametrize(
     ("work", "owner", "name", "call", "fault", "error"),
     [
-        ("feed", attention, "attend", 4, out_of_memory, MemoryError),
-        ("feed", attention, "attend", 4, ctrl_c, KeyboardInterrupt),
-        ("feed", Move, "write", 6, out_of_memory, MemoryError),
-        ("feed", Move, "write", 6, ctrl_c, KeyboardInterrupt),  # half way through the writing
-        ("generate", LoneInputs, "attend", 4, out_of_memory, MemoryError),
-        ("generate", LoneInputs, "attend", 4, ctrl_c, KeyboardInterrupt),
-        ("generate", Placement, "after", 3, out_of_memory, MemoryError),
-        ("generate", Bundle, "become", 3, ctrl_c, KeyboardInterrupt),
+        ("feed", Weights, "attend", 4, out_of_memory, MemoryError),
+        ("feed", Weights, "attend", 4, ctrl_c, KeyboardInterrupt),
+        ("feed", caching, "placed", 2, out_of_memory, MemoryError),
+        ("feed", caching, "write", 2, ctrl_c, KeyboardInterrupt),  # half way through the writing
+        ("generate", Single, "attend", 4, out_of_memory, MemoryError),
+        ("generate", Single, "attend", 4, ctrl_c, KeyboardInterrupt),
+        ("generate", caching, "placed", 3, out_of_memory, MemoryError),
+        ("generate", Cache, "apply", 3, ctrl_c, KeyboardInterrupt),
     ],
 )
 def test_a_stream_goes_on_correctly_after_a_fault(
@@ -205,7 +248,7 @@ def test_a_stream_goes_on_correctly_after_a_fault(
 
 @pytest.mark.parametrize("chunk", [1, 2, 3])
 def test_an_interrupted_prompt_is_shrunk_as_a_whole_one_is(monkeypatch, chunk):
-    model, ids, policy, store = tiny.model(), tiny.ids(300), ex.SnapKV(220, 200), Cache.store
+    model, ids, policy, store = tiny.model(), tiny.ids(300), ex.SnapKV(220, 200), Cache.apply
     whole, stream, calls = tiny.run(model, policy, ids), ex.Stream(model, policy), []
 
     def interrupted(*args):
@@ -214,7 +257,7 @@ def test_an_interrupted_prompt_is_shrunk_as_a_whole_one_is(monkeypatch, chunk):
             ctrl_c()
         store(*args)
 
-    monkeypatch.setattr(Cache, "store", interrupted)
+    monkeypatch.setattr(Cache, "apply", interrupted)
     with pytest.raises(KeyboardInterrupt):
         stream.feed(ids)
     if len(stream) < 300:
@@ -222,6 +265,16 @@ def test_an_interrupted_prompt_is_shrunk_as_a_whole_one_is(monkeypatch, chunk):
             tiny.written(stream, 1)
     stream.feed(ids[len(stream) :])
     assert stream.last.cache_tokens == 220
+    assert (stream.trace.selection.kept == whole.trace.selection.kept).all()
+
+
+def test_an_interrupted_prompt_that_fitted_may_grow_past_the_capacity():
+    ids, policy = tiny.ids(250), ex.ExpectedAttention(200)
+    stream, whole = ex.Stream(tiny.model(), policy), tiny.run(tiny.model(), policy, ids)
+    with pytest.raises(ZeroDivisionError):
+        stream.feed(ids[:150], progress=lambda _: 1 / 0)
+    assert len(stream) < 150
+    stream.feed(ids[len(stream) :])
     assert (stream.trace.selection.kept == whole.trace.selection.kept).all()
 
 

@@ -211,7 +211,7 @@ def test_a_fresh_bitsandbytes_model_is_neither_harmed_nor_copied(tmp_path, bits)
     assert_follows(model, untouched, atol=0.1)
     expected = naive.stock(untouched, IDS).logits
     assert torch.equal(naive.stock(ours, IDS).logits, expected)
-    twin, own = (x.model.layers[0].mlp.up_proj for x in (model.passes.network.twin, ours))
+    twin, own = (x.model.layers[0].mlp.up_proj for x in (model.runner.network.twin, ours))
     assert twin.weight is own.weight
     assert twin.state is own.state if bits == 8 else twin.quant_state is own.quant_state
     drop_in = ex.AutoModelForCausalLM.from_pretrained(tmp_path, policy=ex.Dense(), **settings)
@@ -227,7 +227,7 @@ def test_weights_in_plain_attributes_are_shared():
     hf_model = tiny.build()
     mlp = hf_model.model.layers[0].mlp
     mlp.blocks, mlp.scales = Packed(torch.ones(3)), torch.ones(3)
-    twin = ex.wrap(hf_model).passes.network.twin.model.layers[0].mlp
+    twin = ex.wrap(hf_model).runner.network.twin.model.layers[0].mlp
     assert twin is not mlp
     assert twin.blocks is mlp.blocks
     assert twin.scales is mlp.scales

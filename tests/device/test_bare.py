@@ -9,7 +9,7 @@ import pytest
 
 from explorer.bench import gpu
 from explorer.cli import main
-from explorer.core.attention.single import LoneInputs
+from explorer.core.attention.single import Single
 from tests import tiny
 
 TINY = gpu.Sizes({**tiny.FAMILIES["llama"][1], "vocab_size": 96}, cache=32, steps=20, prompt=150)
@@ -35,8 +35,8 @@ def test_the_gpu_benchmark_stops_at_wrong_logits(monkeypatch):
             1 if result.logits[0].softmax(-1).count_nonzero(-1).max() < 20 else -9
         ), result
 
-    attend = LoneInputs.attend
-    monkeypatch.setattr(LoneInputs, "attend", wrong)
+    attend = Single.attend
+    monkeypatch.setattr(Single, "attend", wrong)
     with pytest.raises(ValueError, match="the logits differ from stock's"):
         list(gpu.measure("cpu", TINY))
 

@@ -62,7 +62,7 @@ def test_500_replays_equal_naive(captured, policy, reference):
     sizes = 1 if policy.budget else 9  # a growing cache has a graph for every 64 places
     assert model.counts["captures"] == sizes
     assert model.counts["replays"] == STEPS + 10 - 4 * sizes
-    assert len(model.passes.graphs) == 1
+    assert len(model.runner.graphs) == 1
 
 
 def test_steps_of_a_users_scorer_equal_naive(captured):
@@ -106,6 +106,9 @@ def test_500_replays_of_duo_attention_equal_naive(captured):
         ("llama", ex.Quantized(ex.Sink(2, 9))),
         ("llama", ex.Pyramid(ex.H2O(5, 3), 2)),
         ("llama", ex.KeyDiff(9, 2, "step")),
+        ("llama", ex.RKV(9, 12, 3)),
+        ("llama", ex.RKV(30, 15, 3)),  # captured before the first cut
+        ("llama", own.Loud(3, 2, 9)),  # its code runs only in the cuts, which are not replayed
         ("llama", own.Loud(12, 4, "prompt")),  # its code has finished before the first step
     ],
     ids=lambda each: getattr(each, "label", each),
@@ -229,15 +232,15 @@ def test_graphs_are_bounded_and_go_with_their_streams(captured):
     for token in IDS[31:70]:
         for stream in streams:
             stream.feed([token])
-    assert model.counts["captures"] == len(model.passes.graphs) == graphs.MOST_GRAPHS
+    assert model.counts["captures"] == len(model.runner.graphs) == graphs.MOST_GRAPHS
     assert_same(streams[0], streams[-1])
 
     tiny.written(streams[-1], 270)  # the others are idle now, so one gives way
-    assert (model.counts["captures"] - 1, len(model.passes.graphs)) == (graphs.MOST_GRAPHS,) * 2
+    assert (model.counts["captures"] - 1, len(model.runner.graphs)) == (graphs.MOST_GRAPHS,) * 2
     keys = weakref.ref(streams[-1].engine.cache.segments[0].keys)
     del streams, stream
     gc.collect()
-    assert (len(model.passes.graphs), keys()) == (0, None)
+    assert (len(model.runner.graphs), keys()) == (0, None)
 
 
 def test_weights_that_have_moved_are_captured_again(captured):

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import explorer as ex
 from explorer.bench.steps import operations
 from explorer.core.attention import kernels
-from explorer.core.model.guards import TURN
+from explorer.core.model.guards import TENSOR_LOCK
 from tests import naive, own, tiny, watch
 
 POLICIES = [
@@ -52,8 +52,9 @@ def test_decoders_that_guess_bring_no_logits_or_states_to_the_host(bare_folder, 
 @each_policy
 def test_buffers_keep_their_addresses(policy):
     def addresses():
-        segments = stream.engine.cache.segments
-        return [t.data_ptr() for s in segments for t in (s.keys, s.values, s.table.origins)]
+        cache = stream.engine.cache
+        stored = [each for segment in cache.segments for each in (segment.keys, segment.values)]
+        return [each.data_ptr() for each in (*stored, *(x.contents.origins for x in cache.tables))]
 
     stream = tiny.run(deep(4), policy, tiny.ids(40), [5])
     before = addresses()
@@ -62,7 +63,7 @@ def test_buffers_keep_their_addresses(policy):
 
 
 def test_a_growing_cache_has_eight_sizes_for_each_doubling():
-    stream, sizes = tiny.run(tiny.model(), ex.Dense(), tiny.ids(2048), memory_mb=0), set()
+    stream, sizes = tiny.run(tiny.model(), ex.Dense(), tiny.ids(2047), memory_mb=0), set()
     for _ in range(32):
         stream.feed(tiny.ids(64))
         sizes.add(stream.engine.cache.allocated_bytes)
@@ -130,7 +131,7 @@ def kernels_of(work):
 def test_weights_and_logits_are_worked_out_only_where_needed(bare_folder):
     model, ids = ex.AutoModelForCausalLM.from_pretrained(bare_folder), torch.tensor([tiny.ids(200)])
     snapkv = {"policy": ex.SnapKV(40, 8), "max_new_tokens": 1}
-    assert kernels_of(lambda: model.generate(ids, **snapkv)) == (192, 3)
+    assert kernels_of(lambda: model.generate(ids, **snapkv)) == (200, 2)
     assert kernels_of(lambda: model(ids, logits_to_keep=5)) == (200, 6)
     core, ids = tiny.model(), tiny.ids(200)
     assert kernels_of(lambda: tiny.run(core, ex.Sink(2, 9), ids, memory_mb=0)) == (200, 200)
@@ -151,10 +152,10 @@ def test_weights_and_logits_are_worked_out_only_where_needed(bare_folder):
 def test_fused_attention_gives_the_same_figures(family, policy):
     pieces = tiny.ids(2), tiny.ids(30, 1), tiny.ids(20, 2)
     fused, plain = (
-        tiny.run(tiny.model(family), policy, *pieces[policy.cuts_prompt :], memory_mb=size)
+        tiny.run(tiny.model(family), policy, *pieces[policy.rules.cuts_prompt :], memory_mb=size)
         for size in (0, 512)
     )
-    tolerance = 0.02 if policy.storage_bits else 2e-4  # a channel may round the other way
+    tolerance = 0.02 if policy.rules.bits else 2e-4  # a channel may round the other way
     assert_allclose(fused.nll, plain.nll, atol=tolerance)
     assert_allclose(fused.trace.sink_mass, plain.trace.sink_mass, atol=tolerance)
     for index in (5, -1):
@@ -200,7 +201,7 @@ def test_hidden_states_are_kept_only_for_contrastive_search():
 
 def test_all_work_on_tensors_waits_for_its_turn(bare_folder):
     def note(func, *_):
-        turns.append((TURN._is_owned(), func))
+        turns.append((TENSOR_LOCK._is_owned(), func))
 
     drop_in, turns = ex.AutoModelForCausalLM.from_pretrained(bare_folder), []
     hf_model, ids = tiny.build(), torch.tensor([tiny.ids(20)])

@@ -40,7 +40,7 @@ def everything():
 
 def held(model, policy, ids, new_tokens=8):
     """The most bytes of a real run: after any cut, and before it."""
-    prompt = (len(ids) - new_tokens - 1) * policy.cuts_prompt
+    prompt = (len(ids) - new_tokens - 1) * policy.rules.cuts_prompt
     sizes = [step.cache_bytes for step in tiny.run(model, policy, ids[:prompt], ids[prompt:]).trace]
     return max(sizes[max(prompt - 1, 0) :])
 
@@ -50,7 +50,7 @@ def test_every_kind_fills_the_budget_and_none_exceeds_it_in_a_real_run():
     table = result.to_frame().set_index("policy")
     measured = {type(policy.unwrapped) for policy in result.policies.values()}
     assert measured == {*KINDS, Loud, Strided}
-    assert {policy.storage_bits for policy in result.policies.values()} == {None, 8, 4}
+    assert {policy.rules.bits for policy in result.policies.values()} == {None, 8, 4}
     for label, policy in result.policies.items():
         most = max(held(tiny.model(), policy, ids) for ids in TEXTS[::2])
         assert most == table["cache_bytes"][label]

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 import explorer as ex
+from explorer.bench.llama_cpp import write_llama
 from tests import tiny
 
 WORDS = ["<unk>", "<s>", "</s>", "<0x0A>", *(f"w{n}" for n in range(4, tiny.VOCABULARY))]
@@ -75,31 +76,12 @@ def small_llama(adds_start):
 
 
 def write_gguf(hf_model, adds_start, path):
-    config, file = hf_model.config, gguf.GGUFWriter(path, "llama")
-    file.add_context_length(config.max_position_embeddings)
-    file.add_embedding_length(config.hidden_size)
-    file.add_block_count(config.num_hidden_layers)
-    file.add_feed_forward_length(config.intermediate_size)
-    file.add_head_count(config.num_attention_heads)
-    file.add_head_count_kv(config.num_key_value_heads)
-    for add in (file.add_key_length, file.add_value_length, file.add_rope_dimension_count):
-        add(config.head_dim)
-    file.add_layer_norm_rms_eps(config.rms_norm_eps)
+    file = gguf.GGUFWriter(path, "llama")
     file.add_tokenizer_model("llama")
     file.add_token_list(WORDS)
     file.add_token_types([2, 3, 3, 6] + [1] * (len(WORDS) - 4))
     file.add_add_bos_token(adds_start)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in hf_model.state_dict().items():
-        if "q_proj" in name or "k_proj" in name:  # it rotates neighbouring channels together
-            weight = (
-                weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-            )
-        file.add_tensor(names.get_name(name, [".weight"]), weight.contiguous().numpy())
-    file.write_header_to_file()
-    file.write_kv_data_to_file()
-    file.write_tensors_to_file()
-    file.close()
+    write_llama(file, hf_model)
 
 
 @contextmanager

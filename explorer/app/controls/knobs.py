@@ -26,7 +26,12 @@ def knobs(
         act = partial(_set_field, set_fields, name)
         if knob.choices:
             texts = {each: wording(name, each) for each in knob.choices}
+            is_number = knob.or_whole and value not in knob.choices
+            if knob.or_whole:
+                texts[value if is_number else int(knob.slider) // 2] = "every so many tokens"
             yield choice("select", id, label, texts, value, act, help=knob.help)
+            if is_number:
+                yield slider(f"{id}.every", "Every", knob, value, act)
         elif not knob.plain:
             yield slider(id, label, knob, settings.slider_value(name, groups), act)
         elif isinstance(value, bool):

@@ -11,7 +11,7 @@ from explorer.app.state import choices
 from explorer.app.state.choices import SHARING
 from explorer.app.state.desk import LIVE
 from explorer.app.state.session import Session
-from explorer.policies import Policy, name_of
+from explorer.policies import Policy, Shifted, name_of
 from explorer.settings import Knob
 
 _PROMPT = Knob("Tokens that are read as the prompt", least=8, slider=2048)
@@ -28,11 +28,11 @@ def policy_controls(session: Session) -> Iterator[Control]:
             yield Control("label", "saved policy", "Policy", value=shown.main.facts.label)
         return
     yield from _controls(session, "policy", setup.policy)
-    if setup.mode == "Read" and any(policy.cuts_prompt for policy in setup.policies):
+    if setup.mode == "Read" and any(policy.rules.cuts_prompt for policy in setup.policies):
         act = partial(_set_prompt, session)
         yield replace(slider("prompt", "Prompt", _PROMPT, setup.prompt_tokens, act), look="short")
     fold = partial(setattr, desk, "more", not desk.more)
-    about = "Store the cache in fewer bits, or share it out"
+    about = "Store the cache in fewer bits, share it out, or shift its positions"
     yield replace(
         button("Less" if desk.more else "More", fold, help=about, look="quiet"), id="More"
     )
@@ -42,8 +42,8 @@ def policy_controls(session: Session) -> Iterator[Control]:
         yield replace(
             picker, label="", name="Compare with", value="", options=options, look="quiet"
         )
-        if setup.policy.unwrapped.position_scheme and setup.mode == "Read":
-            tip = "Try it: drag Sinks to 0" if setup.policy.sink_count else "Now drag Sinks back"
+        if setup.policy.rules.positions and setup.mode == "Read":
+            tip = "Try it: drag Sinks to 0" if setup.policy.rules.sinks else "Now drag Sinks back"
             yield Control("label", "tip", "", value=tip, look="tip")
 
 
@@ -102,7 +102,18 @@ def _controls(session: Session, field: str, policy: Policy) -> Iterator[Control]
         yield choice(
             "select", f"{field}.share", "Share", texts, way, lambda x: use(share(x)), help=about
         )
-    if (bits := policy.storage_bits or 0) or session.desk.more:
+    rules = policy.rules
+    if rules.renumbers or (session.desk.more and not (rules.foreseeable or rules.moves_keys)):
+        shift, about = partial(choices.with_shifting, policy), Shifted.summary
+        yield Control(
+            "tick",
+            f"{field}.shift",
+            "Shifted",
+            lambda on: use(shift(on)),
+            rules.renumbers,
+            help=about,
+        )
+    if (bits := policy.rules.bits or 0) or session.desk.more:
         store, about = partial(choices.with_bits, policy), "Round keys and values to so many bits"
         yield choice(
             "select", f"{field}.bits", "Bits", _BITS, bits, lambda x: use(store(x)), help=about

@@ -71,15 +71,15 @@ class PlanRecord(TypedDict):
 
 def plan_record(policy: Policy, info: RunInfo, index: int, layer: int) -> PlanRecord | None:
     """The cache that `policy` will have at a step, if that is known without running the model."""
-    if not policy.unwrapped.foreseeable:
+    if not policy.rules.foreseeable:
         return None
-    rule = policy.as_run(shiftable=not info.learned_positions).unwrapped
+    rule = policy.as_run(shiftable=not info.learned_positions)
     at, origins = np.array(index), np.arange(index + 1)
     origins = origins[rule.sees(at, origins)][-MOST_KEYS:]
-    first = origins[0] if rule.rereads else 0  # which counts from the start of its window
+    first = origins[0] if rule.rules.rereads else 0  # which counts from the start of its window
     if info.native_windows and (window := info.native_windows[layer]):
         span = (rule.position_ids(at, at) - first) % window + 1 if info.chunked else window
-        origins = origins[rule.distances(at, origins) < span]
+        origins = origins[rule.rules.distances(at, origins) < span]
     facts = facts_of(policy, shiftable=not info.learned_positions)
     return {
         "index": index,

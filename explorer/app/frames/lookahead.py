@@ -40,7 +40,7 @@ def lookahead_record(shown: Playback, index: int) -> LookaheadRecord | None:
         return [[records.label(token) for token in tokens] for tokens in rows]
 
     mask, generated = lineage(guesses.parents), numbers["generated"]
-    if (policy := shown.built_in_policy) and policy.unwrapped.foreseeable:
+    if (policy := shown.built_in_policy) and policy.rules.foreseeable:
         at = start + mask.sum(1) - 1
         mask &= policy.as_run(shiftable=True).unwrapped.sees(at[:, None], at)
     record: LookaheadRecord = {

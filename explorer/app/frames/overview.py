@@ -41,6 +41,7 @@ class RunRecord(TypedDict):
     grows: bool
     firstEviction: int | None
     scoreName: str | None
+    period: int | None
     protected: int
     byVotes: bool
     fullHeads: list[list[int]] | None
@@ -77,6 +78,7 @@ def run_record(shown: Playback) -> RunRecord:
         "grows": _grows(shown),
         "firstEviction": shown.records.first_eviction,
         "scoreName": facts.score_name,
+        "period": facts.period,
         "protected": facts.protected,
         "byVotes": facts.by_votes,
         "fullHeads": facts.full_heads,
@@ -161,6 +163,9 @@ def series_record(shown: Playback, steps: Sequence[int], layer: int, head: int) 
     """Curves up to the last of `steps`, with a point at each of them and others spread evenly."""
     index = steps[-1]
     x = np.union1d(np.linspace(0, index, _POINTS).round().astype(int), steps)
+    if period := shown.facts.period:  # both ends of each tooth, unless they are too many to draw
+        tops = np.flatnonzero(np.diff(shown.records.numbers["cache_bytes"][: index + 1]) < 0)
+        x = np.union1d(x, [*tops, *tops + 1]).astype(int) if len(tops) < _POINTS else x
     span = max(_SMOOTHING, index // _POINTS)
 
     def smoothed(losses: np.ndarray) -> np.ndarray:
@@ -178,7 +183,7 @@ def series_record(shown: Playback, steps: Sequence[int], layer: int, head: int) 
         "headMass": numbers["sink_mass"][:, layer, head],
         "loss": smoothed(shown.records.numbers["loss"]),
         "baselines": {name: smoothed(losses) for name, losses in shown.baselines().items()},
-        "megabytes": numbers["cache_bytes"] / 1e6 if _grows(shown) else None,
+        "megabytes": numbers["cache_bytes"] / 1e6 if period or _grows(shown) else None,
     }
 
 

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from explorer import policies
-from explorer.policies import Adaptive, Policy, Pyramid, Quantized, name_of
+from explorer.policies import Adaptive, Policy, Pyramid, Quantized, Shifted, name_of
 from explorer.policies.base import DEFINED
 from explorer.policies.wrapper import Sharing, Wrapper, wrapped, wrappers
 
@@ -45,7 +45,7 @@ class PolicyChoices:
                 last = kind.sized(size)
             except TypeError as error:
                 raise ValueError(f"{name} needs a default for every field: {error}") from error
-        return with_bits(last, current.storage_bits)
+        return with_bits(last, current.rules.bits)
 
     def offer(self, policy: Policy) -> None:
         """List the class of a policy that was given from code."""
@@ -95,13 +95,18 @@ def adjusted(policy: Policy, kind: Any, values: dict[str, Any]) -> Policy:
 
 
 def with_bits(policy: Policy, bits: int | None) -> Policy:
-    bare = wrapped(policy.unwrapped, sharings(policy))
+    bare = wrapped(policy.unwrapped, [x for x in wrappers(policy) if type(x) is not Quantized])
     return Quantized(bare, bits) if bits else bare
+
+
+def with_shifting(policy: Policy, on: bool) -> Policy:
+    bare = wrapped(policy.unwrapped, sharings(policy))
+    return with_bits(Shifted(bare) if on else bare, policy.rules.bits)
 
 
 def with_sharing(policy: Policy, name: str) -> Policy:
     shared = SHARING[name](policy.unwrapped) if name else policy.unwrapped
-    return with_bits(shared, policy.storage_bits)
+    return with_shifting(with_bits(shared, policy.rules.bits), policy.rules.renumbers)
 
 
 def sharings(policy: Policy) -> list[Wrapper]:

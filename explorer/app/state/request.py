@@ -93,7 +93,7 @@ def request(
         runs_own = not all(kind.is_built_in() for kind in kinds)
     elif study.uses_policy:
         arguments["policy"], label = policy, policy.label
-        has_sinks = policy.sink_count and policy.unwrapped.position_scheme
+        has_sinks = policy.rules.sinks and policy.rules.positions
         if study.function == "sink_profile" and not has_sinks:
             arguments["policy"] = Sink.sized(max(size, 2))
             label = f"{arguments['policy'].label} instead of {label}, as this study needs sinks"

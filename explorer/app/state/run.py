@@ -11,8 +11,8 @@ from explorer.app.state.setup import Setup, is_own
 from explorer.core import limits
 from explorer.core.cache import memory
 from explorer.core.checked_model import Model
-from explorer.core.model.guards import TURN
-from explorer.core.probes.hidden_sizes import HiddenSizes
+from explorer.core.hidden_sizes import HiddenSizes
+from explorer.core.model.guards import TENSOR_LOCK
 from explorer.core.stream import Stream
 from explorer.decoders import Greedy, Lookahead
 from explorer.decoders.base import require_decoder
@@ -97,7 +97,7 @@ class Run(Playback):
     def opening(self) -> int | None:
         """Where to stand when this is first shown; None until a chat reaches its last message."""
         if self.setup.mode == "Read":
-            start = self._first_feed or self.policy.size or 0
+            start = self._first_feed or self.policy.budget or self.policy.size or 0
             return min(self.length, max(200, start + _PAST_EVICTION)) - 1
         waiting = self.setup.mode == "Chat" and self._messages < len(self.setup.messages)
         return None if waiting else max(self._given - 1, 0)
@@ -158,7 +158,7 @@ class Run(Playback):
 
     def recover(self, index: int, checkpoint: Callable[[], None]) -> None:
         try:
-            with TURN:
+            with TENSOR_LOCK:
                 self.reserve.keep(self._stream.replayer.details(index, checkpoint))
         except ValueError as error:
             self.unrepeatable = f"{str(error)[0].upper()}{str(error)[1:].rstrip('.')}."
@@ -251,23 +251,23 @@ class Run(Playback):
 
     def _first_read(self, index: int) -> int:
         """The token from which the model has read, at step `index`."""
-        return max(0, index - (self.policy.unwrapped.rereads or index))
+        return max(0, index - (self.policy.rules.rereads or index))
 
     def _prompt_length(self, given: int) -> int:
         asked = self.setup.prompt_tokens if self.setup.mode == "Read" else given
-        return min(asked, self.length) if self.policy.cuts_prompt else 0
+        return min(asked, self.length) if self.policy.rules.cuts_prompt else 0
 
     def _last_reachable(self) -> int:
         """Refuse a run that cannot fit, and say where one that can will have to stop."""
         engine, tokens = self._stream.engine, len(self.tokens.ids)
         if not len(engine):  # some models choose their rotary frequencies by the first feed
-            cut = min(self.setup.prompt_tokens, tokens) if self.policy.cuts_prompt else 0
+            cut = min(self.setup.prompt_tokens, tokens) if self.policy.rules.cuts_prompt else 0
             self._expected = cut if self.setup.mode == "Read" else tokens
             engine.expect(self._expected)
         anatomy, policy = engine.anatomy, engine.policy
         keys = min(tokens, policy.budget or tokens)
         if self._memory_mb:  # a baseline is cut short instead
-            memory.check_memory(engine.cache, policy, anatomy.heads, tokens)
+            memory.check_memory(engine.cache, policy, tokens)
             if keys > MOST_KEYS:
                 raise ValueError(
                     f"{self.policy.label} would hold {keys:,} tokens, up to "

@@ -123,7 +123,7 @@ class Setup:
         code = self.model_key, policies, self.epoch if self.runs_user_code else None
         if self.mode != "Read":
             return *self.source, *code, self.decoder
-        cut = any(policy.cuts_prompt for policy in policies)
+        cut = any(policy.rules.cuts_prompt for policy in policies)
         return *self.source, *code, cut and self.prompt_tokens
 
     def continues(self, earlier: "Setup") -> bool:

@@ -8,7 +8,7 @@ from explorer.app.state.desk import Desk
 from explorer.app.state.request import Finding, StudyRequest, request
 from explorer.app.state.setup import Setup
 from explorer.bundle import SAMPLES
-from explorer.policies import name_of
+from explorer.policies import is_slow, name_of
 
 
 class Studies:
@@ -32,7 +32,7 @@ class Studies:
         elif study.uses_policy:
             offered, usual = list(kinds), [*study.ticked, name_of(type(setup.policy.unwrapped))]
         else:
-            offered = [name for name in kinds if not kinds[name].is_slow]
+            offered = [name for name in kinds if not is_slow(kinds[name])]
             usual = [*study.ticked, *(name for name in kinds if not kinds[name].is_built_in())]
         return {
             name: self.ticked.get((self.chosen, field, name), name in usual) for name in offered

@@ -1,4 +1,4 @@
-// Sink mass, loss and, where it grows, the cache's size over time. plotly draws these.
+// Sink mass, loss and, where it grows or is cut now and then, the cache's size over time. plotly draws these.
 
 import { card, el, setText, swatch } from "./dom.js";
 import { windowName } from "./tiles.js";

@@ -74,7 +74,8 @@ export function createPage(post, downloads, view) {
     if (store.pointed === pointed) parts.delete("pointer");
     else parts.add("pointer");
     Object.assign(beside, { status, pointed: store.pointed, other: store });
-    store.other = beside.run ? beside : null;
+    const pairUp = () => (store.other = beside.run ? beside : null);
+    pairUp();
     for (const panel of panels) {
       const ready = panel.always || Boolean(panel.store.run && status.tab === (panel.tab ?? "Live"));
       const hidden = !ready || Boolean(panel.applies && !panel.applies());
@@ -82,8 +83,11 @@ export function createPage(post, downloads, view) {
       if (appears) panel.element.hidden = hidden;
       if (hidden || !(appears || parts.has("everything") || panel.needs.some((part) => parts.has(part)))) continue;
       // Slow panels wait until this frame is on the screen.
-      if (panel.late) setTimeout(() => store.run && palette && panel.draw(palette));
-      else panel.draw(palette);
+      if (!panel.late) panel.draw(palette);
+      else setTimeout(() => {
+        pairUp(); // another frame may have come meanwhile
+        if (store.run && palette) panel.draw(palette);
+      });
     }
     if (unpainted) {
       post("painted", [unpainted.number]);

@@ -1,6 +1,6 @@
 // Why this head kept what it kept: a prompt's scores, this step's scores, or how well heads copy.
 
-import { card, el, exact, setText, swatch } from "./dom.js";
+import { card, el, exact, setText, swatch, whole } from "./dom.js";
 import { box, brokenAxis, outline, surface, write } from "./paint.js";
 import { describeKey } from "./pointer.js";
 import { currentRow, groupLine, slotOf } from "./store.js";
@@ -25,12 +25,20 @@ export function reasonsPanel({ store, point }) {
       const group = Math.floor(((column % run.groups) * run.layerGroups[layer]) / run.groups);
       return { title: `Layer ${run.layerNumbers[layer]}, key-value head ${group}`, lines };
     }
+    const scored = scoredRow();
+    if (!selection) return column < scored?.origins.length ? describeKey(store, scored.origins[column], scored) : null;
     if (!row) return null;
-    if (!selection) return column < row.origins.length ? describeKey(store, row.origins[column], row) : null;
     const found = describeKey(store, column, row);
     if (run.byVotes) found.lines.push(["raw vote", exact(selection.votes[column])]);
     found.lines.push([run.byVotes ? "pooled vote" : "score", exact(selection.pooled[column])]);
     return found;
+  }
+
+  /** This step's row or, under a policy with a period, that of the last cut within the map. */
+  function scoredRow() {
+    const { run, rows, step } = store;
+    if (!run.period) return currentRow(store);
+    for (let index = step.index; rows.has(index); index--) if (rows.get(index).scores?.some(Number.isFinite)) return rows.get(index);
   }
 
   function byPrompt({ pooled, votes, kept, window }, { byVotes, scoreName }) {
@@ -41,9 +49,10 @@ export function reasonsPanel({ store, point }) {
     return { values: pooled, dots: byVotes && votes, kind, hint, name: "stream index", pointed: store.pointed ?? -1 };
   }
 
-  function byStep(row, { protected: newest, scoreName }) {
+  function byStep(row, { protected: newest, scoreName, period }) {
     const kind = (slot) => (!row.stays[slot] ? "evicted" : row.origins[slot] > row.index - newest ? "good" : "window");
-    const hint = `Each bar is a key's score: ${scoreName}. Once the cache is full, the lowest goes after every step.`;
+    const when = period ? `The lowest went after token ${whole(row.index)}, and go every ${whole(period)} tokens.` : "Once the cache is full, the lowest goes after every step.";
+    const hint = `Each bar is a key's score: ${scoreName}. ${when}`;
     const pointed = store.pointed === null ? -1 : slotOf(row, store.pointed);
     return { values: row.scores, kind, hint, name: "slot", pointed, showsAll: true };
   }
@@ -60,7 +69,13 @@ export function reasonsPanel({ store, point }) {
 
   function draw(palette) {
     const { run, selection } = store;
-    const chart = run.fullHeads ? byHead(run) : selection ? byPrompt(selection, run) : byStep(currentRow(store), run);
+    if (run.period && !scoredRow()) {
+      const { pen, width, height } = sheet.begin();
+      axis = null;
+      setText(element.hint, `Keys are scored only at a cut, every ${whole(run.period)} tokens once the cache is full.`);
+      return write(pen, "No cut lies within the map's steps.", width / 2, height / 2, palette.muted, "center");
+    }
+    const chart = run.fullHeads ? byHead(run) : selection ? byPrompt(selection, run) : byStep(scoredRow(), run);
     const { values, kind, dots, per } = chart;
     setText(element.hint, chart.hint);
     keys.forEach((key, i) => {
@@ -101,7 +116,7 @@ export function reasonsPanel({ store, point }) {
 
   function applies() {
     const { run, selection, step } = store;
-    return run.fullHeads || (selection ? step.index + 1 >= selection.kept.length : currentRow(store)?.scores);
+    return run.fullHeads || run.period || (selection ? step.index + 1 >= selection.kept.length : currentRow(store)?.scores);
   }
   return { element, needs: ["step", "rows", "selection", "pointer"], applies, draw };
 }

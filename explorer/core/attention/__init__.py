@@ -1,1 +1,1 @@
-"""Attention in three forms, and the plan of a pass that each is given."""
+"""Attention in three forms: with its weights, fused, and for a single token."""

@@ -1,5 +1,7 @@
 """The products of attention, in the forms that keep them exact on every device and precision."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -40,3 +42,31 @@ def mixed(shares: Tensor, values: Tensor) -> Tensor:
 def cast(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """`Tensor.to`, which costs a call into PyTorch even if it has nothing to do."""
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def finished(
+    logits: Tensor,
+    bias: Tensor | None,
+    softcap: float | None,
+    learned: Tensor | None,
+    picks: Tensor | None,
+) -> Tensor:
+    """Capped and biased, and followed by the logit of a model's `learned` sink."""
+    if softcap:
+        logits = torch.tanh(logits / softcap) * softcap
+    if bias is not None:
+        logits += bias
+    if learned is None:
+        return logits
+    return torch.cat([logits, own(picks, learned).expand(*logits.shape[:-1], 1)], -1)
+
+
+def own(picks: Tensor | None, by_group: Tensor) -> Tensor:
+    return by_group if picks is None else by_group[picks]
+
+
+def joined(picks: list[Tensor | None], parts: Sequence[Tensor]) -> Tensor:
+    """The segments' tensors, as one over all of the layer's groups."""
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat(list(parts))[torch.cat([each for each in picks if each is not None]).argsort()]

@@ -1,20 +1,22 @@
-"""The attention of a lone token, in as few operations as can be.
+"""The attention of a single token, in as few operations as can be.
 
 Its key and value go into a free place of the cache, so the `columns` are just the places. Whatever
 can wait is left until all layers have run, and is then done for all of them at once.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from explorer.core.attention.kernels import cast, mixed, products
-from explorer.core.attention.weights import finished, joined, own
+from explorer.core.attention.kernels import cast, finished, joined, mixed, own, products
 from explorer.core.cache.storage import Storage
+from explorer.core.model.rotary import Rotary
+from explorer.core.plan import LayerResult, Plan
 
 
-class LoneSegment(NamedTuple):
+class SingleSegment(NamedTuple):
     keys: Tensor  # [groups, places, width], rotated, as stored
     values: Tensor  # [groups, places, width], as stored
     free: tuple[Tensor, Tensor]  # each [groups, 1]: a group, and its free place
@@ -23,15 +25,8 @@ class LoneSegment(NamedTuple):
     picks: Tensor | None  # which of the layer's groups these are; None is all
 
 
-class LoneResult(NamedTuple):
-    queries: Tensor  # [groups, heads of a group, channels], unrotated
-    keys: Tensor  # [groups, 1, width], rotated, as stored
-    values: Tensor  # [groups, 1, width], as stored
-    logits: tuple[Tensor, ...]  # per segment, [groups, heads of a group, places]; a learned sink
-
-
-class LoneInputs(NamedTuple):
-    segments: tuple[LoneSegment, ...]
+class Single(NamedTuple):
+    segments: tuple[SingleSegment, ...]
     key_storage: Storage
     value_storage: Storage
     key_turn: Tensor  # [channels, channels]: the rotation, as a matrix
@@ -45,7 +40,7 @@ class LoneInputs(NamedTuple):
         scaling: float,
         softcap: float | None,
         sink_logit: Tensor | None,
-    ) -> tuple[Tensor, LoneResult]:
+    ) -> tuple[Tensor, LayerResult]:
         """Unrotated [heads or groups, 1, channels] → output [1, heads, channels]."""
         groups, _, channels = key.shape
         query = query.reshape(groups, -1, channels)
@@ -69,4 +64,41 @@ class LoneInputs(NamedTuple):
             shares = shares if learned is None else shares[..., :-1]
             outputs.append(mixed(shares, self.value_storage.unpack(values)))
         output = joined([segment.picks for segment in self.segments], outputs)
-        return output.view(1, -1, output.shape[-1]), LoneResult(query, key, value, tuple(logits))
+        both = tuple(logits)
+        return output.view(1, -1, output.shape[-1]), LayerResult(query, key, value, both, both)
+
+
+def single_layers(plan: Plan) -> list[Single]:
+    """Each table's tensors are made once, and handed out to its layers as views."""
+    segments = {}
+    for columns in plan.columns:
+        table, sizes = columns.table, [len(each.groups) for each in columns.table.segments]
+        filled = columns.until > 0  # what the token may not see has been evicted
+        is_sink = filled & (columns.origins < plan.rules.sinks)
+        by_row = (
+            table.contents.order[:, :1],
+            is_sink[:, None],
+            torch.where(filled, 0.0, -torch.inf)[:, None],
+        )
+        by_head = (x.expand(sum(sizes), *x.shape[1:]).contiguous().split(sizes) for x in by_row)
+        counting = torch.arange(max(sizes), device=filled.device)[:, None]
+        groups = {size: counting[:size].clone() for size in set(sizes)}
+        for each, free, sinks, bias in zip(table.segments, *by_head, strict=True):
+            if (slopes := columns.slope_bias(each, slice(None))) is not None:
+                bias = bias + slopes[:, :, 0]
+            (keys, values), where = each.stored(table.places), (groups[len(each.groups)], free)
+            segments[each] = SingleSegment(keys, values, where, sinks, bias, each.picks)
+
+    @cache
+    def turns(rotary: Rotary, device: torch.device) -> tuple[Tensor, Tensor]:
+        matrices = plan.rotations(rotary, device).matrices()[:, 0, 0].unbind()
+        return matrices[0], torch.cat(matrices, 1)
+
+    return [
+        Single(
+            tuple(segments[each] for _, each in parts),
+            *parts[0][1].storages,
+            *turns(layer.rotary, layer.device),
+        )
+        for layer, parts in zip(plan.anatomy.layers, plan.cache.layers, strict=True)
+    ]

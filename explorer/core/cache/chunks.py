@@ -2,7 +2,6 @@
 
 from explorer.core.cache import memory
 from explorer.core.cache.cache import Cache
-from explorer.core.model.anatomy import Anatomy
 
 # With the attention's weights, and without. A processor's own caches favour short chunks.
 _LONGEST = {"cpu": (128, 512), "mps": (128, 512), "cuda": (512, 4096)}
@@ -10,11 +9,9 @@ _CPU_BYTES = 128e6  # for the weights of one chunk
 _SHARE = 0.25  # of the free memory
 
 
-def longest(
-    anatomy: Anatomy, cache: Cache, fused: bool, recorded: bool = False, logits: int = 0
-) -> int:
+def longest(cache: Cache, fused: bool, recorded: bool = False, logits: int = 0) -> int:
     """`recorded`: all attention is kept. `logits` are those of a token, or 0 if none are needed."""
-    if anatomy.reads_singly:
+    if (anatomy := cache.anatomy).reads_singly:
         return 1
     first, tables = anatomy.layers[0], cache.tables
     devices = {layer.device for layer in anatomy.layers}
@@ -37,7 +34,9 @@ def longest(
     elif cache.held or expires or (on_cpu and logits):
         # A key is multiplied with the whole chunk even if it has expired for most of it.
         size = with_weights if expires else without
-        pair_bytes = 32 * sum(len(table.origins) for table in tables)  # for the masks
+        pair_bytes = 32 * sum(
+            1 if table.alike else anatomy.groups for table in tables
+        )  # for the masks
     else:  # a first chunk is plainly causal, and needs no mask
         return max(1, int(budget // token_bytes))
     return max(1, min(size, int(budget // (token_bytes + pair_bytes * (cache.held + size)))))

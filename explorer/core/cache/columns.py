@@ -1,150 +1,154 @@
-"""Who sees whom in one pass. A table's *columns* are its places, then the tokens of the pass."""
+"""Who sees whom in one pass. A table's *columns* are its places, and those of the new tokens."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from explorer.core.cache.table import Move, Table
+from explorer.core.cache.asking import position_ids
+from explorer.core.cache.table import Segment, Table
 from explorer.decoders.base import lineage
+from explorer.policies.base import STAND_IN_SINKS
 from explorer.record.info import EMPTY
 
 
 class Arrivals:
-    """The tokens of a pass: a chain from stream index `first`, or a tree if `parents` is given."""
+    """The tokens of a pass: a chain from stream index `first`, or a tree if `parents` is given.
 
-    def __init__(self, first: int, count: int, parents: list[int] | None = None) -> None:
-        self.is_chain = parents is None
-        self._tree = None if parents is None else lineage(parents)
-        self.depths = np.arange(count) if self._tree is None else self._tree.sum(1) - 1
-        self.index = first + self.depths
+    With `index` [1], it is a *single* token, which goes straight into a free place. While a graph
+    is captured, `first` is then a tensor too.
+    """
+
+    def __init__(
+        self,
+        first: Any,
+        tokens: Tensor,
+        parents: list[int] | None = None,
+        index: Tensor | None = None,
+    ) -> None:
+        self.first, self.tokens, self.single, self._index = first, tokens, index is not None, index
+        self.tree = None if parents is None else lineage(parents)
+        self.depths = np.arange(len(tokens)) if self.tree is None else self.tree.sum(1) - 1
+        self.span = int(self.depths.max()) + 1  # how many stream indices they cover
         self._copies: dict[torch.device, Tensor] = {}
 
     def __len__(self) -> int:
-        return len(self.index)
+        return len(self.depths)
 
     def index_on(self, device: torch.device) -> Tensor:
+        """[tokens]: their stream indices."""
         if device not in self._copies:
-            self._copies[device] = torch.from_numpy(self.index).to(device)
+            index = (
+                torch.from_numpy(self.first + self.depths) if self._index is None else self._index
+            )
+            self._copies[device] = index.to(device)
         return self._copies[device]
-
-    def follows(self, rows: slice, device: torch.device) -> Tensor:
-        """[rows, tokens]: true where the column is the row itself or comes before it."""
-        if self._tree is None:
-            return self.index_on(device) <= self.index_on(device)[rows, None]
-        return torch.from_numpy(self._tree[rows]).to(device)
-
-
-class Listing(NamedTuple):
-    """The keys that some queries see: [rows, queries, keys], oldest first and after any padding."""
-
-    columns: Tensor  # 0 pads
-    origins: Tensor  # EMPTY pads
-    counts: list[int]  # per query
-    scores: Tensor | None = None
-    stays: Tensor | None = None
 
 
 class Columns:
-    """One table in one pass. It changes nothing, and outlives changes to the table."""
+    """One table in one pass, which leaves the table as it is. Tensors are [rows, columns].
+
+    `until` says how long each key lasts: the pass's first `until` depths see it, once it has
+    arrived. So it is 0 in a free place, and `span` + 1 for a key that outlasts the pass.
+    """
 
     def __init__(self, table: Table, arrivals: Arrivals) -> None:
-        self.table, self.arrivals = table, arrivals
-        self.places, self.held = table.places, table.held
-        self.index = arrivals.index_on(table.origins.device)
-        new = self.index.expand(len(table.origins), -1)
-        self.origins = torch.cat([table.origins, new], 1)  # [rows, columns]
-
-    @cached_property
-    def filled(self) -> Tensor:
-        return self.origins != EMPTY
-
-    @cached_property
-    def by_age(self) -> Tensor:
-        """[rows, held + tokens]: the columns that hold a token, oldest first."""
-        return self.origins.argsort()[:, self.places - self.held :]
-
-    def visible(self, queries: slice) -> Tensor:
-        """[rows, queries, columns]"""
-        if self.table.expires:
-            lasting = self._lasting[:, self.index[queries] - self.index[0]]
+        origins, order, scores = table.contents
+        self.table, self.arrivals, self.places = table, arrivals, table.places
+        self.index = arrivals.index_on(origins.device)
+        new = self.index.expand(len(origins), -1)
+        if arrivals.single:
+            self.origins, self.order = origins.scatter(1, order[:, :1], new), order.roll(-1, 1)
         else:
-            lasting = self.filled[:, None]
-        follows = self.arrivals.follows(queries, self.index.device)
-        return lasting & pad(follows, (self.places, 0), value=True)
+            columns = torch.arange(len(arrivals), device=new.device) + self.places
+            self.origins = torch.cat([origins, new], 1)
+            self.order = torch.cat([order, columns.expand_as(new)], 1)
+            scores = None if scores is None else pad(scores, (0, len(arrivals)))
+        self.previous, self.alike = scores, table.alike
+        self.expiry = self.until = self._expiry()
+        self.scores: Tensor | None = None  # [rows, the last few tokens, columns], once scored
+        self.views: list[Any] = []  # what the scorer was last shown, if it merges
+        self._shared: dict[Any, Tensor] = {}
+
+    def _expiry(self) -> Tensor:
+        """`until`, as the policy's `sees` and the model's own window have it."""
+        origins, span = self.origins[: 1 if self.alike else None], self.arrivals.span
+        lasting: Any = span
+        if self.table.expires:
+            later = (self.index[0] + torch.arange(1, span + 1, device=origins.device))[:, None]
+            hidden = (origins[:, None] < later) & ~self.table.sees(later, origins[:, None])
+            lasting = (hidden.cumsum(1) == 0).sum(1)  # what has gone never comes back
+        return ((origins != EMPTY) * (lasting + 1)).expand_as(self.origins)
+
+    def note_scores(self, rows: slice, living: Tensor, scores: Tensor) -> None:
+        """Both are [rows, the last few tokens, keys]. From now on `until` may be written to."""
+        if self.scores is None:  # it has a spare column, which takes any padding
+            self.until = self.until.clone()
+            blank = torch.zeros_like(self.origins) if self.previous is None else self.previous
+            self.scores = pad(blank, (0, 1))[:, None].repeat(1, living.shape[1], 1)
+        self.scores = self.scores.to(torch.result_type(self.scores, scores))
+        self.scores[rows].scatter_(2, living, scores.to(self.scores.dtype))
+
+    def rows_of(self, segment: Segment) -> slice:
+        return slice(0, 1) if self.alike else self.table.rows[segment]
+
+    def visible(self, rows: slice, queries: slice) -> Tensor:
+        """[rows, queries, columns]"""
+        index, tree = self.index[queries, None], self.arrivals.tree
+        lasts = index - self.index[0] < self.until[rows, None]
+        if tree is None:
+            return lasts & (self.origins[rows, None] <= index)
+        follows = torch.from_numpy(tree[queries]).to(index.device)
+        return lasts & pad(follows, (self.places, 0), value=True)
+
+    def mask(self, segment: Segment, queries: slice, dtype: torch.dtype = torch.float32) -> Tensor:
+        """[groups or 1, 1, queries, columns]: -inf hides a key. Layers share it if they can."""
+        name = queries.start, queries.stop, dtype
+        if (mask := self._shared.get(name)) is None:
+            visible = self.visible(self.rows_of(segment), queries)[:, None]
+            # With rows that are aligned, a fused kernel need not copy it in every layer.
+            width = visible.shape[-1]
+            mask = visible.new_full(
+                (*visible.shape[:3], width + -width % 8), -torch.inf, dtype=dtype
+            )
+            mask = mask[..., :width].masked_fill_(visible, 0)
+            if self.alike:
+                self._shared[name] = mask
+        return mask
 
     @cached_property
-    def _lasting(self) -> Tensor:
-        """[rows, depths + 1, columns]: whether a key has not expired for a query at each depth."""
-        depths = torch.arange(int(self.arrivals.depths.max()) + 2, device=self.index.device)
-        index, origins = (self.index[0] + depths)[:, None], self.origins[:, None]
-        unseen = (origins < index) & ~self.table.sees(index, origins).bool()
-        return (unseen.cumsum(1) == 0) & self.filled[:, None]  # what has gone never comes back
-
-    def listing(self, queries: slice) -> Listing:
-        visible = self.visible(queries)
-        by_age = self.by_age[:, None].expand(-1, visible.shape[1], -1)
-        seen = visible.gather(2, by_age)
-        ranks = seen.cumsum(-1)
-        counts = ranks[0, :, -1].tolist()
-        # Each seen key moves to its slot, counted from 1; the unseen ones pile up at 0.
-        slots = (ranks + max(counts) - ranks[..., -1:]) * seen
-        columns = by_age.new_full((*seen.shape[:2], max(counts) + 1), EMPTY)
-        return self._listed(columns.scatter_(2, slots, by_age)[..., 1:], counts)
-
-    def _listed(self, columns: Tensor, counts: list[int]) -> Listing:
-        """`columns` is padded with EMPTY."""
-        if min(counts) == max(counts):
-            origins = self.origins[:, None].expand(-1, len(counts), -1)
-            return Listing(columns, origins.gather(2, columns), counts)
-        real, columns = columns != EMPTY, columns.clamp(min=0)
-        origins = self.origins[:, None].take_along_dim(columns, 2)
-        return Listing(columns, origins.where(real, EMPTY), counts)
-
-    # The rest says what the table holds once a whole chain has been accepted.
+    def is_sink(self) -> Tensor:
+        """Of the first few columns: tokens take the first free place, so the sinks lie there."""
+        sinks, first = self.table.rules.sinks or STAND_IN_SINKS, self.arrivals.first
+        is_new = not self.arrivals.single and first < sinks
+        origins = self.origins[:, : sinks + self.places * is_new]
+        return (origins < sinks) & (origins != EMPTY)
 
     @cached_property
-    def keep(self) -> Tensor:
-        """[rows, columns]"""
-        return self._lasting[:, -1] if self.table.expires else self.filled
+    def moved_ids(self) -> Tensor:
+        """The position ids, under a policy that moves keys. They hold for the whole pass."""
+        order = self.order[:, -int(self.table.held.max()) - len(self.arrivals) :]
+        ids = position_ids(self.table.rules, self.index[-1:], self.origins.gather(1, order))
+        return torch.zeros_like(self.origins).scatter_(1, order, ids)
 
-    @cached_property
-    def held_after(self) -> list[int]:
-        """How many tokens a row holds after each step."""
-        if not self.table.expires:
-            return list(range(self.held + 1, self.held + 1 + len(self.arrivals)))
-        arrived = self.origins[0] <= self.index[:, None]
-        return (self._lasting[0, 1:] & arrived).sum(-1).tolist()
+    def slope_bias(self, segment: Segment, queries: slice) -> Tensor | None:
+        """ALiBi's [groups, heads of a group, queries, columns]."""
+        if segment.slopes is None:
+            return None
+        rows, rules, index = self.rows_of(segment), self.table.rules, self.index[queries, None]
+        if rules.moves_keys:
+            ids = self.moved_ids[rows, None, None]
+            return segment.slopes * (ids - ids[..., self.places :][..., queries].mT)
+        ids = rules.position_ids(index, self.origins[rows, None, None])
+        return segment.slopes * (ids - rules.position_ids(index, index))
 
-    @cached_property
-    def scores(self) -> Tensor | None:
-        """[rows, columns]"""
-        return None
-
-    def changes(self) -> tuple[Move, Tensor, Tensor | None]:
-        """The move of the new keys, and the table's new origins and scores. Make room first."""
-        added = self.table.places - self.places
-
-        def parted(by_column: Tensor) -> tuple[Tensor, Tensor]:
-            old, new = by_column.split_with_sizes([self.places, len(self.arrivals)], 1)
-            return pad(old, (0, added)) if added else old, new
-
-        def moved(by_column: Tensor, blank: int) -> Tensor:
-            old, new = parted(by_column)
-            old, places, entering = move.write(old.where(stays, blank)[..., None], new[..., None])
-            return old.scatter_(1, places, entering)[..., 0]
-
-        stays, enters = parted(self.keep)
-        move, scores = self._move(stays.byte(), enters), self.scores
-        return move, moved(self.origins, EMPTY), None if scores is None else moved(scores, 0)
-
-    def _move(self, stays: Tensor, enters: Tensor) -> Move:
-        """Entering tokens take the first free places."""
-        entering = enters.sum(1).tolist()
-        places = stays.argsort(stable=True)[:, : max(entering), None]
-        tokens = (~enters).byte().argsort(stable=True)[:, : max(entering), None]
-        even = min(entering) == max(entering)
-        return Move(places, tokens, None if even else enters[..., None].gather(1, tokens))
+    def vectors(self, segment: Segment, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """A segment's keys and values by column, as stored, given the layer's new ones."""
+        old_keys, old_values = segment.stored(self.places)
+        if self.arrivals.single:
+            return old_keys, old_values
+        keys, values = segment.own(keys), segment.own(values)
+        return torch.cat([old_keys, keys], 1), torch.cat([old_values, values], 1)

@@ -2,11 +2,12 @@
 
 import copy
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from explorer.core.cache.asking import sees
 from explorer.core.cache.cache import Cache
+from explorer.record.detail import Selection
 
 
 class HiddenStates:
@@ -21,31 +22,26 @@ class HiddenStates:
         twin._parts = list(self._parts)  # noqa: SLF001
         return twin
 
-    def add(self, first: int, states: Tensor, cache: Cache, length: int) -> None:
-        """`states` [tokens, width] begin at index `first`, and `cache` has read `length` tokens."""
+    def add(self, first: int, states: Tensor, cache: Cache, cut: Selection | None) -> None:
+        """`states` [tokens, width] begin at index `first`, and end the prompt if that was `cut`."""
         index = torch.arange(first, first + len(states), device=states.device)
         self._parts.append((index, states.clone()))
         self._count += len(states)
-        if self._count > self._sweep_at:
-            self.of(cache, length)
+        if cut:
+            every = torch.cat([index for index, _ in self._parts])
+            self._keep(torch.tensor(cut.kept.any((0, 1)), device=every.device)[every])
+        elif self._count > self._sweep_at:
+            self.of(cache, first + len(states))
 
     def of(self, cache: Cache, length: int) -> Tensor:
         """[tokens, width], for the tokens that the policy has left to any head."""
         index, tables = torch.cat([index for index, _ in self._parts]), cache.tables
-        if all(table.native_window and table.scores is None for table in tables):
+        if all(table.window and not table.allowance for table in tables):
             # The model's own window frees keys too, but only the policy's evictions count here.
-            following = index.new_full((1,), length)
-            seen = (
-                table.ask(table.rule.sees, following, index).to(index.device) for table in tables
-            )
-            return self._keep(torch.stack([each.bool().expand_as(index) for each in seen]).any(0))
-        held = torch.cat([table.origins.flatten().to(index.device) for table in tables])
+            seen = (sees(table.rules, index.new_full((1,), length), index) for table in tables)
+            return self._keep(torch.stack([each.expand_as(index) for each in seen]).any(0))
+        held = torch.cat([table.contents.origins.flatten().to(index.device) for table in tables])
         return self._keep(torch.isin(index, held))
-
-    def keep_only(self, kept: np.ndarray) -> None:
-        """`kept` [layers, groups, tokens] is what a cut left of the prompt."""
-        index = torch.cat([index for index, _ in self._parts])
-        self._keep(torch.tensor(kept.any((0, 1)), device=index.device)[index])
 
     def _keep(self, stays: Tensor) -> Tensor:
         rows = stays.nonzero()[:, 0]

@@ -1,5 +1,7 @@
 """Whether a device has the memory for more tokens."""
 
+import ctypes
+import sys
 from collections import Counter
 
 import psutil
@@ -17,21 +19,26 @@ def free_memory(device: torch.device) -> int:
     return psutil.virtual_memory().available
 
 
-def check_memory(cache: Cache, policy: Policy, heads: int, more: int) -> None:
+def check_memory(cache: Cache, policy: Policy, more: int) -> None:
     if more <= 1:
         return  # not worth working out on every step
     needed: Counter[torch.device] = Counter()
-    most = 0
-    for kv in cache.owners:
-        added = [segment.table.growth(more) for segment in kv.segments]
-        stored = sum(n * segment.token_bytes for n, segment in zip(added, kv.segments, strict=True))
+    for table in cache.tables:
         # Each key also takes its place in one step's attention and its working copies.
-        needed[kv.layer.device] += stored + 12 * heads * max(added)
-        most = max(most, *added)
+        working = 12 * cache.anatomy.heads * len(table.segments)
+        device = table.segments[0].layer.device
+        needed[device] += table.growth(more) * (int(table.row_bytes.sum()) + working)
     for device, size in needed.items():
         if size > 0.8 * (free := free_memory(device)):
+            most = cache.held + max(table.growth(more) for table in cache.tables)
             raise ValueError(
-                f"{policy} would hold {cache.held + most:,} tokens and need about "
-                f"{size_text(size)} more on {device}, where {size_text(free)} is free; use a "
-                "shorter text or a smaller cache, such as Sink(4, 1020)"
+                f"{policy} would hold {most:,} tokens and need about {size_text(size)} more on "
+                f"{device}, where {size_text(free)} is free; use a shorter text or a smaller "
+                "cache, such as Sink(4, 1020)"
             )
+
+
+def release_free_memory() -> None:
+    """glibc often cannot reuse a chunk's freed logits, and would keep gigabytes of them."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))

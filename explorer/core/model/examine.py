@@ -19,10 +19,10 @@ from explorer.core.model.anatomy import (
     switch_length,
     trained_length,
 )
-from explorer.core.model.carrier import Carrier
 from explorer.core.model.guards import is_exact
 from explorer.core.model.network import Network, Probed
 from explorer.core.model.rotary import Rotary
+from explorer.core.model.state_cache import StateCache
 
 _POSITION, _FAR = 23, 2**20
 Window = tuple[int | None, bool]  # a size, and whether it is a chunk's
@@ -32,9 +32,9 @@ def examine(network: Network) -> Anatomy:
     config, family = network.config, network.family
     trained = trained_length(config)
     position = min(_POSITION, (switch_length(config) or trained or _POSITION + 1) - 1)
-    carrier = Carrier(config)
-    here, there = network.probe(0, carrier), network.probe(position, Carrier(config))
-    _require_plain_attention(here, carrier)
+    state_cache = StateCache(config)
+    here, there = network.probe(0, state_cache), network.probe(position, StateCache(config))
+    _require_plain_attention(here, state_cache)
 
     first = next(iter(here))
     query, value = here[first]["query"], here[first]["value"]
@@ -51,7 +51,7 @@ def examine(network: Network) -> Anatomy:
             rotary = _match_rotary(
                 rotaries(key.shape[-1]), number, key, there[number]["key"], position
             )
-        source = None if family or number in carrier.updated else _source(here, number)
+        source = None if family or number in state_cache.updated else _source(here, number)
         layer = Layer(
             number=number,
             device=key.device if source is None else layers[source].device,
@@ -76,16 +76,16 @@ def examine(network: Network) -> Anatomy:
         scales_queries_by=None if family or learned else _query_scaling(network, here),
         caps_logits=any(seen.get("softcap") for seen in here.values()),
         slopes=family.slopes if family else (),
-        state_bytes=carrier.state_bytes,
-        reads_singly=_forgets_in_chunks(network, carrier),
+        state_bytes=state_cache.state_bytes,
+        reads_singly=_forgets_in_chunks(network, state_cache),
         latent_bytes=latents * len(layers) * value.itemsize,
         most_positions=_most_positions(config, trained if learned else None),
         most_keys=_most_keys(config, here),
     )
 
 
-def _require_plain_attention(probed: dict[int, Probed], carrier: Carrier) -> None:
-    if missed := sorted(carrier.updated - set(probed)):
+def _require_plain_attention(probed: dict[int, Probed], state_cache: StateCache) -> None:
+    if missed := sorted(state_cache.updated - set(probed)):
         raise UnsupportedModelError(
             f"layer {missed[0]} does not go through transformers' attention interface: it has "
             "attention code of its own, or its forward has been replaced"
@@ -141,7 +141,7 @@ def _query_scaling(network: Network, near: dict[int, Probed]) -> str | None:
     """Whether position changes the queries, and nothing else, once the rotation is held still."""
 
     def changed(start: int) -> set[str]:
-        far = network.probe(_FAR, Carrier(network.config, start))
+        far = network.probe(_FAR, StateCache(network.config, start))
         parts = product(near, ("query", "key", "value"))
         return {part for at, part in parts if not torch.equal(near[at][part], far[at][part])}
 
@@ -157,7 +157,7 @@ def _query_scaling(network: Network, near: dict[int, Probed]) -> str | None:
 
 
 @torch.inference_mode()
-def _forgets_in_chunks(network: Network, state: Carrier) -> bool:
+def _forgets_in_chunks(network: Network, state: StateCache) -> bool:
     """Whether several tokens leave the same state behind, whatever state they met."""
     kept, wiped = state.copy(), state.copy()
     found = (getattr(layer, "recurrent_states", {}).values() for layer in wiped.layers)

@@ -1,8 +1,6 @@
 """Keeps a stream usable: across threads, after Ctrl-C or a lack of memory, and over a long text."""
 
-import ctypes
 import signal
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,7 +14,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 # Threads take turns at all work on tensors. On MPS, two at once end the process. Compiling changes
 # how any module is called while it lasts, and a twin's hooks hold one pass at a time.
-TURN = threading.RLock()
+TENSOR_LOCK = threading.RLock()
 TRY_FLOAT32 = "; load it in float32, or cast a model of your own with .float()"
 
 
@@ -37,10 +35,10 @@ def uninterrupted() -> Iterator[None]:
             handler(*held[0])
 
 
-def in_turn(function: Callable[P, T]) -> Callable[P, T]:
+def with_tensor_lock(function: Callable[P, T]) -> Callable[P, T]:
     @wraps(function)
     def waiting(*args: P.args, **kwargs: P.kwargs) -> T:
-        with TURN:
+        with TENSOR_LOCK:
             return function(*args, **kwargs)
 
     return waiting
@@ -49,7 +47,7 @@ def in_turn(function: Callable[P, T]) -> Callable[P, T]:
 @contextmanager
 def on_device() -> Iterator[None]:
     """What all work on a model's tensors runs in."""
-    with TURN, memory_advice(), torch.inference_mode(), without_autocast():
+    with TENSOR_LOCK, memory_advice(), torch.inference_mode(), without_autocast():
         yield
 
 
@@ -88,9 +86,3 @@ def memory_advice() -> Iterator[None]:
 def warn_of_plain_step(instead_of: str, error: Exception) -> None:
     cause = " ".join((str(error).strip() or repr(error)).splitlines()[:2])
     warnings.warn(f"The step is {instead_of}, so the plain one runs: {cause}", stacklevel=3)
-
-
-def release_free_memory() -> None:
-    """glibc often cannot reuse a chunk's freed logits, and would keep gigabytes of them."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(ctypes.c_size_t(0))

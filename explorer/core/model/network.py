@@ -14,11 +14,11 @@ from torch.utils.hooks import RemovableHandle
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from explorer.core.model.anatomy import Anatomy, UnsupportedModelError, trained_length
-from explorer.core.model.carrier import Carrier, cache_keyword
 from explorer.core.model.changes import has_users_hooks
 from explorer.core.model.families import Family, family_of
 from explorer.core.model.products import ThreadedLinear, speed_up
 from explorer.core.model.rotary import is_rotary
+from explorer.core.model.state_cache import StateCache, cache_keyword
 from explorer.core.model.twin import twin_of
 
 _NAME = "sink_explorer"
@@ -136,9 +136,9 @@ class Network:
         self.config = config = self.twin.config.get_text_config()
         self.family = family_of(config)
         self._by_number: dict[int, AttentionHook] = defaultdict(AttentionHook)
-        self._hooks: list[AttentionHook] = []  # by row
+        self.hooks: list[AttentionHook] = []  # by row
         self._head, self._cache_keyword = _HeadHook(), cache_keyword(self.twin)
-        self._counter: Carrier | None = None
+        self._counter: StateCache | None = None
         self._longest_row = (trained_length(config) or math.inf) if has_users_hooks(model) else 0
 
         if self.family is None:
@@ -158,7 +158,7 @@ class Network:
         self.twin.get_output_embeddings().register_forward_pre_hook(self._head)
 
     def probe(
-        self, position: int, carrier: Carrier, tokens: Sequence[int] = (0,)
+        self, position: int, state_cache: StateCache, tokens: Sequence[int] = (0,)
     ) -> dict[int, Probed]:
         """What each attention layer, by its number, hands over for tokens at `position`.
 
@@ -166,7 +166,7 @@ class Network:
         """
         ids = [self.config.vocab_size // 2 + token for token in tokens]
         try:
-            self._call(torch.tensor([ids, [position] * len(ids)]), carrier)
+            self._call(torch.tensor([ids, [position] * len(ids)]), state_cache)
             return {at: hook.probed for at, hook in sorted(self._by_number.items()) if hook.probed}
         finally:
             for hook in self._by_number.values():
@@ -176,7 +176,7 @@ class Network:
         """By layer number, the mask that stock transformers makes for token `index`."""
         self.twin.set_attn_implementation(_MASKED)
         try:
-            probed = self.probe(0, Carrier(self.config, index, hidden=0))
+            probed = self.probe(0, StateCache(self.config, index, hidden=0))
         finally:
             self.twin.set_attn_implementation(_NAME)
         return {number: seen["mask"] for number, seen in probed.items()}
@@ -188,13 +188,13 @@ class Network:
 
     def attend_in(self, anatomy: Anatomy) -> None:
         """Get ready to `run`."""
-        self._hooks = [self._by_number[layer.number] for layer in anatomy.layers]
-        for hook, layer in zip(self._hooks, anatomy.layers, strict=True):
+        self.hooks = [self._by_number[layer.number] for layer in anatomy.layers]
+        for hook, layer in zip(self.hooks, anatomy.layers, strict=True):
             hook.lender = None if layer.borrows_from is None else layer.device
         if anatomy.scales_queries_by:
             self.hold_rotation()
         if anatomy.scales_queries_by == "cache":
-            self._counter = Carrier(self.config)
+            self._counter = StateCache(self.config)
 
     def run(
         self,
@@ -202,7 +202,7 @@ class Network:
         layers: Sequence[LayerAttention],
         checkpoint: Callable[[], None] | None = None,
         logits: int | None = None,
-        state: Carrier | None = None,
+        state: StateCache | None = None,
     ) -> tuple[Tensor, Tensor, list[Any]]:
         """Logits [tokens, vocabulary], last hidden states [tokens, width], and layers' results.
 
@@ -214,21 +214,21 @@ class Network:
             self._head.last, ids = logits, ids.to(input_device(self.twin))
             if self._counter is not None:  # the model adds each token's place in the pass to this
                 self._counter.start = ids[1] - torch.arange(ids.shape[1], device=ids.device)
-            for hook, layer in zip(self._hooks, layers, strict=True):
+            for hook, layer in zip(self.hooks, layers, strict=True):
                 hook.layer, hook.checkpoint = layer, checkpoint
             output = self._call(ids, self._counter if state is None else state)
-            return output, self._head.states.flatten(0, 1), [hook.result for hook in self._hooks]
+            return output, self._head.states.flatten(0, 1), [hook.result for hook in self.hooks]
         finally:
             self._head.last = self._head.states = None
-            for hook in self._hooks:
+            for hook in self.hooks:
                 hook.layer = hook.result = hook.checkpoint = None
 
     @torch.inference_mode()
-    def _call(self, given: Tensor, carrier: Carrier | None) -> Tensor:
+    def _call(self, given: Tensor, state_cache: StateCache | None) -> Tensor:
         ids, positions = given.to(input_device(self.twin))
         options: dict[str, Any] = {"use_cache": False}
         if self.family:
-            # As a batch of lone tokens, the layer's own attention, whose output is thrown away,
+            # As a batch of single tokens, the layer's own attention, whose output is thrown away,
             # costs nothing and meets no limit of length. But users' hooks expect one row.
             shape = (1, -1) if len(ids) <= self._longest_row else (-1, 1)
             options["input_ids"] = ids.view(shape)
@@ -236,8 +236,8 @@ class Network:
                 options["position_ids"] = positions.view(shape)
         else:
             options |= {"input_ids": ids[None], "position_ids": positions[None]}
-            if carrier is not None:
-                options |= {"use_cache": True, self._cache_keyword: carrier}
+            if state_cache is not None:
+                options |= {"use_cache": True, self._cache_keyword: state_cache}
         return self.twin(**options).logits.flatten(0, 1).float()
 
 

@@ -27,7 +27,7 @@ class Rotation(NamedTuple):
         return torch.addcmul(vectors * self.cos, swapped, self.sin)
 
     def matrices(self) -> Tensor:
-        """[…, channels, channels] for a lone token: `vectors @ matrix` is `apply(vectors)`."""
+        """[…, channels, channels] for a single token: `vectors @ matrix` is `apply(vectors)`."""
         return self.apply(torch.eye(len(self.partner), device=self.cos.device))
 
     def mean_matrix(self) -> Tensor:
@@ -57,14 +57,19 @@ class Rotary:
         partner[first], partner[second] = second, first
         return speeds, partner
 
-    def rotation(self, positions: Tensor) -> Rotation:
-        # In float64, since float32 is wrong after a million tokens. MPS has no float64.
-        device = positions.device
-        exact = positions.cpu() if device.type == "mps" else positions
+    def _on(self, device: torch.device) -> list[Tensor]:
+        # The angles are in float64, since float32 is wrong after a million tokens. MPS has none.
         if device not in self._copies:
-            places = zip(self._channels(), (exact.device, device), strict=True)
+            exact = torch.device("cpu") if device.type == "mps" else device
+            places = zip(self._channels(), (exact, device), strict=True)
             self._copies[device] = [torch.tensor(array, device=at) for array, at in places]
-        speeds, partner = self._copies[device]
-        angles = exact[..., None] * speeds
+        return self._copies[device]
+
+    def partners(self, device: torch.device) -> Tensor:
+        return self._on(device)[1]
+
+    def rotation(self, positions: Tensor) -> Rotation:
+        device, (speeds, partner) = positions.device, self._on(positions.device)
+        angles = positions.to(speeds.device)[..., None] * speeds
         cos, sin = angles.cos().float(), angles.sin().float()
         return Rotation(cos.to(device), sin.to(device), partner)

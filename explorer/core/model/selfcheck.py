@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from explorer.core.model.anatomy import Anatomy, UnsupportedModelError, switch_length
-from explorer.core.model.carrier import Carrier, cache_keyword
 from explorer.core.model.families import family_of
 from explorer.core.model.guards import is_exact
 from explorer.core.model.network import input_device
+from explorer.core.model.state_cache import StateCache, cache_keyword
 from explorer.core.model.twin import twin_of
 from explorer.text.vocabulary import Vocabulary
 
@@ -104,8 +104,8 @@ class _Stock:
             options["position_ids"] = torch.arange(start, start + len(ids), device=device)[None]
         # Masks, and some models, ask the cache instead. An indexer would look for its keys there.
         if start and not family_of(self.config) and not self._anatomy.most_keys:
-            carrier = Carrier(self.config, start)
-            options |= {"use_cache": True, cache_keyword(self._twin): carrier}
+            state_cache = StateCache(self.config, start)
+            options |= {"use_cache": True, cache_keyword(self._twin): state_cache}
         if start and self._anatomy.dtype != torch.float32:
             options["output_attentions"] = True
         self._output = self._twin(input_ids=torch.tensor([ids], device=device), **options)

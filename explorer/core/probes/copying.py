@@ -1,7 +1,6 @@
 """Finds the heads that copy from far back, in one dense pass and with no training."""
 
 import numpy as np
-import torch
 
 from explorer.bundle import sample_text
 from explorer.core import limits
@@ -14,7 +13,7 @@ _OPENING, _REPEATED, _GAP = 16, 32, 350  # tokens
 
 def copying_scores(model: Runnable, vocabulary: Vocabulary) -> np.ndarray:
     """[layers, heads]: mean attention from a repeat of random tokens to the one to copy next."""
-    anatomy = model.passes.anatomy
+    anatomy = model.runner.anatomy
     room = min(anatomy.trained_length or limits.ENDLESS, limits.longest_stream(anatomy, Dense()))
     repeated = min(_REPEATED, room // 4)
     opening = min(_OPENING, repeated)
@@ -35,10 +34,8 @@ def copying_scores(model: Runnable, vocabulary: Vocabulary) -> np.ndarray:
     for start in range(0, repeated - 1, size):
         tried = engine.attempt(tokens[start : start + size])
         for row, total in enumerate(sums):
-            origins = tried.origins(row)
-            wanted = torch.tensor(tried.index[:, None] - behind, device=origins.device)
-            total += (
-                (tried.attention(row) * (origins == wanted)).sum((2, 3)).flatten().cpu().numpy()
-            )
-        engine.accept(tried, slice(0, size))
+            origins, attention = tried.attention(row)
+            wanted = origins.new_tensor(tried.index[:, None] - behind)
+            total += (attention * (origins == wanted)).sum((1, 2)).numpy(force=True)
+        engine.accept(tried)
     return sums / (repeated - 1)

@@ -1,22 +1,24 @@
 """Recomputes the attention of steps that have left the memory budget.
 
-The same passes run again, cut as they were the first time. Passes of other shapes would round
+The same passes run again, cut as they were the first time. Runner of other shapes would round
 differently, and a near tie between scores could then fall the other way.
 """
 
 from array import array
 from bisect import bisect_left
-from math import isclose
+from copy import deepcopy
+from math import inf, isclose
 
 import numpy as np
 
-from explorer.core.attention.forward import Needs
 from explorer.core.cache import chunks
 from explorer.core.cache.cache import Cache
-from explorer.core.engine import Engine, Tried
+from explorer.core.engine import Engine
+from explorer.core.forward import Checkpoint, Pass
+from explorer.core.model.guards import on_device
+from explorer.core.plan import Needs
 from explorer.core.recording.recorder import record
 from explorer.core.recording.trees import TreeLog
-from explorer.core.speed.step import Checkpoint
 from explorer.record.detail import Detail
 from explorer.record.info import EMPTY
 from explorer.record.records import Records
@@ -34,8 +36,9 @@ class Replayer:
         self._engine, self._records, self._budget = engine, records, budget
         self.snapshots: dict[int, Cache] = {}  # by the tokens that had been read
         self._spacing = _FIRST_SPACING
-        self.trees = TreeLog()
-        self.fused = array("q")  # where the passes with fused attention began
+        self._trees = TreeLog()
+        self._fused = array("q")  # where the passes with fused attention began
+        self._compiled_from = inf  # the first step that ran compiled code
         self._cursor: Engine | None = None  # where the last replay stopped
         self._details: dict[int, Detail] = {}  # what it found
         self._revision = engine.model.revision()
@@ -57,11 +60,25 @@ class Replayer:
         else:
             self.snapshots[length] = self._engine.cache.copy()
 
-    def note_choices(self, steps: np.ndarray, details: dict[int, Detail]) -> None:
-        """Keep enough of the accepted `steps` to tell whether a replay holds the same keys."""
+    def note(self, tried: Pass, details: dict[int, Detail]) -> None:
+        """Keep enough of a pass to run it again, and to tell if it then holds the same keys."""
+        if tried.outcome.plan.needs.fused:
+            self._fused.append(tried.first)
+        if tried.is_compiled:
+            self._compiled_from = min(self._compiled_from, tried.first)
+        if tried.branch_of:
+            self._trees.note(*tried.branch_of)
         if self._sums is not None:
-            for index in steps.tolist():
+            for index in tried.index.tolist():
                 self._sums.extend(_sums_of(details[index]) if index in details else (np.nan,) * 2)
+
+    def copy(self, engine: Engine, records: Records) -> "Replayer":
+        """For a fork. The snapshots never change, so both share them."""
+        twin = Replayer(engine, records, self._budget)
+        for name in ("_spacing", "_trees", "_fused", "_compiled_from", "_revision", "_sums"):
+            setattr(twin, name, deepcopy(getattr(self, name)))
+        twin.snapshots = dict(self.snapshots)
+        return twin
 
     def details(self, index: int, checkpoint: Checkpoint = None) -> dict[int, Detail]:
         """Of step `index`, and of the neighbours that come with it."""
@@ -80,42 +97,45 @@ class Replayer:
         return self._engine.rewound(start, self.snapshots[start].copy() if start else None)
 
     def _run_pass(self, engine: Engine, wanted: int) -> None:
-        """Run the next pass. If it holds step `wanted`, record that and do not accept the pass."""
+        """Run the next pass, and record it if it holds step `wanted`."""
         first, numbers = len(engine), self._records.numbers
-        if (tree := self.trees.at(first)) is not None:
-            tried: Tried = engine.attempt(tree[0].tolist(), tree[1].tolist())
-            parts = [slice(row, row + 1) for row in np.flatnonzero(tree[2]).tolist()]
-            end = first + len(parts)
+        if (tree := self._trees.at(first)) is not None:
+            tried = engine.attempt(tree[0].tolist(), tree[1].tolist())
+            rows = np.flatnonzero(tree[2]).tolist()
+            # The stream may yet take more of a tree, so the cursor stays before the one wanted.
+            is_wanted = wanted < first + len(rows)
+            engine = engine.copy() if is_wanted else engine
+            for row in rows:
+                with on_device():
+                    branch = tried.branch(row, engine.past, engine.logits)
+                if is_wanted:
+                    self._record(engine, branch)
+                engine.accept(branch)
+            return
+        end = first + 1
+        while end < len(numbers) and not numbers["starts_pass"][end]:
+            end += 1
+        tried = self._chain(engine, numbers["token_id"][first:end].tolist(), wanted - first)
+        if wanted < end:  # it is not accepted, since its other tokens may be asked for next
+            self._record(engine, tried)
         else:
-            end = first + 1
-            while end < len(numbers) and not numbers["starts_pass"][end]:
-                end += 1
-            tried = self._chain(engine, numbers["token_id"][first:end].tolist(), wanted - first)
-            parts = [slice(0, end - first)]
-        for rows in parts:
-            if wanted < end:
-                self._record(engine, tried, rows)
-            else:
-                engine.accept(tried, rows)
-        selection = self._records.selection
-        if selection and first < len(engine) == selection.kept.shape[-1]:
-            engine.cache.cut(selection.kept)
+            engine.accept(tried)
 
-    def _chain(self, engine: Engine, tokens: list[int], row: int) -> Tried:
+    def _chain(self, engine: Engine, tokens: list[int], row: int) -> Pass:
         if len(tokens) == 1:
-            return engine.step(tokens[0])
-        at = bisect_left(self.fused, len(engine))
-        fused = len(engine) in self.fused[at : at + 1]
+            return engine.step(tokens[0], plainly=len(engine) < self._compiled_from)
+        at = bisect_left(self._fused, len(engine))
+        fused = len(engine) in self._fused[at : at + 1]
         if row >= len(tokens):
             return engine.attempt(tokens, needs=Needs(slice(0, 1), 1, fused))
         # As many neighbours as fit are recorded too, since they are often asked for next.
-        size = chunks.longest(engine.anatomy, engine.cache, fused=False, recorded=True)
-        recorded = slice(row - row % size, min(row - row % size + size, len(tokens)))
-        return engine.attempt(tokens, needs=Needs(recorded, len(tokens), fused))
+        size = chunks.longest(engine.cache, fused=False, recorded=True)
+        attended = slice(row - row % size, min(row - row % size + size, len(tokens)))
+        return engine.attempt(tokens, needs=Needs(attended, len(tokens), fused, recorded=True))
 
-    def _record(self, engine: Engine, tried: Tried, rows: slice) -> None:
-        records, steps = self._records, tried.index[rows]
-        again, details = record(records, engine, tried, rows)
+    def _record(self, engine: Engine, tried: Pass) -> None:
+        records, steps = self._records, tried.index
+        again, details = record(records.info, tried)
         before, changed = records.numbers[steps], engine.model.revision() != self._revision
         limit = _AFTER_A_CHANGE if changed else _ROUNDING
         same = all(np.allclose(again[name], before[name], limit, limit) for name in _CHECKED)

@@ -5,7 +5,7 @@ from bisect import bisect_left
 
 import numpy as np
 
-from explorer.core.attention.forward import Pass
+from explorer.core.forward import Pass
 
 
 class TreeLog:
@@ -16,13 +16,13 @@ class TreeLog:
         self._bounds = array("q", [0])  # where each lies in `_nodes`
         self._nodes = array("i")  # by threes: a token, its parent, and whether it was taken
 
-    def note(self, tried: Pass, parents: list[int], row: int) -> None:
+    def note(self, tree: Pass, row: int) -> None:
         """The token in `row` has been accepted."""
-        if tried.index[0] == tried.index[row]:
-            for token, parent in zip(tried.tokens, parents, strict=True):
+        if tree.first == tree.index[row]:
+            for token, parent in zip(tree.tokens, tree.parents or (), strict=True):
                 self._nodes.extend((token, parent, 0))
             self._bounds.append(len(self._nodes))
-            self._firsts.append(int(tried.index[0]))
+            self._firsts.append(tree.first)
         self._nodes[self._bounds[-2] + 3 * row + 2] = 1
 
     def at(self, first: int) -> np.ndarray | None:

@@ -1,105 +1,217 @@
-"""The lone token's pass under torch.compile, on the CPU. All layers reuse one layer's code.
+"""The single token's pass on the CPU, with each layer as one call of compiled code.
 
-Compiling changes how every module of the process is called, so it happens inside a step, while
-all other steps wait for their turn.
+A layer is exported as a function of its weights and inputs, so that all layers of a kind share
+their code, under any policy and at any size of the cache.
 """
 
-import threading
+import sys
 import time
-from collections.abc import Sequence
-from functools import cache, partial
-from types import FunctionType
+from collections.abc import Callable, Sequence
+from functools import cache
+from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from explorer.core.attention.single import LoneInputs, LoneResult
+from explorer.core.attention.single import Single
+from explorer.core.cache.storage import Storage
+from explorer.core.forward import Checkpoint
 from explorer.core.model.anatomy import Anatomy
 from explorer.core.model.guards import warn_of_plain_step
-from explorer.core.model.network import Network
+from explorer.core.model.network import AttentionHook, Network
 from explorer.core.model.products import SummedLinear, speed_up
-from explorer.core.speed.step import Checkpoint
+from explorer.core.model.twin import HOOKS
+from explorer.core.plan import LayerResult
+from explorer.core.speed.compiler import Compilation
 
-_Outputs = tuple[Tensor, Tensor, list[LoneResult]]
-_PATIENCE_SECONDS = 60.0  # "auto" compiles once plain steps have cost more than compiling will
-
-
-def _through(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return type(layer).forward(layer, *args, **kwargs)
+_Outputs = tuple[Tensor, Tensor, list[LayerResult]]
+_PATIENCE_SECONDS = 5.0  # of plain steps, after which "auto" begins to compile
+_PLAIN = (type(None), bool, int, float, str, Storage)
 
 
 class CompiledStep:
     """Runs the steps that it can, once it is ready, and leaves the rest to the plain network."""
 
     def __init__(self, hf_model: Any, anatomy: Anatomy, plain: Network, at_once: bool) -> None:
-        self._hf_model, self._anatomy = hf_model, anatomy
-        self._plain, self._at_once = plain, at_once
-        self._network: Network | None = None
-        self._plain_seconds, self._settled = 0.0, False
+        self._hf_model, self._anatomy, self._plain = hf_model, anatomy, plain
+        self._at_once, self._plain_seconds = at_once, 0.0
+        self._compilation: Compilation | None = None
+        self.ready = self._failed = False
 
-    @property
-    def ready(self) -> bool:
-        return self._network is not None
-
-    def run(self, ids: Tensor, inputs: Sequence[LoneInputs], checkpoint: Checkpoint) -> _Outputs:
-        fits = all(map(_fits, inputs))
-        if fits and self._network:
-            try:
-                return _step(self._network, ids, inputs)
-            except torch.OutOfMemoryError:
-                raise
+    def run(
+        self, ids: Tensor, inputs: Sequence[Single], checkpoint: Checkpoint, *_: Any
+    ) -> _Outputs:
+        fits = not self._failed and all(map(_fits, inputs))
+        if fits and self.ready and self._code.is_unchanged():
+            return self._network.run(ids, _uniform(inputs), checkpoint)
+        if fits and not self.ready and (self._at_once or self._plain_seconds > _PATIENCE_SECONDS):
+            try:  # before the step itself, since its trials write to the same free place
+                self._prepare(ids, _uniform(inputs))
             except Exception as error:
-                self._give_up(error)
+                self._failed, self._compilation = True, None
+                if self._at_once:
+                    warn_of_plain_step("not compiled", error)
         began = time.perf_counter()
         outputs = self._plain.run(ids, inputs, checkpoint)
-        # Other threads than the main one serve a page, which must not stand still.
-        may_wait = threading.current_thread() is threading.main_thread()
-        self._plain_seconds += fits * may_wait * (time.perf_counter() - began)
-        due = self._at_once or (may_wait and self._plain_seconds > _PATIENCE_SECONDS)
-        if fits and due and not self._settled:
-            self._settled = True
-            try:
-                self._network = self._compile(ids, inputs, outputs[0])
-            except Exception as error:
-                self._give_up(error)
+        self._plain_seconds += fits * (time.perf_counter() - began)
         return outputs
 
-    def _compile(self, ids: Tensor, inputs: Sequence[LoneInputs], logits: Tensor) -> Network:
-        network = Network(self._hf_model)
-        network.attend_in(self._anatomy)
-        # PyTorch allows a function's code only a few compilations, so each model gets its own.
-        own = FunctionType(_through.__code__.replace(), globals())
-        through = torch.compile(own, fullgraph=True, dynamic=False)
-        for layer in (*_layers(network), network.twin.get_output_embeddings()):
-            speed_up(layer, SummedLinear)
-            layer.forward = partial(through, layer)
-        error = (_step(network, ids, inputs)[0] - logits).norm()
-        if not error <= 0.05 * (logits - logits.mean()).norm():
+    def _prepare(self, ids: Tensor, inputs: Sequence[Single]) -> None:
+        if self._compilation is None:
+            self._compilation = Compilation(self._export(ids, inputs), quietly=not self._at_once)
+        if (functions := self._compilation.result(wait=self._at_once)) is None:
+            return
+        for block in self._blocks:
+            block.function = functions[block.kind]
+        # Layers that seem alike may still differ, for example by their number.
+        limit = 1e-3 if self._anatomy.dtype == torch.float32 else 0.05
+        logits = self._plain.run(ids, inputs)[0]
+        error = (self._network.run(ids, inputs)[0] - logits).norm()
+        if not error <= limit * (logits - logits.mean()).norm():
             raise RuntimeError("its logits differ from the plain step's")
-        return network
+        self.ready, self._compilation = True, None
 
-    def _give_up(self, error: Exception) -> None:
-        self._network = None
-        warn_of_plain_step("not compiled", error)
+    def _export(self, ids: Tensor, inputs: Sequence[Single]) -> list[Any]:
+        self._network = network = Network(self._hf_model)
+        network.attend_in(self._anatomy)
+        self._code = _Code(network.twin)
+        self._blocks = [_Block(x, network.hooks[at]) for at, x in enumerate(_layers(network))]
+        self._blocks.append(_Block(network.twin.get_output_embeddings(), AttentionHook()))
+        network.run(ids, inputs)
+        kinds: dict[str, _Block] = {}
+        for block in self._blocks:
+            first = kinds.setdefault(block.signature(), block)
+            block.kind = list(kinds.values()).index(first)
+        if len(kinds) > 5:
+            raise RuntimeError(f"the model has {len(kinds) - 1} kinds of layer")
+        programs = [block.exported() for block in kinds.values()]
+        for block in self._blocks:
+            block.forget_call()
+        return programs
 
 
-def _step(network: Network, ids: Tensor, inputs: Sequence[LoneInputs]) -> _Outputs:
-    # One form for every setting, so that another policy or size compiles nothing again.
+class _Block:
+    """Takes the place of a module's `forward`. Until it has a `function`, it notes the call."""
+
+    def __init__(self, module: nn.Module, hook: AttentionHook) -> None:
+        speed_up(module, SummedLinear)
+        self._module, self._hook, self._forward = module, hook, module.forward
+        self._weights = dict(module.named_parameters()) | dict(module.named_buffers())
+        self.function: Callable[[list[Tensor]], list[Tensor]] | None = None
+        self.kind, self._is_traced = 0, False
+        module.forward = self
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        hook = self._hook
+        if self._is_traced:
+            return self._forward(*args, **options)
+        if self.function is None:
+            output = self._forward(*args, **options)
+            self._call, self._outputs = (
+                _Parts((args, options, hook.layer)),
+                _Parts((output, hook.result)),
+            )
+            return output
+        if hook.checkpoint:
+            hook.checkpoint()
+        given = [x for x in tree_flatten((args, options, hook.layer))[0] if isinstance(x, Tensor)]
+        # The compiled code trusts that its tensors are laid out as they were when it was exported.
+        tensors = self.function([x.contiguous() for x in (*self._weights.values(), *given)])
+        output, hook.result = self._outputs.filled(tensors)
+        return output
+
+    def signature(self) -> str:
+        """Equal for modules that should compute alike."""
+        settings = [
+            (type(part), name, value)
+            for part in self._module.modules()
+            for name, value in vars(part).items()
+            if isinstance(value, _PLAIN) and name not in ("layer_idx", "layer_id")
+        ]
+        places, tensors = self._places(), [*self._weights.values(), *self._call.tensors]
+        shapes = [
+            [None if (id(x), at) in places else n for at, n in enumerate(x.shape)] for x in tensors
+        ]
+        return repr((settings, self._call.spec, self._call.others, shapes))
+
+    def exported(self) -> Any:
+        if not all(isinstance(each, _PLAIN) for each in self._call.others):
+            raise RuntimeError("its layers are given objects that hold state")
+
+        def function(*tensors: Tensor) -> list[Tensor]:
+            weights = dict(zip(self._weights, tensors, strict=False))
+            args, options, self._hook.layer = self._call.filled(tensors[len(weights) :])
+            output = torch.func.functional_call(self._module, weights, args, options)
+            return _Parts((output, self._hook.result)).tensors
+
+        module, places, size = nn.Module(), self._places(), torch.export.Dim("places", min=2)
+        module.forward, tensors = function, [*self._weights.values(), *self._call.tensors]
+        sizes = tuple({at: size for at in range(x.ndim) if (id(x), at) in places} for x in tensors)
+        examples = tuple(torch.empty(x.shape, dtype=x.dtype) for x in tensors)
+        self._is_traced = True
+        try:
+            program = torch.export.export(module, examples, dynamic_shapes=(sizes,), strict=False)
+        finally:
+            self._is_traced, self._hook.layer, self._hook.result = False, None, None
+        if program.constants:
+            raise RuntimeError("its layers hold tensors that are neither weights nor buffers")
+        return program
+
+    def forget_call(self) -> None:
+        """Or it would keep a stream's cache alive."""
+        self._call.tensors, self._outputs.tensors = [], []
+
+    def _places(self) -> set[tuple[int, int]]:
+        """The tensors and axes whose length is that of the cache."""
+        if (single := self._call.filled(self._call.tensors)[2]) is None:
+            return set()
+        keys, values, _, is_sink, bias, _ = single.segments[0]
+        return {(id(keys), 1), (id(values), 1), (id(is_sink), 2), (id(bias), 2)}
+
+
+class _Parts:
+    """Nested arguments or results, taken apart into their tensors and all the rest."""
+
+    def __init__(self, tree: Any) -> None:
+        leaves, self.spec = tree_flatten(tree)
+        self._is_tensor = [isinstance(each, Tensor) for each in leaves]
+        self.tensors = [each for each in leaves if isinstance(each, Tensor)]
+        self.others = [each for each in leaves if not isinstance(each, Tensor)]
+
+    def filled(self, tensors: Sequence[Tensor]) -> Any:
+        sources = iter(self.others), iter(tensors)
+        return tree_unflatten([next(sources[each]) for each in self._is_tensor], self.spec)
+
+
+class _Code:
+    """Notices a patched class or function, or a global hook, which compiled code would miss."""
+
+    def __init__(self, model: nn.Module) -> None:
+        classes = {type(each) for each in model.modules()}
+        homes = [*classes, *{sys.modules[each.__module__] for each in classes}]
+        self._held = [(x, [n for n, value in vars(x).items() if callable(value)]) for x in homes]
+        self._before = self._now()
+
+    def _now(self) -> list[Any]:
+        return [vars(home).get(name) for home, names in self._held for name in names]
+
+    def is_unchanged(self) -> bool:
+        has_hooks = any(getattr(nn.modules.module, f"_global{name}") for name in HOOKS)
+        return not has_hooks and all(map(is_, self._now(), self._before))
+
+
+def _uniform(inputs: Sequence[Single]) -> list[Single]:
+    """One form for every policy: with a query for the sinks, even if that is the same."""
     twice = cache(lambda turn: turn.repeat(1, 2))
-    inputs = [
-        each._replace(query_turns=twice(each.key_turn))
-        if each.query_turns.shape == each.key_turn.shape
-        else each
-        for each in inputs
+    return [
+        x._replace(query_turns=twice(x.key_turn)) if x.query_turns.shape == x.key_turn.shape else x
+        for x in inputs
     ]
-    for [(keys, values, _, is_sink, bias, _)] in (each.segments for each in inputs):
-        for tensor, axis in ((keys, 1), (values, 1), (is_sink, 2), (bias, 2)):
-            torch._dynamo.maybe_mark_dynamic(tensor, axis)
-    return network.run(ids, inputs)
 
 
-def _fits(inputs: LoneInputs) -> bool:
+def _fits(inputs: Single) -> bool:
     keys = inputs.segments[0].keys
     return len(inputs.segments) == 1 and keys.is_floating_point() and keys.is_contiguous()
 

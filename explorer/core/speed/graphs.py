@@ -9,9 +9,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from explorer.core.forward import Checkpoint, Outcome
 from explorer.core.model.guards import warn_of_plain_step
 from explorer.core.speed.rehearsal import Rehearsal
-from explorer.core.speed.step import Checkpoint, FixedStep, StepOutput
+from explorer.core.speed.step import FixedStep
 
 MOST_GRAPHS = 8  # per model
 _PATIENCE = 4  # steps before a capture, which costs about as much as they did
@@ -24,7 +25,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _capture_cuda(step: FixedStep) -> Callable[[], StepOutput]:
+def _capture_cuda(step: FixedStep) -> Callable[[], Outcome]:
     graph, side, collecting = torch.cuda.CUDAGraph(), _side_stream(step.device), gc.isenabled()
     side.wait_stream(torch.cuda.current_stream(step.device))
     # The stream is set here too, because `graph` does not set it back if a capture fails.
@@ -42,7 +43,7 @@ def _capture_cuda(step: FixedStep) -> Callable[[], StepOutput]:
             if collecting:
                 gc.enable()
 
-    def replay() -> StepOutput:
+    def replay() -> Outcome:
         graph.replay()
         return outcome
 
@@ -50,7 +51,7 @@ def _capture_cuda(step: FixedStep) -> Callable[[], StepOutput]:
 
 
 # What is returned must not refer to the step, which would keep it alive.
-Capture = Callable[[FixedStep], Callable[[], StepOutput]]
+Capture = Callable[[FixedStep], Callable[[], Outcome]]
 CAPTURES: dict[str, Capture] = {"cuda": _capture_cuda}
 
 
@@ -58,7 +59,7 @@ CAPTURES: dict[str, Capture] = {"cuda": _capture_cuda}
 class _State:
     steps: int = 0  # plain ones, with steady shapes
     used: int = 0  # the model's count of steps, at this one's last
-    replay: Callable[[], StepOutput] | None = None
+    replay: Callable[[], Outcome] | None = None
     is_checked: bool = False
 
 
@@ -73,15 +74,17 @@ class Graphs:
     def __len__(self) -> int:
         return sum(state.replay is not None for state in self._states.values())
 
-    def run(self, step: FixedStep, index: int, checkpoint: Checkpoint) -> StepOutput:
+    def run(self, step: FixedStep, index: int, checkpoint: Checkpoint) -> Outcome:
         if (addresses := [weight.data_ptr() for weight in self._weights]) != self._addresses:
             self._states.clear()  # or the graphs would read memory that has been freed
             self._addresses = addresses
         state = self._states.setdefault(step, _State())
         state.used = self._steps = self._steps + 1
+        if not step.is_steady:
+            return step.compute(index, checkpoint)
         if state.replay is None:
             outcome = step.compute(index, checkpoint)
-            state.steps += step.is_steady
+            state.steps += 1
             if state.steps >= _PATIENCE and step.may_be_captured and self._make_room():
                 try:
                     state.replay, state.is_checked = self._capture(step), False
@@ -116,9 +119,10 @@ class Graphs:
         return True
 
 
-def _bits(outcome: StepOutput) -> list[Tensor]:
-    tables = [part for contents in outcome.after for part in contents if part is not None]
+def _bits(outcome: Outcome) -> list[Tensor]:
+    tables = [part for edit in outcome.edits for part in edit.contents if part is not None]
     state = [] if outcome.state is None else outcome.state.tensors
+    assert outcome.report
     tensors = [outcome.report.buffer, outcome.logits, outcome.states, *tables, *state]
     return [each.flatten().contiguous().view(torch.uint8) for each in tensors]
 

@@ -174,7 +174,7 @@ def _measure(
     )
     entries = []
     for policy, label, outcomes in zip(distinct, base.labels_of(distinct), measured, strict=True):
-        scores = workload.scores(outcomes, policy.cuts_prompt)
+        scores = workload.scores(outcomes, policy.rules.cuts_prompt)
         held = sizer.as_served(policy, scores.cache_bytes)
         family = next(each.family for each in candidates if each.policy == policy)
         entries.append(Measured(label, family, policy, scores, held, max(held, sizer.peak(policy))))

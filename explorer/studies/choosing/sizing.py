@@ -46,7 +46,7 @@ class Sizer:
         """Bytes in `kv_dtype` and on the serving engine, from those of a run here."""
         if self._serving and policy.budget:
             measured += self._serving.spare_tokens * Engine(self._model, policy).cache.token_bytes
-        if policy.storage_bits:
+        if policy.rules.bits:
             return measured
         return (
             measured * getattr(torch, self.kv_dtype).itemsize // self._model.anatomy.dtype.itemsize
@@ -54,10 +54,10 @@ class Sizer:
 
     def peak(self, policy: Policy) -> int:
         """The bytes of the longest prompt before it is cut, or 0 if none is."""
-        if not policy.cuts_prompt:
+        if not policy.rules.cuts_prompt:
             return 0
         prompt = max(prompt for _, prompt in self._shapes)
-        return self.as_served(policy, Engine(self._model, policy).cache.forecast(policy, prompt))
+        return self.as_served(policy, Engine(self._model, policy).cache.forecast(prompt))
 
     def candidates(
         self, specs: Sequence[PolicySpec], bits: Sequence[int], most_bytes: int
@@ -73,7 +73,9 @@ class Sizer:
     def _sized(
         self, spec: Any, name: str, bits: int | None, most_bytes: int
     ) -> Iterator[Candidate]:
-        make = partial(spec.sized_for, length=self.length) if hasattr(spec, "sized_for") else spec
+        make = getattr(spec, "sized", spec)
+        if hasattr(spec, "sized_for"):  # its best settings depend on the length of the texts
+            make = partial(spec.sized_for, length=self.length)
         stored = f", {bits} bits" if bits else ""
         whole = _stored(Dense(), bits)
         if self._bytes(whole) <= most_bytes:  # then no kind would evict anything
@@ -116,7 +118,7 @@ class Sizer:
 
     def _bytes(self, policy: Policy) -> int:
         cache = Engine(self._model, policy).cache
-        most = max(cache.forecast(policy, *shape) for shape in self._shapes)
+        most = max(cache.forecast(*shape) for shape in self._shapes)
         return self.as_served(policy, most)
 
 
@@ -124,7 +126,7 @@ def specs_from(given: Any) -> list[PolicySpec]:
     """By default every kind, the user's own first, so that a fault in one shows early."""
     if given is None:
         kinds = sorted(policies.available().values(), key=lambda kind: kind.is_built_in())
-        return [kind for kind in kinds if not kind.is_slow]
+        return [kind for kind in kinds if not policies.is_slow(kind)]
     listed = list(given) if isinstance(given, list | tuple) else []
     if not listed or not all(map(_is_spec, listed)):
         raise ValueError(

@@ -14,7 +14,7 @@ def cache_keyword(model: Any) -> str:
     return "cache" if "cache" in known else "past_key_values"
 
 
-class Carrier(DynamicCache):
+class StateCache(DynamicCache):
     def __init__(self, config: Any, start: int = 0, hidden: int | None = None) -> None:
         """To the model, `start` tokens seem to have gone before.
 
@@ -53,7 +53,10 @@ class Carrier(DynamicCache):
         """A pass overwrites the state, so it runs on a copy."""
         return copy.deepcopy(self, {id(tensor): tensor.clone() for tensor in self.tensors})
 
-    def become(self, later: Self) -> None:
-        """Take on the state of a copy in place, where a graph expects it."""
-        for now, then in zip(self.tensors, later.tensors, strict=True):
-            now.copy_(then)
+    def become(self, later: Self) -> bool:
+        """Take on the state of a copy in place, where a graph expects it, if the shapes allow."""
+        ours, theirs = self.tensors, later.tensors
+        if fits := ours and [each.shape for each in ours] == [each.shape for each in theirs]:
+            for now, then in zip(ours, theirs, strict=True):
+                now.copy_(then)
+        return bool(fits)

@@ -1,23 +1,19 @@
 """The ways in which one model's passes run: plainly, compiled, or as a graph."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
-from explorer.core.attention.single import LoneInputs, LoneResult
+from explorer.core.forward import Checkpoint, Outcome
 from explorer.core.model.anatomy import Anatomy
-from explorer.core.model.carrier import Carrier
 from explorer.core.model.changes import has_users_hooks, has_users_modules
 from explorer.core.model.examine import examine
 from explorer.core.model.guards import warn_of_plain_step
 from explorer.core.model.network import Network
 from explorer.core.speed import graphs
 from explorer.core.speed.compiled import CompiledStep
-from explorer.core.speed.step import Checkpoint, FixedStep, StepOutput
+from explorer.core.speed.step import FixedStep
 
 
-class Passes:
+class Runner:
     """Of the model as it was when they were made."""
 
     def __init__(self, hf_model: Any, anatomy: Anatomy | None = None) -> None:
@@ -35,8 +31,8 @@ class Passes:
             obstacle = "Accelerate moves the model's weights or inputs between devices"
         elif has_users_hooks(hf_model):
             obstacle = "the model has hooks, which must run at every step"
-        elif kind in graphs.CAPTURES and has_users_modules(hf_model):
-            obstacle = "the model has modules of your own, whose Python a graph would skip"
+        elif has_users_modules(hf_model):
+            obstacle = "the model has modules of your own, whose Python must run at every step"
         elif kind in graphs.CAPTURES:
             self.graphs = graphs.Graphs(graphs.CAPTURES[kind], list(hf_model.parameters()))
         elif self.anatomy.state_bytes:
@@ -46,19 +42,13 @@ class Passes:
         if obstacle and at_once:
             warn_of_plain_step("not compiled", ValueError(obstacle))
 
-    def step(self, fixed: FixedStep, index: int, checkpoint: Checkpoint) -> StepOutput:
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self.compiled and self.compiled.ready)
+
+    def step(self, fixed: FixedStep, index: int, checkpoint: Checkpoint, plainly: bool) -> Outcome:
+        """`plainly` leaves out the compiled code, which rounds differently."""
+        fixed.run = (self.network if plainly or not self.compiled else self.compiled).run
         if self.graphs is None:
             return fixed.compute(index, checkpoint)
         return self.graphs.run(fixed, index, checkpoint)
-
-    def lone(
-        self,
-        ids: Tensor,
-        inputs: Sequence[LoneInputs],
-        checkpoint: Checkpoint,
-        state: Carrier | None,
-    ) -> tuple[Tensor, Tensor, list[LoneResult]]:
-        """The network's part of a step."""
-        if self.compiled:
-            return self.compiled.run(ids, inputs, checkpoint)
-        return self.network.run(ids, inputs, checkpoint, None, state)

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from explorer.core.checked_model import Model
 from explorer.core.engine import Engine, Runnable
-from explorer.core.model.guards import TURN
+from explorer.core.forward import Checkpoint
+from explorer.core.model.guards import TENSOR_LOCK
 from explorer.core.model.supported import without_wrapper
-from explorer.core.speed.passes import Passes
-from explorer.core.speed.step import Checkpoint
+from explorer.core.speed.runner import Runner
 from explorer.policies import Policy
 
 
@@ -22,7 +22,7 @@ class HiddenSizes:
 
     def __init__(self, model: Model, policy: Policy, expected: int = 0) -> None:
         """`expected` is the length for which the run chose its rotary frequencies."""
-        with TURN:
+        with TENSOR_LOCK:
             self._watched = _Watched(model)
             self._engine = Engine(cast(Runnable, self._watched), policy)
             self._engine.expect(expected)
@@ -40,7 +40,7 @@ class HiddenSizes:
 
     def predicts(self, recorded: np.void) -> bool:
         """Return whether the last token read has the likeliest successors that a run recorded."""
-        with TURN:
+        with TENSOR_LOCK:
             chances = self._engine.logits.float().softmax(-1).numpy(force=True)
         ours, theirs = chances[recorded["likeliest_ids"]], recorded["likeliest_probabilities"]
         rounding = max(1e-3, 32 * torch.finfo(self._engine.anatomy.dtype).eps)
@@ -53,8 +53,8 @@ class _Watched:
     def __init__(self, model: Model) -> None:
         self._model = model
         self.entering: dict[int, Tensor] = {}
-        self.passes = Passes(without_wrapper(model.hf_model), model.anatomy)
-        for blocks in _outermost_lists(self.passes.network.twin):
+        self.runner = Runner(without_wrapper(model.hf_model), model.anatomy)
+        for blocks in _outermost_lists(self.runner.network.twin):
             if len(blocks) == model.config.num_hidden_layers:
                 for number, block in enumerate(blocks):
                     note = partial(_note, self.entering, number)

@@ -1,0 +1,25 @@
+"""Adds up a model's queries over a scorer's calibration text, in one dense reading."""
+
+from torch import Tensor
+
+from explorer.core import limits
+from explorer.core.engine import Engine, Runnable
+from explorer.core.model.guards import on_device
+from explorer.policies import Dense
+from explorer.policies.base import ScoreBasedPolicy
+
+
+def query_totals(model: Runnable, scorer: ScoreBasedPolicy, ids: list[int]) -> list[Tensor]:
+    """By row, the sum of the scorer's `query_total`. A text is read up to the trained length."""
+    engine = Engine(model, Dense())
+    anatomy, totals = engine.anatomy, list[Tensor]()
+    most = min(anatomy.trained_length or len(ids), limits.longest_stream(anatomy, Dense()))
+    for tried in engine.read(ids[:most]):
+        with on_device():
+            plan, found = tried.outcome.plan, []
+            for layer, result in zip(anatomy.layers, tried.outcome.results, strict=True):
+                queries = result.queries.reshape(*result.queries.shape[:2], len(tried.tokens), -1)
+                given = plan.arrivals.index_on(layer.device), layer.rotary.partners(layer.device)
+                found.append(scorer.query_total(queries.float(), *given))
+            totals = [a + b for a, b in zip(totals, found, strict=True)] if totals else found
+    return totals
