@@ -173,7 +173,7 @@ class Model:
             raise ValueError(f"{self.name} predicts no tokens; load it with AutoModelForCausalLM")
         embedding = hf_model.get_input_embeddings().weight
         self.vocabulary = Vocabulary(self.tokenizer, len(embedding), self.name)
-        changed = f" since its change ({self.last_change})" if hasattr(self, "passes") else ""
+        changed = f" since its change ({self.last_change})" if hasattr(self, "runner") else ""
         refusal, self._checking = f"{self.name} cannot be run{changed}", True
         try:
             with memory_advice(), without_autocast():

@@ -120,7 +120,10 @@ def assert_shows(page, trace, second=False):
     )
     expect(tiles.locator(".sx-tile-cache b")).to_have_text(f"{step.cache_tokens} tokens")
 
-    origin = int(step.origins[layer, head, -3])
+    # A token that only begins a character has no width to point at.
+    held = step.origins[layer, head].tolist()
+    slot = next(slot for slot in range(-3, -len(held), -1) if trace[held[slot]].text)
+    origin = held[slot]
     text = panel(page, "text", second)
     assert (
         text.locator("li > :first-child").first.text_content().strip()
@@ -129,14 +132,14 @@ def assert_shows(page, trace, second=False):
     text.locator(f'[data-index="{origin}"]').hover()
     until(page, f"s.pointed === {origin}")
     shown = tooltip(page)
-    assert int(shown["position id"]) == step.positions[layer, head, -3]
+    assert int(shown["position id"]) == step.positions[layer, head, slot]
     for name, values in (
         ("attention", step.attention),
         ("logit", step.attention_logits),
         ("key norm", step.key_norms),
         ("value norm", step.value_norms),
     ):
-        assert float(shown[name]) == pytest.approx(values[layer, head, -3], rel=5e-3, abs=1e-3)
+        assert float(shown[name]) == pytest.approx(values[layer, head, slot], rel=5e-3, abs=1e-3)
     page.mouse.move(0, 0)
     until(page, "s.pointed === null")
 

@@ -75,20 +75,19 @@ def test_compiled_steps_agree_and_other_settings_compile_nothing_again(packages,
 
 @pytest.mark.slow
 @pytest.mark.compiled
-def test_compiled_steps_follow_new_weights_and_patched_code(monkeypatch):
+@pytest.mark.parametrize("change", ["values", "shape", "code"])
+def test_compiled_steps_follow_new_weights_and_patched_code(monkeypatch, change):
     fast = ex.wrap(hf_model := wide(), compile=True)
-    before = stepped(fast, ex.Sink(4, 40)).nll
-    for change in (
-        lambda: hf_model.model.layers[1].mlp.up_proj.weight.data.neg_(),
-        lambda: monkeypatch.setattr(
-            modeling_llama.LlamaMLP, "forward", modeling_llama.nn.ReLU.forward
-        ),
-    ):
-        monkeypatch.setattr(modeling_llama.LlamaMLP, "inplace", False, raising=False)
-        change()
-        after = stepped(fast, ex.Sink(4, 40)).nll
-        assert_allclose(after, tiny.run(fast, ex.Sink(4, 40), IDS).nll, atol=5e-4)
-        assert abs(after - before).max() > 0.01
+    before, layer = stepped(fast, ex.Sink(4, 40)).nll, hf_model.model.layers[1]
+    if change == "values":
+        layer.mlp.up_proj.weight.data.neg_()
+    elif change == "shape":
+        layer.input_layernorm.weight.data = torch.tensor([3.0])
+    else:
+        monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda _, states: states)
+    after = stepped(fast, ex.Sink(4, 40)).nll
+    assert_allclose(after, tiny.run(fast, ex.Sink(4, 40), IDS).nll, atol=5e-4)
+    assert abs(after - before).max() > 0.01
 
 
 @pytest.mark.slow

@@ -105,6 +105,7 @@ def test_rkv_equals_naive(window, more, every, kernel, mix, places):
     heads.assert_equal(stream, heads.Run(model.hf_model, IDS, evict))
 
 
+@pytest.mark.slow
 @given(st.integers(2, 12), st.integers(2, 9), cuts)
 @settings(max_examples=6)
 def test_triattention_equals_naive(capacity, every, places):

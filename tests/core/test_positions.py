@@ -36,6 +36,7 @@ SHIFTED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("policy", "evict"), SHIFTED, ids=[each.label for each, _ in SHIFTED])
 @given(cuts, st.sampled_from([0, 512]))
 @settings(max_examples=4)

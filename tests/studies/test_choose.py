@@ -49,14 +49,16 @@ def test_every_kind_fills_the_budget_and_none_exceeds_it_in_a_real_run():
     result, budget = everything(), 16 * TOKEN
     table = result.to_frame().set_index("policy")
     measured = {type(policy.unwrapped) for policy in result.policies.values()}
-    assert measured == {*KINDS, Loud, Strided}
+    assert measured == {*KINDS, Loud, Strided} - {ex.TriAttention}
+    assert "no tokenizer" in result.left_out["TriAttention"]
     assert {policy.rules.bits for policy in result.policies.values()} == {None, 8, 4}
     for label, policy in result.policies.items():
         most = max(held(tiny.model(), policy, ids) for ids in TEXTS[::2])
         assert most == table["cache_bytes"][label]
         assert (most <= budget) == (label != "Dense")
         if type(policy.unwrapped) not in (ex.Dense, ex.DuoAttention, Strided):
-            assert most > budget - TOKEN, label
+            step = 2 if policy.rules.period else 1  # the period grows with the capacity
+            assert most > budget - step * TOKEN, label
     assert table["peak_bytes"]["SnapKV(7, 1, 7)"] == 61 * TOKEN
     assert table["peak_bytes"]["Sink(4, 12)"] == budget
     assert result.left_out["Dense"] == "Dense needs 17.9 kB"

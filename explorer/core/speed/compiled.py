@@ -44,7 +44,7 @@ class CompiledStep:
         self, ids: Tensor, inputs: Sequence[Single], checkpoint: Checkpoint, *_: Any
     ) -> _Outputs:
         fits = not self._failed and all(map(_fits, inputs))
-        if fits and self.ready and self._code.is_unchanged():
+        if fits and self.ready and self._assumptions.hold():
             return self._network.run(ids, _uniform(inputs), checkpoint)
         if fits and not self.ready and (self._at_once or self._plain_seconds > _PATIENCE_SECONDS):
             try:  # before the step itself, since its trials write to the same free place
@@ -63,6 +63,8 @@ class CompiledStep:
             self._compilation = Compilation(self._export(ids, inputs), quietly=not self._at_once)
         if (functions := self._compilation.result(wait=self._at_once)) is None:
             return
+        if not self._assumptions.hold():
+            raise RuntimeError("the model changed while it was compiled")
         for block in self._blocks:
             block.function = functions[block.kind]
         # Layers that seem alike may still differ, for example by their number.
@@ -76,7 +78,7 @@ class CompiledStep:
     def _export(self, ids: Tensor, inputs: Sequence[Single]) -> list[Any]:
         self._network = network = Network(self._hf_model)
         network.attend_in(self._anatomy)
-        self._code = _Code(network.twin)
+        self._assumptions = _Assumptions(network.twin)
         self._blocks = [_Block(x, network.hooks[at]) for at, x in enumerate(_layers(network))]
         self._blocks.append(_Block(network.twin.get_output_embeddings(), AttentionHook()))
         network.run(ids, inputs)
@@ -185,21 +187,26 @@ class _Parts:
         return tree_unflatten([next(sources[each]) for each in self._is_tensor], self.spec)
 
 
-class _Code:
-    """Notices a patched class or function, or a global hook, which compiled code would miss."""
+class _Assumptions:
+    """Notices what compiled code would miss: a patch, a global hook, or a reshaped weight."""
 
     def __init__(self, model: nn.Module) -> None:
         classes = {type(each) for each in model.modules()}
         homes = [*classes, *{sys.modules[each.__module__] for each in classes}]
         self._held = [(x, [n for n, value in vars(x).items() if callable(value)]) for x in homes]
-        self._before = self._now()
+        self._weights = [*model.parameters(), *model.buffers()]
+        self._before, self._forms = self._now(), self._forms_now()
+
+    def _forms_now(self) -> list[tuple[torch.Size, torch.dtype]]:
+        return [(each.shape, each.dtype) for each in self._weights]
 
     def _now(self) -> list[Any]:
         return [vars(home).get(name) for home, names in self._held for name in names]
 
-    def is_unchanged(self) -> bool:
+    def hold(self) -> bool:
         has_hooks = any(getattr(nn.modules.module, f"_global{name}") for name in HOOKS)
-        return not has_hooks and all(map(is_, self._now(), self._before))
+        is_patched = not all(map(is_, self._now(), self._before))
+        return not (has_hooks or is_patched) and self._forms_now() == self._forms
 
 
 def _uniform(inputs: Sequence[Single]) -> list[Single]:
