@@ -14,6 +14,7 @@ POLICIES = [ex.Sink(6, 20), ex.H2O(12, 12), ex.AdaKV(32, 8), ex.Recompute(24), e
 
 
 @pytest.mark.parametrize("policy", POLICIES, ids=lambda policy: policy.label)
+@pytest.mark.slow
 def test_the_gallery_and_the_sink_tokens(show, policy):
     view = show(policy)
     trace = view.assert_equals_fresh_run(tiny.speaker()).trace

@@ -32,6 +32,7 @@ def test_greedy_equals_stock():
     assert tiny.written(tiny.run(model, ex.Dense(), ids), 20) == expected[0, 8:].tolist()
 
 
+@pytest.mark.slow
 def test_sample_draws_from_the_distribution_that_stock_would():
     model, ids = tiny.model(), tiny.ids(3)
     scores = naive.stock(model.hf_model, ids).logits[:, -1]

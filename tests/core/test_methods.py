@@ -37,6 +37,7 @@ def check(policy, evict, places, prompt=0, family="llama", bits=None):
 
 @pytest.mark.parametrize(("kind", "score"), [(ex.Knorm, heads.knorm), (ex.KeyDiff, heads.keydiff)])
 @given(st.integers(2, 16), st.integers(0, 2), st.one_of(st.none(), prompts), cuts)
+@pytest.mark.slow
 def test_scores_of_keys(kind, score, capacity, protected, prompt, places):
     policy = kind(capacity, protected, "prompt" if prompt else "step")
     check(policy, heads.keep_best(score, [capacity] * 3, protected, prompt), places, prompt or 0)

@@ -169,6 +169,7 @@ class TestEveryPolicy:
             for step in (ours, theirs):
                 assert_allclose(step.sink_mass, (step.attention * is_sink).sum(-1), atol=1e-5)
 
+    @pytest.mark.slow
     def test_streams_that_share_a_model_do_not_affect_each_other(self, kind):
         model, policy = tiny.model(), small(kind)
         texts = [pieces(tiny.ids(40, seed), range(20, 40)) for seed in (1, 2)]

@@ -123,6 +123,7 @@ def test_replays_equal_reading_in_chunks(captured, family, policy):
     "decoder", [ex.Greedy(), ex.Sample(0.8, 20, 0.9, seed=1), ex.Contrastive()]
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.slow
 def test_writing_feeding_and_looking_back_take_turns(captured, decoder, dtype):
     model = captured(dtype=dtype)
     streams = [
