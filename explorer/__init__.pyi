@@ -25,7 +25,9 @@ from explorer.policies import Dense as Dense
 from explorer.policies import DuoAttention as DuoAttention
 from explorer.policies import ExpectedAttention as ExpectedAttention
 from explorer.policies import KeyDiff as KeyDiff
+from explorer.policies import Knockout as Knockout
 from explorer.policies import Knorm as Knorm
+from explorer.policies import Pinned as Pinned
 from explorer.policies import Policy as Policy
 from explorer.policies import Pyramid as Pyramid
 from explorer.policies import PyramidKV as PyramidKV
@@ -46,6 +48,7 @@ from explorer.settings import knob as knob
 from explorer.studies.choosing.choice import choose as choose
 from explorer.studies.compare import compare as compare
 from explorer.studies.eviction import eviction_cost as eviction_cost
+from explorer.studies.knockouts import knockout_map as knockout_map
 from explorer.studies.profile import sink_profile as sink_profile
 from explorer.studies.recall import recall as recall
 from explorer.studies.sweep import sweep as sweep

@@ -66,6 +66,6 @@ def known_keywords(function: Callable[P, T]) -> Callable[P, T]:
     return checked
 
 
-def progress(value: Any) -> None:
+def callback(name: str, value: Any) -> None:
     if value is not None and not callable(value):
-        raise ValueError(f"progress must be a function of one number, not {value!r}")
+        raise ValueError(f"{name} must be a function of one argument, not {value!r}")

@@ -177,6 +177,8 @@ def _as_json(value: Any) -> Any:
         return value.describe()
     if isinstance(value, list | tuple):
         return [_as_json(item) for item in value]
+    if isinstance(value, range):
+        return {"range": [value.start, value.stop, value.step]}
     if isinstance(value, bool | str | None):
         return value
     if isinstance(value, Real):

@@ -36,10 +36,15 @@ def _attend(module, query, key, value, attention_mask, scaling, **options):
             ids = run.ids_of(run.index, [each.origin for each in held])
             keys = [run.rotation(at - k.origin) @ k.key for at, k in zip(ids, held, strict=True)]
             queries = queries @ run.rotation(ids[-1] - run.index).T
-        shares = (queries @ torch.stack(keys).T * scaling).softmax(-1)
+        logits, origins = queries @ torch.stack(keys).T * scaling, [each.origin for each in held]
+        own = range(group * len(queries), (group + 1) * len(queries))
+        hidden, muted = (run.knocked(x, module.layer_idx, own, origins) for x in ("key", "value"))
+        shares = logits.masked_fill(hidden, -math.inf).softmax(-1)
+        for head, row in zip(own, shares, strict=True):
+            run.attention[run.index, module.layer_idx, head] = origins, row
         for each, share in zip(held, shares.T, strict=True):
             each.attention[run.index] = share
-        outputs.append(shares @ torch.stack([each.value for each in held]))
+        outputs.append(shares * ~muted @ torch.stack([each.value for each in held]))
     run.windows[module.layer_idx] = options.get("sliding_window")
     return torch.cat(outputs)[None, None], None
 
@@ -51,13 +56,13 @@ class Run:
     """
 
     @torch.no_grad()
-    def __init__(self, model, ids, evict=None, bits=None, ids_of=None):
+    def __init__(self, model, ids, evict=None, bits=None, ids_of=None, pins=(), knocks=()):
         AttentionInterface.register("lists", _attend)
         self.model = model = copy.deepcopy(model)
         model.set_attn_implementation("lists")
         groups, layers = model.config.num_key_value_heads, model.model.layers
         self.layers = [[[] for _ in range(groups)] for _ in layers]
-        self.tokens, self.ids_of = ids, ids_of
+        self.tokens, self.ids_of, self.knocks, self.attention = ids, ids_of, knocks, {}
         self.queries, self.windows = [[] for _ in layers], {}
         self.round = (lambda vector: rounded(vector, bits)) if bits else lambda vector: vector
         self.origins, logits, self.rotation = [], [], cache(self._rotation)
@@ -71,9 +76,24 @@ class Run:
             for number, heads in enumerate(self.layers):
                 oldest = self.index + 2 - (self.windows[number] or math.inf)
                 heads[:] = [[k for k in head if k.origin >= oldest] for head in heads]
+                pinned = [[k for k in head if k.origin in pins] for head in heads]
+                heads[:] = [[k for k in head if k.origin not in pins] for head in heads]
                 if evict:
                     evict(self, number)
+                for head, more in zip(heads, pinned, strict=True):
+                    head[:] = sorted(head + more, key=lambda k: k.origin)
         self.nll = naive.losses(torch.stack(logits), ids)
+
+    def knocked(self, part, layer, heads, origins):
+        """[heads, keys]. Each of `knocks` has the arguments of a Knockout."""
+        found = torch.zeros(len(heads), len(origins), dtype=torch.bool)
+        for knock in self.knocks:
+            is_on = knock["start"] <= self.index < (knock["stop"] or math.inf)
+            if is_on and knock["part"] == part and layer in (knock["layers"] or [layer]):
+                rows = [head in (knock["heads"] or heads) for head in heads]
+                keys = [at in knock["tokens"] and at != self.index for at in origins]
+                found |= torch.tensor(rows)[:, None] & torch.tensor(keys)
+        return found
 
     def _rotation(self, position):
         """[channels, channels], from the model's own rotary embedding."""
@@ -125,7 +145,9 @@ def votes(window, kernel, pooling):
 
     def score(run, layer, group):
         voters = range(run.index + 1 - window, run.index + 1)
-        cast = [sum(k.attention[at] for at in voters) for k in run.layers[layer][group][:-window]]
+        cast = [
+            sum(k.attention.get(at, 0) for at in voters) for k in run.layers[layer][group][:-window]
+        ]
         pooled = pool(torch.stack(cast).T, kernel, stride=1, padding=kernel // 2)
         return pooled.mean(0).tolist() + [0] * window
 
@@ -187,8 +209,10 @@ def keep_best(score, capacities, protected=0, prompt=None, safeguard=1, older_wi
         if prompt not in (None, run.index + 1) or not groups:
             return
 
+        newest = {id(key) for head in heads for key in head[::-1][:protected]}
+
         def rank(key):
-            return key.origin > run.index - protected, key.score, key.origin * (-1) ** older_wins
+            return id(key) in newest, key.score, key.origin * (-1) ** older_wins
 
         for group in groups:
             for key, worth in zip(heads[group], score(run, layer, group), strict=True):

@@ -22,6 +22,7 @@ def report(groups: list[str], model: str, device: str, book: Path | None) -> Non
     text = reader.read_text(book) if book else None
     measures: dict[str, Callable[[], Iterator[Row]]] = {
         "reading": partial(reading.texts, model, device),
+        "knockouts": partial(reading.knockouts, model, device),
         "step": partial(steps.plain, model, device),
         "compiled": partial(steps.compiled, model, device),
         "lookahead": partial(steps.lookahead, model, device),

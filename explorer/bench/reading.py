@@ -12,7 +12,8 @@ from explorer.core.checked_model import Model
 from explorer.core.model.network import input_device
 from explorer.core.stream import Stream
 from explorer.loading.load import load
-from explorer.policies import H2O, RKV, Policy, Sink, SnapKV
+from explorer.policies import H2O, RKV, Dense, Policy, Sink, SnapKV
+from explorer.studies.knockouts import knockout_map
 
 
 def texts(name: str, device: str) -> Iterator[Row]:
@@ -27,6 +28,13 @@ def texts(name: str, device: str) -> Iterator[Row]:
     yield ratio(works[1], "Sink's time", h2o, sink, 1.5)
     yield ratio(works[2], "Sink's time", rkv, sink, 1.25)
     yield snapkv_prompt(model, 4000, SnapKV(1024), 1.1)
+
+
+def knockouts(name: str, device: str) -> Iterator[Row]:
+    model = load(name, device, compile=False)
+    ids = token_ids(model, 256)
+    times = interleaved(2, partial(knockout_map, model, ids), partial(_read, model, Dense(), ids))
+    yield ratio("The knock-out map by layer, 256 tokens", "one reading", times[0], times[1], 20)
 
 
 def _read(model: Model, policy: Policy, ids: list[int]) -> None:

@@ -72,7 +72,7 @@ def _parser() -> ArgumentParser:
     score.add_argument("--e", action="store_true", help="all files are of LongBench-E")
 
     bench = command(commands.bench, "measure speed and memory on this machine", "model", "device")
-    groups = "reading, step, compiled, lookahead, book, endless, page, gpu; default: all"
+    groups = "reading, knockouts, step, compiled, lookahead, book, endless, page, gpu; default: all"
     bench.add_argument("groups", nargs="*", help=groups)
     bench.add_argument(
         "--text", dest="book", type=Path, metavar="FILE", help="a long one, for book"

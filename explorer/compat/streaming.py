@@ -115,9 +115,13 @@ class _Face:
 def _refuse_prompt(engine: Engine, length: int) -> None:
     """Refuse a feed that the policy would cut only after its last output has been computed."""
     policy = engine.policy
-    if len(engine) or not policy.rules.cuts_prompt:
+    if len(engine) or not engine.rules.needs_prompt:
         return
-    if any(each.capacity < length for each in allowances(engine.rules, engine.anatomy, length)):
+    if engine.rules.pins_prompt:
+        sizes = [policy.size or length]
+    else:
+        sizes = [each.capacity for each in allowances(engine.rules, engine.anatomy, length)]
+    if min(sizes) < length:
         raise ValueError(
             f"{policy.label} evicts nothing until its prompt has ended, so the outputs and the "
             "loss of this first call (labels=, log-likelihoods) would be Dense's. Read the "

@@ -9,7 +9,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -30,7 +30,8 @@ from explorer.core.speed.runner import Runner
 from explorer.core.speed.step import FixedStep
 from explorer.decoders.base import Adjust, Decoder
 from explorer.policies import Policy
-from explorer.policies.base import ModelHeads, ScoreBasedPolicy
+from explorer.policies.base import ENDLESS, ModelHeads, ScoreBasedPolicy
+from explorer.policies.pinned import with_prompt
 from explorer.record.detail import Selection
 
 _RELEASE_EVERY = 2048  # tokens
@@ -56,6 +57,12 @@ class Recorder(Protocol):
         """Work out the records of a pass that is about to be accepted. Return what keeps them."""
 
 
+class Snapshot(NamedTuple):
+    length: int
+    cache: Cache
+    logits: Tensor
+
+
 class Engine:
     """Keeps no record but the token ids, unless it is given a `recorder`."""
 
@@ -65,25 +72,15 @@ class Engine:
             raise ValueError(f"policy must be a cache policy such as Sink(4, 252), not {policy!r}")
         model.refresh()
         self.model, self._runner, self.recording = model, model.runner, recording
-        self.anatomy = self._runner.anatomy
-        self.policy = policy.as_run(shiftable=not self.anatomy.learned_positions)
-        self.rules = rules = self.policy.rules
-        self.notes = limits.review(self.anatomy, policy, self.policy)
-        text = rules.scorer and rules.scorer.calibration_text()
-        if isinstance(text, str) and not model.tokenizer:
-            raise ValueError(
-                f"{policy.label} calibrates on a text, but the model came with no tokenizer. "
-                "Give token ids as its calibration"
-            )
-        self.full_heads = rules.full_heads and rules.full_heads(model)
-        self.schedule = Schedule(allowances(rules, self.anatomy))
-        self.cache = self._empty_cache()
+        self._given = policy
+        self._adopt(policy)
         self.tokens = array("i")
         self.logits = _NO_LOGITS  # [vocabulary], for the next token, on the device
         self.recorder: Recorder | None = None
         self.checkpoint: Checkpoint = None
         self.hidden: HiddenStates | None = None  # until a decoder asks for them
         self._expected = 0  # tokens, if the caller has said
+        self.fitted = 0  # the length for which the frequencies were chosen
         self._fixed: FixedStep | None = None
 
     def __len__(self) -> int:
@@ -146,6 +143,7 @@ class Engine:
         """
         self._follow_model()
         if not self.tokens:
+            self.pin_prompt(len(tokens))
             self._fit_frequencies(max(len(tokens), self._expected))
         self.check_room(len(tokens))
         if scorer := self.rules.scorer:
@@ -180,6 +178,26 @@ class Engine:
         """Say how long an empty stream will become, for frequencies that depend on the length."""
         self._expected = tokens
         self._fit_frequencies(tokens)
+
+    def pin_prompt(self, length: int) -> None:
+        """Say how long an empty stream's first feed is, if the policy pins that."""
+        if self._given.rules.pins_prompt:
+            self._adopt(with_prompt(self._given, length))
+
+    def resume(self, other: "Engine", snapshot: Snapshot) -> bool:
+        """Go on from an engine whose policy has done the same so far. False if it cannot."""
+        self._fit_frequencies(other.fitted)
+        windows = ({x.window for x in cache.tables} for cache in (self.cache, snapshot.cache))
+        if self.anatomy != other.anatomy or next(windows) != next(windows):
+            return False
+        with on_device():
+            self.cache, self.logits = snapshot.cache.copy(self.rules), snapshot.logits
+        self.tokens, self.schedule = other.tokens[: snapshot.length], other.schedule
+        return True
+
+    def snapshot(self) -> Snapshot:
+        with on_device():
+            return Snapshot(len(self), self.cache.copy(), self.logits)
 
     def skip(self, count: int, then: int) -> None:
         """Begin as if `count` tokens had been read and evicted, and `then` more were to come."""
@@ -224,6 +242,21 @@ class Engine:
     def past(self) -> Past:
         return Past(self.cache, self.schedule, self.tokens, self.recording)
 
+    def _adopt(self, policy: Policy) -> None:
+        self.anatomy = self._runner.anatomy
+        self.policy = policy.as_run(shiftable=not self.anatomy.learned_positions)
+        self.rules = rules = self.policy.rules
+        self.notes = limits.review(self.anatomy, policy, self.policy)
+        text = rules.scorer and rules.scorer.calibration_text()
+        if isinstance(text, str) and not self.model.tokenizer:
+            raise ValueError(
+                f"{policy.label} calibrates on a text, but the model came with no tokenizer. "
+                "Give token ids as its calibration"
+            )
+        self.full_heads = rules.full_heads and rules.full_heads(self.model)
+        self.schedule = Schedule(allowances(rules, self.anatomy))
+        self.cache = self._empty_cache()
+
     def _chunks(self, tokens: Sequence[int], attended: int, logits: int) -> Iterator[Pass]:
         done, vocabulary = 0, self.model.config.vocab_size if logits > 1 else 0
         while left := len(tokens) - done:
@@ -231,7 +264,9 @@ class Engine:
             fused = not is_attended and self.anatomy.can_fuse and not self.rules.scores_each_token
             size = left if is_attended else left - attended
             if size > 1:
-                size = min(size, chunks.longest(self.cache, fused, is_attended, vocabulary))
+                weighs = self.rules.shifts_pins or self.rules.knocks_in(len(self), len(self) + size)
+                most = chunks.longest(self.cache, fused and not weighs, is_attended, vocabulary)
+                size = min(size, most)
                 size = min([size, *self.schedule.ends(self.cache, len(self))])
             rows, last = slice(0 if is_attended else size - 1, size), logits - left + size
             needs = Needs(rows, max(1, min(size, last)), fused, self.recording)
@@ -293,7 +328,7 @@ class Engine:
 
     def _fit_frequencies(self, length: int) -> None:
         """Keys are rotated once, so frequencies that depend on the length are chosen now."""
-        endless = limits.positions_used(self.anatomy, self.policy, limits.ENDLESS)
-        reach = length if endless == limits.ENDLESS else endless
+        endless = limits.positions_used(self.anatomy, self.policy, ENDLESS)
+        reach, self.fitted = length if endless == ENDLESS else endless, length
         self.anatomy = stretched(self._runner.anatomy, self.model.config, reach)
         self.cache = self._empty_cache()

@@ -44,8 +44,8 @@ class Outcome(NamedTuple):
 def forward(run: Run, plan: Plan, before: Tensor, checkpoint: Checkpoint) -> Outcome:
     """Attend, decide and report. `before` are the logits that predicted the first token."""
     arrivals, rows = plan.arrivals, range(len(plan.anatomy.layers))
-    form = Fused if plan.needs.fused else Weights
-    layers: Any = single_layers(plan) if arrivals.single else [form(plan, row) for row in rows]
+    chunked = ((Fused if plan.fuses(row) else Weights)(plan, row) for row in rows)
+    layers: Any = single_layers(plan) if arrivals.single else list(chunked)
     tokens = arrivals.tokens.clamp(min=0).to(plan.told_positions.device)
     state = None if plan.cache.state is None else plan.cache.state.copy()
     given = torch.stack([tokens, plan.told_positions])
@@ -162,5 +162,5 @@ class Pass:
 _FAULTS = (
     "returned NaN, by which no key can be ranked",
     "is inf for more keys than a head can hold, and inf means that a key stays. Give fewer keys "
-    "that score, or raise the capacity",
+    "that score, raise the capacity, or keep them on top of it with Pinned",
 )

@@ -1,6 +1,6 @@
 """The size of each token's hidden state by layer, which is huge in a token that acts as a sink."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -12,8 +12,7 @@ from explorer.core.checked_model import Model
 from explorer.core.engine import Engine, Runnable
 from explorer.core.forward import Checkpoint
 from explorer.core.model.guards import TENSOR_LOCK
-from explorer.core.model.supported import without_wrapper
-from explorer.core.speed.runner import Runner
+from explorer.core.own_twin import OwnTwin
 from explorer.policies import Policy
 
 
@@ -23,8 +22,11 @@ class HiddenSizes:
     def __init__(self, model: Model, policy: Policy, expected: int = 0) -> None:
         """`expected` is the length for which the run chose its rotary frequencies."""
         with TENSOR_LOCK:
-            self._watched = _Watched(model)
-            self._engine = Engine(cast(Runnable, self._watched), policy)
+            twin, self._entering = OwnTwin(model), dict[int, Tensor]()
+            for number, block in (each for stack in twin.stacks for each in enumerate(stack)):
+                note = partial(_note, self._entering, number)
+                block.register_forward_pre_hook(note, with_kwargs=True)
+            self._engine = Engine(cast(Runnable, twin), policy)
             self._engine.expect(expected)
         self._numbers = [layer.number for layer in model.anatomy.layers]
         # [tokens, layers]: the norm of what enters each attention layer's block
@@ -34,7 +36,7 @@ class HiddenSizes:
         self._engine.checkpoint = checkpoint
         for tried in self._engine.read(tokens):
             unseen = torch.full([len(tried.tokens)], torch.nan)
-            columns = (self._watched.entering.get(at, unseen) for at in self._numbers)
+            columns = (self._entering.get(at, unseen) for at in self._numbers)
             found = [each[: len(unseen)].numpy(force=True) for each in columns]
             self.norms = np.concatenate([self.norms, np.stack(found, 1)])
 
@@ -45,28 +47,6 @@ class HiddenSizes:
         ours, theirs = chances[recorded["likeliest_ids"]], recorded["likeliest_probabilities"]
         rounding = max(1e-3, 32 * torch.finfo(self._engine.anatomy.dtype).eps)
         return np.allclose(ours, theirs, rtol=rounding, atol=0)
-
-
-class _Watched:
-    """A model, but for its passes, which note what enters each block."""
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self.entering: dict[int, Tensor] = {}
-        self.runner = Runner(without_wrapper(model.hf_model), model.anatomy)
-        for blocks in _outermost_lists(self.runner.network.twin):
-            if len(blocks) == model.config.num_hidden_layers:
-                for number, block in enumerate(blocks):
-                    note = partial(_note, self.entering, number)
-                    block.register_forward_pre_hook(note, with_kwargs=True)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
-
-def _outermost_lists(module: nn.Module) -> Iterator[nn.ModuleList]:
-    for child in module.children():
-        yield from [child] if isinstance(child, nn.ModuleList) else _outermost_lists(child)
 
 
 def _note(

@@ -5,9 +5,9 @@ import warnings
 from explorer.core.cache.cache import allowances
 from explorer.core.model.anatomy import Anatomy
 from explorer.policies import Policy
+from explorer.policies.base import ENDLESS
+from explorer.policies.tokens import indices_text
 from explorer.words import size_text
-
-ENDLESS = 2**62  # a stream length that no budget reaches
 
 
 def review(anatomy: Anatomy, asked: Policy, run: Policy) -> list[str]:
@@ -16,6 +16,7 @@ def review(anatomy: Anatomy, asked: Policy, run: Policy) -> list[str]:
     budget, trained, native = run.budget, anatomy.trained_length, anatomy.native_window
     if run.rules.moves_keys and (obstacle := _fixes_positions(anatomy, run)):
         raise ValueError(f"{asked.label} cannot give out position ids on this model: {obstacle}")
+    _check_knocks(anatomy, run)
     reach = positions_used(anatomy, run, ENDLESS)
     if budget:  # its cache must fit; positions that go on growing are refused when they get there
         check_reach(anatomy, run, ENDLESS if reach < ENDLESS else 0)
@@ -24,7 +25,7 @@ def review(anatomy: Anatomy, asked: Policy, run: Policy) -> list[str]:
             f"The cache's {budget} tokens exceed the model's trained length of {trained}, "
             "so expect poor predictions once it fills."
         )
-        warnings.warn(notes[-1], stacklevel=5)
+        warnings.warn(notes[-1], stacklevel=6)
     if run != asked.as_run(shiftable=True):
         notes.append(
             "This model's positions are learned and cannot be shifted. Position ids stop at the "
@@ -39,7 +40,7 @@ def review(anatomy: Anatomy, asked: Policy, run: Policy) -> list[str]:
         else:
             notes.append(
                 f"The model's own {where} is the limit that binds: there, keys further back "
-                "are dropped whatever the policy, sinks included."
+                "are dropped whatever the policy, sinks and pinned tokens included."
             )
     return notes + describe(anatomy)
 
@@ -104,7 +105,22 @@ def _widest(anatomy: Anatomy, policy: Policy, tokens: int) -> int:
     rules = policy.rules
     shares, more = [] if rules.cuts_prompt else allowances(rules, anatomy), rules.period or 1
     sizes = [(each.capacity + more - 1) * (1 if each.even else anatomy.groups) for each in shares]
-    return min(tokens, 1 + max(sizes, default=policy.budget or tokens))
+    own = max(sizes, default=rules.inner.budget or tokens)
+    return min(tokens, 1 + own + rules.extra_pins(tokens))
+
+
+def _check_knocks(anatomy: Anatomy, policy: Policy) -> None:
+    numbers = [layer.number for layer in anatomy.layers]
+    for knock in policy.rules.knocks:
+        if (layer := next((x for x in knock.layers or () if x not in numbers), None)) is not None:
+            raise ValueError(
+                f"layers lists {layer}, but this model's layers with attention are "
+                f"{indices_text(tuple(numbers))}"
+            )
+        if knock.heads and (head := knock.heads.indices[-1]) >= anatomy.heads:
+            raise ValueError(
+                f"heads lists {head}, but this model's query heads are 0–{anatomy.heads - 1}"
+            )
 
 
 def _fixes_positions(anatomy: Anatomy, policy: Policy) -> str:

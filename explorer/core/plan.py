@@ -14,6 +14,7 @@ from explorer.core.cache.columns import Arrivals, Columns
 from explorer.core.cache.schedule import Schedule
 from explorer.core.cache.table import Segment
 from explorer.core.model.rotary import Rotary, Rotation
+from explorer.policies.base import Knock
 
 
 class Needs(NamedTuple):
@@ -78,7 +79,7 @@ class Plan:
         self.told_positions = self.anatomy.told_positions(stored, own)
         # Shifting moves the window towards the sinks. Turning the query back by as much has the
         # same effect on the sinks' logits, so that no cached key is ever rotated again.
-        shifts = self.rules.sinks and self.rules.positions == "shifted"
+        shifts = (self.rules.sinks or self.rules.pins) and self.rules.positions == "shifted"
         begun = arrivals.single or first + arrivals.span > 1 + (self.rules.inner.budget or 0)
         positions = torch.stack([stored, own] if shifts and begun else [stored])
         self.rotations = cache(partial(_rotations, positions))  # layers mostly need the same
@@ -86,6 +87,15 @@ class Plan:
     def parts(self, row: int) -> list[tuple[Columns, Segment]]:
         """What a layer attends to."""
         return [(self.columns[number], segment) for number, segment in self.layers[row]]
+
+    def knocks(self, row: int) -> list[Knock]:
+        """Those that may change a layer in this pass."""
+        first, number = self.arrivals.first, self.anatomy.layers[row].number
+        knocks = self.rules.knocks_in(first, first + self.arrivals.span)
+        return [each for each in knocks if each.layers is None or number in each.layers]
+
+    def fuses(self, row: int) -> bool:
+        return self.needs.fused and not (self.rules.shifts_pins or self.knocks(row))
 
     def voters(self, row: int) -> int:
         """How many of the last tokens' attention the layer's next cut may need."""

@@ -71,6 +71,9 @@ def _keys(columns: Columns, results: Sequence[LayerResult]) -> Report:
         arrays["ids"] = columns.moved_ids[rows]
     if columns.scores is not None and not rules.cuts_prompt:
         arrays["scores"] = columns.scores
+        if rules.pins:
+            is_pinned = pad(columns.is_pinned, (0, 1))[:, None]
+            arrays["scores"] = columns.scores.masked_fill(is_pinned, torch.inf)
     if table.start or rules.merges:  # then keys are no longer those that were recorded on arrival
         for part, name in enumerate(("key_norms", "value_norms")):
             arrays[name] = [

@@ -1,6 +1,7 @@
 """A model reading and writing one sequence under one cache policy."""
 
 from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,14 +12,16 @@ from explorer import __version__, checks
 from explorer.core.checked_model import Model, require_model
 from explorer.core.engine import Engine
 from explorer.core.forward import Pass
-from explorer.core.limits import ENDLESS
 from explorer.core.model.guards import TENSOR_LOCK
 from explorer.core.recording.replay import Replayer
 from explorer.core.recording.writer import Writer
 from explorer.decoders import Decoder, Greedy
 from explorer.decoders.base import require_decoder
 from explorer.policies import Policy, Sink
+from explorer.policies.base import ENDLESS
+from explorer.policies.changes import steps_in_common
 from explorer.policies.describing import facts_of
+from explorer.policies.pinned import with_prompt
 from explorer.record.info import RunInfo
 from explorer.record.records import Records, check_room
 from explorer.record.step import Step
@@ -27,6 +30,7 @@ from explorer.text.chat import stop_tokens
 from explorer.text.vocabulary import Detokenizer
 
 T = TypeVar("T")
+_CONTEXT = 8  # tokens on which the text of the next can depend
 _VERSIONS = {"sink-explorer": __version__} | {
     library.__name__: str(library.__version__) for library in (torch, transformers, np)
 }
@@ -89,6 +93,19 @@ class Stream:
         twin._writer.detokenizer = self._writer.detokenizer.copy()
         return twin
 
+    def resume(self, other: "Stream") -> None:
+        """Take into this empty stream the steps of `other` that this policy would not change.
+
+        They end at the last copy of the other's cache before the policies part.
+        """
+        common = steps_in_common(self.engine.policy, other.engine.policy)
+        is_whole = 0 < len(other) <= common
+        snapshot = other.engine.snapshot() if is_whole else other.replayer.latest(common)
+        if snapshot and self.engine.resume(other.engine, snapshot):
+            self._records.begin_as(other.trace.records, snapshot.length)
+            self._record_in(self._records, other.replayer.copy(self.engine, self._records))
+            self._writer.detokenizer.texts(self.engine.tokens[-_CONTEXT:].tolist())
+
     def __copy__(self) -> "Stream":
         return self.fork()
 
@@ -139,7 +156,7 @@ class Stream:
 
         `progress` is called with the share that has been read. To stop, raise from it.
         """
-        checks.progress(progress)
+        checks.callback("progress", progress)
         vocabulary, start, texts = self.model.vocabulary, len(self), None
         if isinstance(text, str):
             ids, texts = vocabulary.encode(text, starts_stream=not start)
@@ -181,10 +198,18 @@ class Stream:
         The attention of no more than the last `attended` tokens is wanted.
         """
         self._records.reserve(len(ids))
+        if not len(self) and self.policy.rules.pins_prompt:
+            self._pin_prompt(len(ids))
         chunks, start = self.engine.read(ids, attended if self._budget else 0, len(ids)), len(self)
         while ids and (tried := self._advance(chunks, texts=texts, start=start)) is not None:
             yield tried
             del tried
+
+    def _pin_prompt(self, length: int) -> None:
+        self.engine.pin_prompt(length)
+        policy, info = with_prompt(self.policy, length), self._records.info
+        facts = facts_of(policy, not info.learned_positions, self.engine.full_heads)
+        self._records.info = replace(info, policy_facts=facts, notes=self.engine.notes)
 
     def _lasting(self, count: int) -> int:
         """At most how many of the next `count` steps will still have their attention at the end."""

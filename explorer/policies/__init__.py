@@ -9,7 +9,9 @@ from explorer.policies.duo import DuoAttention
 from explorer.policies.expected import ExpectedAttention
 from explorer.policies.h2o import H2O
 from explorer.policies.keydiff import KeyDiff
+from explorer.policies.knockout import Knockout
 from explorer.policies.knorm import Knorm
+from explorer.policies.pinned import Pinned
 from explorer.policies.pyramid import Pyramid, PyramidKV
 from explorer.policies.quantized import Quantized
 from explorer.policies.recompute import Recompute
@@ -33,7 +35,7 @@ POLICIES: dict[str, type[Policy]] = {
     )
 }
 WRAPPERS: dict[str, type[Policy]] = {
-    kind.__name__: kind for kind in (Quantized, Pyramid, Adaptive, Shifted)
+    kind.__name__: kind for kind in (Quantized, Pyramid, Adaptive, Shifted, Pinned, Knockout)
 }
 
 __all__ = ["POLICIES", "Policy", "Scorer"]

@@ -7,18 +7,20 @@ so that the screen can ask them about a saved run without torch.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from explorer.policies.tokens import Indices, Tokens
 from explorer.policies.view import View
 from explorer.settings import Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+ENDLESS = 2**62  # a stream length that no budget reaches
 STAND_IN_SINKS = 4  # sink mass is measured on this many first tokens where a policy has no sinks
 DEFINED: WeakValueDictionary[str, type["Policy"]] = WeakValueDictionary()  # users', by name
 _OURS = "explorer.policies."
@@ -64,6 +66,25 @@ class Allowance(NamedTuple):
     @property
     def even(self) -> bool:
         return self.floor == self.capacity
+
+
+class Knock(NamedTuple):
+    """One `Knockout`. None stands for all layers, all heads or no end."""
+
+    tokens: Tokens
+    layers: Indices | None
+    heads: Tokens | None
+    start: int
+    stop: int | None
+    part: str
+
+    @property
+    def first_query(self) -> int:
+        return max(self.start, self.tokens.indices[0] + 1) if self.tokens else ENDLESS
+
+    def reaches(self, start: int, stop: int) -> bool:
+        """Whether it may change any of the queries from `start` to before `stop`."""
+        return max(start, self.first_query) < (stop if self.stop is None else min(stop, self.stop))
 
 
 @dataclass(frozen=True)
@@ -139,6 +160,9 @@ class Rules:
     # By layer, given their number, and the prompt's length if that is being cut.
     allowances: Callable[[int, int | None], list[Allowance]] = lambda layers, prompt: []
     full_heads: Callable[[ModelHeads], FullHeads] | None = None  # those exempt from `sees`
+    pins: Tokens = field(default_factory=Tokens)
+    pins_prompt: bool = False  # the first feed will be among the pins, once its length is known
+    knocks: tuple[Knock, ...] = ()
 
     @property
     def evicts_by_position(self) -> bool:
@@ -152,6 +176,11 @@ class Rules:
     def cuts_prompt(self) -> bool:
         """Whether the first feed is a prompt, which is evicted from once."""
         return self.scorer is not None and self.scorer.when == "prompt"
+
+    @property
+    def needs_prompt(self) -> bool:
+        """Whether it matters where the first feed ends."""
+        return self.cuts_prompt or self.pins_prompt
 
     @property
     def scores_each_token(self) -> bool:
@@ -169,7 +198,7 @@ class Rules:
     @property
     def foreseeable(self) -> bool:
         """Whether `sees` alone says what every head holds, and is safe to ask at any time."""
-        return self.inner.is_built_in() and not (self.scorer or self.full_heads)
+        return self.inner.is_built_in() and not (self.scorer or self.full_heads or self.pins_prompt)
 
     @property
     def no_guessing(self) -> str:
@@ -186,10 +215,22 @@ class Rules:
     def reuses_positions(self) -> bool:
         return self.positions in ("shifted", "stale")
 
+    @property
+    def shifts_pins(self) -> bool:
+        """Whether the window moves towards pinned tokens, as it does towards the sinks."""
+        return self.positions == "shifted" and bool(self.pins)
+
+    def extra_pins(self, length: int = ENDLESS) -> int:
+        """How many tokens of a stream of this length may be held beyond the policy's own."""
+        return self.pins.between(self.sinks, length)
+
+    def knocks_in(self, start: int, stop: int) -> list[Knock]:
+        return [knock for knock in self.knocks if knock.reaches(start, stop)]
+
     def reach(self, tokens: int) -> int:
         """About how many position ids a stream of this length uses."""
         bounded = (self.reuses_positions or self.rereads or self.renumbers) and self.inner.budget
-        return min(tokens, bounded + 1) if bounded else tokens
+        return min(tokens, bounded + self.extra_pins(tokens) + 1) if bounded else tokens
 
     def stored_at(self, index: Array) -> Array:
         """The position by which a token's key is rotated, once, as it enters the cache."""
@@ -199,7 +240,9 @@ class Rules:
         """How far back each key lies, as a model's own sliding window counts it."""
         if not self.reuses_positions:
             return index - origins
-        return index - origins - (origins < self.sinks) * (index - self.inner.budget).clip(min=0)
+        sink: Any = self.inner
+        evicted = sink.evicted_before(index, index) - sink.evicted_before(index, origins)
+        return index - origins - evicted
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from typing import Any
 
 from explorer.policies import POLICIES, WRAPPERS, Sink, Window
 from explorer.policies.base import FullHeads, Policy
+from explorer.policies.tokens import Indices, Tokens, spans_of
 from explorer.policies.wrapper import wrappers
 from explorer.record.info import PolicyFacts
 
@@ -13,7 +14,7 @@ def facts_of(policy: Policy, shiftable: bool, full: FullHeads | None = None) -> 
     told = Window() if type(inner) is Sink and not inner.sinks else inner
     return PolicyFacts(
         label=policy.label,
-        summary=" ".join(each.summary for each in (told, *wrappers(policy))).strip(),
+        summary=" ".join(dict.fromkeys(x.summary for x in (told, *wrappers(policy)))).strip(),
         built_in=policy.unwrapped.is_built_in(),
         sinks=policy.rules.sinks,
         budget=policy.budget,
@@ -24,13 +25,27 @@ def facts_of(policy: Policy, shiftable: bool, full: FullHeads | None = None) -> 
         by_votes=bool(scorer and scorer.by_votes),
         full_heads=None if full is None else full.places,
         head_scores=None if full is None or full.scores is None else full.scores.tolist(),
+        pins=_spans(policy.rules.pins),
+        knockouts=[
+            knock._asdict()
+            | {name: _spans(getattr(knock, name)) for name in ("tokens", "layers", "heads")}
+            for knock in policy.rules.knocks
+        ],
     )
+
+
+def _spans(indices: Tokens | Indices | None) -> Any:
+    indices = indices.indices if isinstance(indices, Tokens) else indices
+    return None if indices is None else [list(span) for span in spans_of(indices)]
 
 
 def built_in(description: dict[str, Any]) -> Policy | None:
     """The built-in policy of which this is `describe()`, if there is one."""
-    given = dict(description)
     try:
+        given = {
+            name: range(*value["range"]) if isinstance(value, dict) and "range" in value else value
+            for name, value in description.items()
+        }
         kind = {**POLICIES, **WRAPPERS}[given.pop("name")]
         if kind in WRAPPERS.values():
             given["policy"] = built_in(given["policy"])

@@ -48,10 +48,14 @@ class Sink(Policy):
     def sees(self, index: Array, origins: Array) -> Array:
         return (origins < self.sinks) | (origins >= index - self.window)
 
+    def evicted_before(self, index: Array, origins: Array) -> Array:
+        """How many tokens that are older than each held key a query no longer sees."""
+        return (origins >= self.sinks) * (index - self.budget).clip(min=0)
+
     def arrival(self, index: Array) -> Array:
         # A shift keeps distances inside the window, so there stream indices stand in for it.
-        return index.clip(max=self.budget) if self.positions == "stale" else index
+        return index - self.evicted_before(index, index) if self.positions == "stale" else index
 
     def position_ids(self, index: Array, origins: Array) -> Array:
-        evicted = (index - self.budget).clip(min=0) * (self.positions == "shifted")
-        return self.arrival(origins) - (origins >= self.sinks) * evicted
+        is_shifted = self.positions == "shifted"
+        return self.arrival(origins) - self.evicted_before(index, origins) * is_shifted

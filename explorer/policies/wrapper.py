@@ -9,13 +9,15 @@ from explorer.policies.base import Allowance, Array, Policy, Rules
 class Wrapper(Policy):
     """Changes one thing about another policy."""
 
+    nests: ClassVar[bool] = False  # in another of its kind
+
     policy: Policy
 
     def __post_init__(self) -> None:
         name = type(self).__name__
         if not isinstance(self.policy, Policy):
             raise ValueError(f"{name} takes a cache policy such as H2O(), not {self.policy!r}")
-        if any(type(other) is type(self) for other in wrappers(self.policy)):
+        if not self.nests and any(type(other) is type(self) for other in wrappers(self.policy)):
             raise ValueError(f"{self.policy.label} cannot be wrapped in {name} again")
         super().__post_init__()
 
@@ -44,10 +46,17 @@ class Wrapper(Policy):
         return self.policy.sees(index, origins)
 
     def position_ids(self, index: Array, origins: Array) -> Array:
-        return self.policy.position_ids(index, origins)
+        return self.rules.position_ids(index, origins)
 
     def as_run(self, shiftable: bool) -> Policy:
         return replace(self, policy=self.policy.as_run(shiftable))
+
+
+@dataclass(frozen=True)
+class Change(Wrapper):
+    """Asks "what if?" of some tokens."""
+
+    nests = True
 
 
 @dataclass(frozen=True)

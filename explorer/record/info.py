@@ -19,7 +19,7 @@ EMPTY = -1  # the stream index of a place that holds no token
 class Speaker(IntEnum):
     """Who wrote a token of a chat."""
 
-    TEMPLATE, USER, MODEL = range(3)
+    TEMPLATE, USER, MODEL, SYSTEM = range(4)
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,9 @@ class PolicyFacts:
     by_votes: bool = False
     full_heads: list[list[int]] | None = None  # their places in an array of [layers, groups]
     head_scores: list[list[float]] | None = None  # [layers, groups], if those were chosen by them
+    # Sets of numbers are lists of [the first of a stretch, the one after its last].
+    pins: list[list[int]] = field(default_factory=list)
+    knockouts: list[dict[str, Any]] = field(default_factory=list)  # the fields of each
 
 
 @dataclass(frozen=True)

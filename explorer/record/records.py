@@ -97,6 +97,14 @@ class Records:
         twin._rows, twin.on_drop = self.numbers.copy(), None  # noqa: SLF001
         return twin
 
+    def begin_as(self, other: "Records", length: int) -> None:
+        """Take the first steps of a run that was the same so far."""
+        details = {index: each for index, each in other.details.items() if index < length}
+        self.append(other.numbers[:length], other.texts[:length], details)
+        self.info.decoders.extend(each for each in other.info.decoders if each["start"] < length)
+        if other.selection and other.selection.kept.shape[-1] <= length:
+            self.selection = other.selection
+
     def contents(
         self, length: int | None = None, details: dict[int, Detail] | None = None
     ) -> Contents:

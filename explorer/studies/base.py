@@ -70,6 +70,8 @@ def _cell(column: str, value: Any) -> str:
         return "yes" if value else ""
     if not isinstance(value, float):
         return str(value)
+    if column == "divergence":
+        return f"{value:.3g}"
     if column.endswith("_mb"):
         return f"{value:g}"
     return f"{value:.1%}" if column.startswith(_SHARES) else f"{value:,.2f}"

@@ -226,7 +226,7 @@ def _method(
             f"Recompute is slow, so it scores a sample of {len(losses.dropna())} tokens: compare "
             "it with the others by perplexity on that sample."
         )
-    cutting = (type(x.unwrapped).__name__ for x in policies.values() if x.rules.cuts_prompt)
+    cutting = (type(x.unwrapped).__name__ for x in policies.values() if x.rules.needs_prompt)
     if kinds := ", ".join(dict.fromkeys(cutting)):
         parts.append(f"The prompt of {kinds} is the first half of the text.")
     if any(policy.rules.positions == "original" for policy in policies.values()):

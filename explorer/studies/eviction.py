@@ -9,10 +9,12 @@ from plotly.graph_objects import Figure
 
 from explorer import checks
 from explorer.core.checked_model import Model
+from explorer.core.divergence import Predictions
 from explorer.core.model.guards import with_tensor_lock
 from explorer.core.stream import Stream
 from explorer.plots.eviction import eviction_figure
 from explorer.policies import Dense, Policy, Sink
+from explorer.record.info import EMPTY
 from explorer.record.step import Step
 from explorer.studies import base, texts, trials
 from explorer.studies.given import Text
@@ -80,6 +82,11 @@ def eviction_cost(
     if not isinstance(policy, Policy):
         raise ValueError(f"policy must be a cache policy such as Sink(4, 252), not {policy!r}")
     policy = base.as_run(model, policy)
+    if policy.rules.needs_prompt and policy.rules.knocks_in(0, len(ids) // 2):
+        raise ValueError(
+            f"this study measures what follows the prompt, but {policy.label} changes the prompt "
+            f"itself. Give its knock-out start={len(ids) // 2}, or use compare"
+        )
     for each in (Dense(), policy):
         trials.check_fit(model, each, len(ids))
     layers, heads = len(model.anatomy.layers), model.anatomy.heads
@@ -92,7 +99,7 @@ def eviction_cost(
     )
     meter, prompt = (
         trials.TokenMeter(progress, 2 * len(ids)),
-        len(ids) // 2 * policy.rules.cuts_prompt,
+        len(ids) // 2 * policy.rules.needs_prompt,
     )
     lost, kl = np.zeros((len(ids), layers, heads), np.float32), np.zeros(len(ids))
     missed: list[list[tuple[int, float]]] = [[] for _ in ids]
@@ -101,8 +108,7 @@ def eviction_cost(
 
     for start in range(prompt, len(ids), block):
         chunk = ids[start : start + block]
-        ideal, actual = (_log_chances(stream, chunk) for stream in (dense, bounded))
-        kl[start : start + block] = (ideal.exp() * (ideal - actual)).sum(-1).clamp(min=0).numpy()
+        kl[start : start + block] = _divergence(dense, bounded, chunk)
         for index in range(start, start + len(chunk)):
             on_evicted = _on_evicted(dense.trace[index], bounded.trace[index])
             lost[index], by_token = on_evicted.sum(-1), on_evicted.mean((0, 1))
@@ -120,14 +126,15 @@ def eviction_cost(
     )
     first = trials.first_eviction(bounded)
     summary = f"{policy.label} evicts nothing from {len(ids):,} tokens of this text."
-    if policy.rules.bits:
-        rounding = kl[prompt:].mean()
-        summary += f" Its rounding changes the predictions by {rounding:.2g} nats (KL divergence)."
+    if policy.rules.bits or policy.rules.knocks:
+        cause = "Its knock-outs change" if policy.rules.knocks else "Its rounding changes"
+        summary += f" {cause} the predictions by {kl[prompt:].mean():.2g} nats (KL divergence)."
     if first:
+        hidden = " or hidden" * bool(policy.rules.knocks)
         summary = (
             f"From step {first:,} on, {lost[first:].mean():.1%} of the dense model's attention "
-            f"falls on tokens that {policy.label} has evicted, and their predictions differ by "
-            f"{kl[first:].mean():.3f} nats (KL divergence)."
+            f"falls on tokens that {policy.label} has evicted{hidden}, and their predictions "
+            f"differ by {kl[first:].mean():.3f} nats (KL divergence)."
         )
     summary = base.paragraph(summary, cut, base.stale_note(model, [policy]))
     labels, numbers = list(map(model.vocabulary.label, ids)), dense.trace.info.layer_numbers
@@ -137,8 +144,9 @@ def eviction_cost(
 
 
 @with_tensor_lock
-def _log_chances(stream: Stream, ids: list[int]) -> torch.Tensor:
-    return torch.cat([tried.logits.cpu() for tried in stream.chunks(ids)]).double().log_softmax(-1)
+def _divergence(dense: Stream, other: Stream, ids: list[int]) -> np.ndarray:
+    ideal, actual = (torch.cat([x.logits for x in each.chunks(ids)]) for each in (dense, other))
+    return Predictions(ideal).divergence(actual).numpy(force=True)
 
 
 def _on_evicted(dense: Step, bounded: Step) -> np.ndarray:
@@ -146,5 +154,6 @@ def _on_evicted(dense: Step, bounded: Step) -> np.ndarray:
     attention = dense.attention  # of the newest keys only, if all layers have a native window
     attention = np.pad(attention, ((0, 0), (0, 0), (dense.index + 1 - attention.shape[-1], 0)))
     # Padding is -1, which names the query itself: that is always kept.
-    np.put_along_axis(attention, bounded.origins, 0, axis=-1)
+    seen = np.where(bounded.attention_logits > -np.inf, bounded.origins, EMPTY)
+    np.put_along_axis(attention, seen, 0, axis=-1)
     return attention

@@ -1,8 +1,10 @@
 """Runs policies over token ids, here or on an executor, and reports the progress."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, as_completed
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from explorer.core.stream import Stream
 from explorer.policies import Policy
 from explorer.text import chat
 
+T = TypeVar("T")
 # Called with the share of the work that is done. To cancel the study, raise from it.
 Progress = Callable[[float], None] | None
 
@@ -51,7 +54,7 @@ class TokenMeter:
     """Turns tokens read into calls of `progress`."""
 
     def __init__(self, progress: Progress, total: int) -> None:
-        checks.progress(progress)
+        checks.callback("progress", progress)
         self._progress, self._total, self._done = progress, total, 0
 
     def add(self, tokens: int) -> None:
@@ -68,7 +71,7 @@ class TokenMeter:
         """Keeps the per-token numbers only."""
         stream, prompt = (
             stream_for(model, policy, trial.length),
-            trial.prompt * policy.rules.cuts_prompt,
+            trial.prompt * policy.rules.needs_prompt,
         )
         return self.feed(self.feed(stream, trial.ids[:prompt]), trial.ids[prompt:])
 
@@ -85,14 +88,22 @@ def run(
         for policy, trials in jobs:  # an executor's workers may have more memory
             check_fit(model, policy, max(trial.length for trial in trials))
         return [_outcomes(model, job, meter) for job in jobs]
+    tasks = [partial(_outcomes, model, job, TokenMeter(None, 0)) for job in jobs]
+    found = {}
+    for number, outcomes in as_they_finish(executor, tasks):
+        found[number] = outcomes
+        meter.add(tokens_in([jobs[number]]))
+    return [found[number] for number in range(len(jobs))]
+
+
+def as_they_finish(executor: Executor, tasks: Sequence[Callable[[], T]]) -> Iterator[tuple[int, T]]:
+    """Yield each task's number and result. If the caller stops, the rest are cancelled."""
     if not callable(getattr(executor, "submit", None)):
         raise ValueError(f"executor must be a concurrent.futures executor, not {executor!r}")
-    futures = {executor.submit(_outcomes, model, job, TokenMeter(None, 0)): job for job in jobs}
+    futures = {executor.submit(task): number for number, task in enumerate(tasks)}
     try:
         for future in as_completed(futures):
-            future.result()
-            meter.add(tokens_in([futures[future]]))
-        return [future.result() for future in futures]
+            yield futures[future], future.result()
     finally:
         for future in futures:
             future.cancel()

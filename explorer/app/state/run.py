@@ -17,6 +17,7 @@ from explorer.core.stream import Stream
 from explorer.decoders import Greedy, Lookahead
 from explorer.decoders.base import require_decoder
 from explorer.policies import Dense, Policy, Window
+from explorer.policies.base import ENDLESS
 from explorer.record.info import Speaker
 from explorer.record.step import Step
 from explorer.text import chat
@@ -228,7 +229,7 @@ class Run(Playback):
         if self.setup.mode == "Chat":
             left = self._given + _LONGEST_REPLY - len(self.trace)
             return self._stream.reply(left, self.setup.decoder)
-        return self._stream.generate(limits.ENDLESS, self.setup.decoder)
+        return self._stream.generate(ENDLESS, self.setup.decoder)
 
     def _add_message(self) -> None:
         first, message = not self._messages, self.setup.messages[self._messages]
@@ -274,7 +275,7 @@ class Run(Playback):
                     f"{size_text(keys * engine.cache.token_bytes)}, and the page takes at most "
                     f"{MOST_KEYS:,}. Choose a policy with a smaller cache, or a shorter text"
                 )
-        end = limits.ENDLESS if policy.budget else MOST_KEYS
+        end = ENDLESS if policy.budget else MOST_KEYS
         if (longest := limits.longest_stream(anatomy, policy)) < end:
             end, reason = longest, limits.overreach(anatomy, policy, longest + 1)
             self.notes = [f"The run stops after {end:,} tokens. With one more, {reason}."]
@@ -284,7 +285,7 @@ class Run(Playback):
         wanted = {"dense": self._reading(Dense(), _DENSE_BASELINE)}
         size, anatomy = self.policy.size, self.model.anatomy
         if size and not limits.overreach(anatomy, Window(size), size + 1):
-            wanted["window"] = self._reading(Window(size), limits.ENDLESS)
+            wanted["window"] = self._reading(Window(size), ENDLESS)
         self._compared = wanted
         guesses = isinstance(self.setup.decoder, Lookahead) and self.setup.mode == "Generate"
         if guesses and self._greedy is None:

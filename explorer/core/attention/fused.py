@@ -40,7 +40,7 @@ class Fused(Weights):
 
     def _mix(self, part: Operands, scaling: float) -> tuple[Tensor, Tensor]:
         """The output [groups, heads of a group, tokens, channels], and the sinks' mass."""
-        columns, segment, queries, keys, values = part
+        columns, segment, queries, keys, values, _ = part
         is_sink, measures = part.is_sink[:, 0].mT, self.plan.past.recording
         channels, span, shifted = values.shape[-1], is_sink.shape[1], len(queries) > 1
         needed = max(len(queries) * keys.shape[-1], channels + measures)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from explorer.core.attention.kernels import finished, joined, mixed, products
+from explorer.core.attention.knocks import knocked_out
 from explorer.core.cache.columns import Columns
 from explorer.core.cache.table import Segment
 from explorer.core.eviction.stepwise import Contest, score_each_token
@@ -25,6 +26,8 @@ class Operands(NamedTuple):
     queries: Tensor
     keys: Tensor  # [groups, columns, channels]
     values: Tensor
+    # Under `Rules.shifts_pins`: where the second queries apply, and the keys that they meet.
+    standing: tuple[Tensor, Tensor] | None
 
     @property
     def is_sink(self) -> Tensor:
@@ -38,6 +41,8 @@ class Operands(NamedTuple):
             return products(queries[turn].flatten(1, 2), keys).view(*queries.shape[1:4], -1)
 
         logits = of(0, self.keys)
+        if self.standing:
+            return torch.where(self.standing[0], of(1, self.standing[1]), logits)
         if len(queries) > 1:
             front = logits[..., : self.is_sink.shape[-1]]
             front.copy_(torch.where(self.is_sink, of(1, self.keys[:, : front.shape[-1]]), front))
@@ -66,6 +71,8 @@ class Weights:
         for part in parts:
             bias, picks = part.columns.slope_bias(part.segment, _ALL), part.segment.picks
             logits.append(finished(part.logits(part.queries), bias, softcap, learned, picks))
+            if (hidden := self._knocked_out("key", part)) is not None:
+                logits[-1][..., : hidden.shape[-1]].masked_fill_(hidden, -torch.inf)
         if self.plan.scores_in_layers and self.parts[0][1].readers[0] == self.row:
             self._evict(new, logits)
 
@@ -74,7 +81,9 @@ class Weights:
             width = part.values.shape[1]
             own[..., :width] += part.columns.mask(part.segment, _ALL)
             shares = own.softmax(-1)
-            output = mixed(shares[..., :width].flatten(1, 2), part.values)
+            drawn, muted = shares[..., :width], self._knocked_out("value", part)
+            drawn = drawn if muted is None else drawn.masked_fill(muted, 0)
+            output = mixed(drawn.flatten(1, 2), part.values)
             outputs.append(output.view(*shares.shape[:3], -1))
             summaries.append(summary(own, shares, part.is_sink, attended))
         voters = self.plan.voters(self.row)
@@ -108,17 +117,28 @@ class Weights:
                 cos, sin = (each[:, None, columns.places :] for each in turn[:2])
                 queries = turn._replace(cos=cos, sin=sin).apply(queries)
                 keys = turn.apply(keys.float()).to(keys.dtype)
-            parts.append(Operands(columns, segment, queries, keys, values))
+            standing = None
+            if self.plan.rules.shifts_pins and len(queries) > 1:
+                is_behind, evicted = columns.standing()
+                standing = is_behind, layer.rotary.rotation(-evicted).apply(keys.float())
+            parts.append(Operands(columns, segment, queries, keys, values, standing))
         return LayerResult(query, key, value), parts
 
     def output(self, by_segment: Sequence[Tensor]) -> Tensor:
         picks = [segment.picks for _, segment in self.parts]
         return joined(picks, by_segment).flatten(0, 1).transpose(0, 1).contiguous()
 
+    def _knocked_out(self, name: str, part: Operands) -> Tensor | None:
+        if not (knocks := self.plan.knocks(self.row)):
+            return None
+        return knocked_out(knocks, name, part.columns, part.segment, self.plan.anatomy.heads)
+
     def _evict(self, new: LayerResult, logits: list[Tensor]) -> None:
         plan, contests = self.plan, []
         for (columns, segment), own in zip(self.parts, logits, strict=True):
-            for head in [None] if plan.schedule.allowances[self.row].even else range(len(own)):
+            held = columns.table.held[columns.table.rows[segment]]
+            is_level = plan.schedule.allowances[self.row].even and (held == held[0]).all()
+            for head in [None] if is_level else range(len(own)):
                 heads = Candidates(plan, columns, segment, new, head)
                 contests.append(Contest([heads], own[heads.heads]))
         assert plan.rules.scorer

@@ -29,9 +29,11 @@ def call_policy(where: Callable[[], str], method: Callable[..., T], *arguments: 
 
 
 def sees(rules: Rules, index: Tensor, origins: Tensor) -> Tensor:
-    if not rules.has_users_sees:
-        return rules.inner.sees(index, origins)
-    return _answer(rules, "sees", rules.inner.sees, "true or false", index, origins).bool()
+    if rules.has_users_sees:
+        seen = _answer(rules, "sees", rules.inner.sees, "true or false", index, origins).bool()
+    else:
+        seen = rules.inner.sees(index, origins)
+    return seen | rules.pins.has(origins) if rules.pins else seen
 
 
 def position_ids(rules: Rules, index: Tensor, origins: Tensor) -> Tensor:
@@ -62,7 +64,8 @@ def check_sees(rules: Rules, first: int, last: int, device: torch.device) -> Non
         query, key = back.nonzero()[0].tolist()
         raise ValueError(
             f"{rules.inner.label}: sees hides token {int(origins[0, key])} and shows it again to "
-            f"token {first + query + 1}, but a hidden token is evicted for good"
+            f"token {first + query + 1}, but a hidden token is evicted for good. To hide one for "
+            "a while, use Knockout with start and stop"
         )
 
 

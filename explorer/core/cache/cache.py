@@ -22,7 +22,7 @@ SIZES = np.dtype([("cache_tokens", "<i4"), ("cache_bytes", "<i8"), ("evicted", "
 
 def allowances(rules: Rules, anatomy: Anatomy, prompt: int | None = None) -> list[Allowance]:
     """By row, under a scoring policy. Its budget is shared out between the layers that own keys."""
-    own = rules.allowances(len(anatomy.owners), prompt)
+    own = rules.allowances(len(anatomy.owners), prompt and prompt - rules.pins.between(0, prompt))
     return [own[owner] for owner in anatomy.owner_of] if own else []
 
 
@@ -73,11 +73,11 @@ class Cache:
     def forecast(self, length: int, prompt: int = 0) -> int:
         """The most bytes that this empty cache would hold of a stream, after a `prompt` is cut."""
         cuts = allowances(self.rules, self.anatomy, prompt) if self.rules.cuts_prompt else []
-        total = 0
+        total, loose = 0, prompt - self.rules.pins.between(0, prompt)
         for table in self.tables:
             most = table.most_held(length)
             for each in table.segments:
-                lost = max(0, prompt - cuts[each.readers[0]].capacity) if cuts else 0
+                lost = max(0, loose - cuts[each.readers[0]].capacity) if cuts else 0
                 total += min(most, length - lost) * len(each.groups) * each.head_bytes
         return total
 
@@ -117,7 +117,7 @@ class Cache:
 
         def is_loose(table: Table) -> bool:
             competes = table.allowance is not None and not table.allowance.even
-            if not (fully or competes) and table.places <= (table.limit or 0) + 1:
+            if not (fully or competes) and table.places <= (table.most() or 0) + 1:
                 return False  # it will fill up again
             blocks = 1 if fully or competes else 2
             return table.places - table.held.min() > blocks * block(table.places)
@@ -132,10 +132,13 @@ class Cache:
                 for stored in segment.stored(table.places):
                     stored.masked_fill_(table.contents.origins[rows, :, None] == EMPTY, 0)
 
-    def copy(self) -> "Cache":
+    def copy(self, rules: Rules | None = None) -> "Cache":
+        """`rules` may differ in pins and knock-outs, if those have had no effect so far."""
         twin = copy.copy(self)
+        twin.rules = rules = rules or self.rules
         twin.state = None if self.state is None else self.state.copy()
-        twin._arrange([table.copy() for table in self.tables])  # noqa: SLF001
+        tables = [x.copy(_rules_of(rules, type(x.rules.inner) is Dense)) for x in self.tables]
+        twin._arrange(tables)  # noqa: SLF001
         return twin
 
     def _arrange(self, tables: list[Table]) -> None:
@@ -161,7 +164,7 @@ class Cache:
         return Segment(layer, readers, groups, (for_keys, for_values), keys, values, None, slopes)
 
     def _empty_table(self, segments: list[Segment], full: bool, share: Allowance | None) -> Table:
-        rules = replace(self.rules, inner=Dense()) if full else self.rules
+        rules = _rules_of(self.rules, full)
         layer, limit = (
             segments[0].layer,
             rules.inner.size if rules.full_heads else rules.inner.budget,
@@ -177,12 +180,17 @@ class Cache:
         return Table(rules, window, self.start, share, limit, segments, contents, held, alike)
 
 
+def _rules_of(rules: Rules, keeps_all: bool) -> Rules:
+    return replace(rules, inner=Dense()) if keeps_all else rules
+
+
 def _window(layer: Layer, rules: Rules, limit: int | None, share: Allowance | None) -> int | None:
     """The model's own window, in stream indices. Under `Shifted` the model counts keys instead."""
     window = layer.native_window
     if not (window and rules.renumbers):
         return window
-    if limit is not None and limit * (1 if not share or share.even else layer.groups) < window:
+    widest = None if limit is None else limit * (1 if not share or share.even else layer.groups)
+    if widest is not None and widest + rules.extra_pins() < window:
         return None  # no id gets that far
     if share and share.capacity >= window - 1 and not layer.chunked:
         return window  # no key is ever evicted by its score

@@ -128,6 +128,20 @@ class Columns:
         return (origins < sinks) & (origins != EMPTY)
 
     @cached_property
+    def is_pinned(self) -> Tensor:
+        return self.table.rules.pins.has(self.origins)
+
+    def standing(self) -> tuple[Tensor, Tensor]:
+        """Under Sink's shifted ids: which keys lie behind each query's window, [queries, columns].
+
+        Their ids stand still, and lie below their stream indices by the second, [columns].
+        """
+        sink: Any = self.table.rules.inner
+        origins = self.origins[0]
+        is_behind = origins < self.index[:, None] - sink.window
+        return is_behind, sink.evicted_before(origins + sink.window, origins)
+
+    @cached_property
     def moved_ids(self) -> Tensor:
         """The position ids, under a policy that moves keys. They hold for the whole pass."""
         order = self.order[:, -int(self.table.held.max()) - len(self.arrivals) :]

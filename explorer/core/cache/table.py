@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 from explorer.core.cache.asking import sees
 from explorer.core.cache.storage import Storage
 from explorer.core.model.anatomy import Layer
-from explorer.policies.base import Allowance, Rules
+from explorer.policies.base import ENDLESS, Allowance, Rules
 
 
 def block(places: int) -> int:
@@ -91,7 +91,7 @@ class Table:
     window: int | None  # the model's own, as in `Layer`
     start: int  # the stream index that has position 0
     allowance: Allowance | None  # under a policy that scores again and again
-    limit: int | None  # the most tokens that a row is expected to hold
+    limit: int | None  # the most tokens that a row is expected to hold, beside the pinned ones
     segments: list[Segment]
     contents: Contents
     held: np.ndarray  # [rows]
@@ -150,20 +150,33 @@ class Table:
         borrowed = [by_row[self.rows[each]] for _, each in self.readers[len(self.segments) :]]
         return torch.cat([by_row, *borrowed]) if borrowed else by_row
 
+    def most(self, length: int = ENDLESS) -> int | None:
+        """`limit`, with the pinned tokens of a stream of this length."""
+        if self.limit is None or not self.rules.pins:
+            return self.limit
+        return min(self.limit + self.rules.extra_pins(length), (self.window or ENDLESS) - 1)
+
+    def pinned(self, length: int) -> int:
+        """How many pinned tokens each row holds after so many, under a policy that scores keys."""
+        if not self.rules.pins:
+            return 0
+        reach = int(self.dense_count(np.array(length - 1))) if self.window else length
+        return self.rules.pins.between(length - reach, length)
+
     def places_for(self, tokens: int) -> int:
         """How many places a row needs to hold so many tokens, and one more."""
-        blocks = tokens + 1 + -(tokens + 1) % block(tokens + 1)
-        fits = self.limit is not None and tokens <= self.limit
-        return min(blocks, (self.limit or 0) + 1) if fits else blocks
+        blocks, most = tokens + 1 + -(tokens + 1) % block(tokens + 1), self.most()
+        return min(blocks, most + 1) if most is not None and tokens <= most else blocks
 
     def growth(self, more: int) -> int:
         """How many more tokens a row is expected to hold once `more` have arrived."""
-        return more if self.limit is None else max(0, min(more, self.limit - self.held.max()))
+        most = self.most()
+        return more if most is None else max(0, min(more, most - self.held.max()))
 
     def most_held(self, length: int) -> int:
         """How many tokens a row is expected to hold at most, in a stream of this length."""
-        if self.limit is not None or not self.rules.evicts_by_position:
-            return length if self.limit is None else min(length, self.limit)
+        if (most := self.most(length)) is not None or not self.rules.evicts_by_position:
+            return length if most is None else min(length, most)
         origins = torch.arange(length, device=self.contents.origins.device)
         queries = origins[-512:, None] + 1  # a rule may hold more just before the end than at it
         return int((self.sees(queries, origins[None]) & (origins < queries)).sum(-1).max())
@@ -197,13 +210,13 @@ class Table:
             self.contents = later
         return in_place
 
-    def copy(self) -> "Table":
+    def copy(self, rules: Rules) -> "Table":
         segments = [replace(x, keys=x.keys.clone(), values=x.values.clone()) for x in self.segments]
         origins, order, scores = self.contents
         copies = Contents(
             origins.clone(), order.clone(), None if scores is None else scores.clone()
         )
-        return replace(self, segments=segments, contents=copies)
+        return replace(self, rules=rules, segments=segments, contents=copies)
 
 
 def repacked(table: Table) -> list[Table]:

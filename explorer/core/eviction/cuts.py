@@ -90,12 +90,12 @@ def cut(plan: Plan, policy: ScoreBasedPolicy, row: int, result: LayerResult) -> 
         views = [view for view in views if view.living.shape[1] >= due]
     elif sum(view.living.numel() for view in views) < due * plan.anatomy.layers[row].groups:
         views = []
-    if not views:  # keys have expired meanwhile
+    if not views:  # keys have expired meanwhile, or are pinned
         return
     origins = [each for view in views for each in view.candidates.origins_of(view.living)]
-    scores, newest = [scores_of(policy, view) for view in views], plan.arrivals.first + count - 1
+    scores = [scores_of(policy, view) for view in views]
     by_head = [head for each in scores for head in each]
-    fates = iter(survivors(by_head, origins, newest, allowance, policy.by_votes))
+    fates = iter(survivors(by_head, origins, allowance, policy.by_votes))
     for view, worth in zip(views, scores, strict=True):
         columns, rows = view.candidates.columns, view.candidates.rows
         columns.note_scores(rows, view.living[:, None], worth[:, None])
@@ -120,6 +120,7 @@ def selection_of(plan: Plan, recent: dict[int, Recent]) -> Selection:
         scores = votes.new_full((len(segment.groups), length), torch.nan)
         kept = torch.zeros_like(scores, dtype=torch.bool)
         scores[:, origins] = 0 if columns.scores is None else columns.scores[rows, 0, held].float()
+        scores[:, origins[columns.is_pinned[rows.start, held]]] = torch.inf
         kept[:, origins] = columns.until[rows, held] > span
         by_group = (x.repeat_interleave(anatomy.groups // len(x), 0) for x in (scores, kept))
         layers.append((*(x.numpy(force=True) for x in (votes, *by_group)), window))
@@ -138,7 +139,8 @@ def _views(plan: Plan, row: int, result: LayerResult) -> Iterator[KeyView]:
 
     for columns, segment in plan.parts(row):
         order = columns.order[columns.table.rows[segment]]
-        lasts = columns.expiry[columns.table.rows[segment]].gather(1, order) > count
+        lasts = ((columns.expiry > count) & ~columns.is_pinned)[columns.table.rows[segment]]
+        lasts = lasts.gather(1, order)
         for head in range(len(order)) if len(set(lasts.sum(1).tolist())) > 1 else [None]:
             heads = Candidates(plan, columns, segment, result, head, recent.totals)
             living = order[heads.heads][lasts[heads.heads]].view(len(order[heads.heads]), -1)

@@ -21,17 +21,20 @@ def lowest(scores: Tensor, protected: int) -> Tensor:
 
 
 def survivors(
-    scores: list[Tensor], origins: list[Tensor], newest: int, allowance: Allowance, older_wins: bool
+    scores: list[Tensor], origins: list[Tensor], allowance: Allowance, older_wins: bool
 ) -> list[Tensor]:
     """For each head of a layer, [keys] of scores and stream indices → [keys], true if it stays."""
     counts = [len(each) for each in scores]
+    if not any(counts):
+        return [each.bool() for each in scores]
     ascending, places = torch.cat(scores).sort()
     levels = pad((ascending[1:] > _highest_tie(ascending[:-1])).cumsum(0), (1, 0))
     worth, index = torch.empty_like(levels).scatter_(0, places, levels), torch.cat(origins)
     heads = torch.cat([torch.full_like(each, head) for head, each in enumerate(origins)])
     # Best first: protected keys, then by score, then by age. Each sort keeps the last one's ties.
     order = index.argsort(descending=not older_wins, stable=True)
-    for key in (worth, (index > newest - allowance.protected).byte()):
+    ages = torch.cat([torch.arange(count, 0, -1, device=index.device) for count in counts])
+    for key in (worth, (ages <= allowance.protected).byte()):
         order = order[key[order].argsort(descending=True, stable=True)]
     ranks = one_hot(heads[order], len(counts)).cumsum(0).gather(1, heads[order, None])[:, 0]
     safe = ranks <= allowance.floor

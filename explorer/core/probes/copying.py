@@ -6,6 +6,7 @@ from explorer.bundle import sample_text
 from explorer.core import limits
 from explorer.core.engine import Engine, Runnable
 from explorer.policies import Dense
+from explorer.policies.base import ENDLESS
 from explorer.text.vocabulary import Vocabulary
 
 _OPENING, _REPEATED, _GAP = 16, 32, 350  # tokens
@@ -14,7 +15,7 @@ _OPENING, _REPEATED, _GAP = 16, 32, 350  # tokens
 def copying_scores(model: Runnable, vocabulary: Vocabulary) -> np.ndarray:
     """[layers, heads]: mean attention from a repeat of random tokens to the one to copy next."""
     anatomy = model.runner.anatomy
-    room = min(anatomy.trained_length or limits.ENDLESS, limits.longest_stream(anatomy, Dense()))
+    room = min(anatomy.trained_length or ENDLESS, limits.longest_stream(anatomy, Dense()))
     repeated = min(_REPEATED, room // 4)
     opening = min(_OPENING, repeated)
     random = np.random.default_rng(0)

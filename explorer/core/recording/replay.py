@@ -1,19 +1,18 @@
 """Recomputes the attention of steps that have left the memory budget.
 
-The same passes run again, cut as they were the first time. Runner of other shapes would round
+The same passes run again, cut as they were the first time. Passes of other shapes would round
 differently, and a near tie between scores could then fall the other way.
 """
 
 from array import array
 from bisect import bisect_left
-from copy import deepcopy
+from copy import copy
 from math import inf, isclose
 
 import numpy as np
 
 from explorer.core.cache import chunks
-from explorer.core.cache.cache import Cache
-from explorer.core.engine import Engine
+from explorer.core.engine import Engine, Snapshot
 from explorer.core.forward import Checkpoint, Pass
 from explorer.core.model.guards import on_device
 from explorer.core.plan import Needs
@@ -25,6 +24,7 @@ from explorer.record.records import Records
 
 _MOST_SNAPSHOTS = 16
 _FIRST_SPACING = 256  # tokens; it doubles whenever the snapshots are too many or too large
+_MOST_RECENT, _RECENT_SPACING = 6, 32
 _CHECKED = ("sink_mass", "key_norm", "value_norm", "likeliest_probabilities")
 _ROUNDING = 1e-3  # what a compiled step, or another number of threads, may change
 _AFTER_A_CHANGE = 1e-5  # the model has changed, so a small difference need not be rounding
@@ -34,7 +34,9 @@ class Replayer:
     def __init__(self, engine: Engine, records: Records, budget: int) -> None:
         """Copies of the cache may take `budget` bytes."""
         self._engine, self._records, self._budget = engine, records, budget
-        self.snapshots: dict[int, Cache] = {}  # by the tokens that had been read
+        self.snapshots: dict[int, Snapshot] = {}  # by the tokens that had been read
+        self.keeps_recent = False  # a few more, close together, for `Stream.changed`
+        self._recent: list[Snapshot] = []
         self._spacing = _FIRST_SPACING
         self._trees = TreeLog()
         self._fused = array("q")  # where the passes with fused attention began
@@ -47,18 +49,29 @@ class Replayer:
 
     @property
     def snapshot_bytes(self) -> int:
-        return sum(cache.allocated_bytes for cache in self.snapshots.values())
+        return sum(each.cache.allocated_bytes for each in self._all())
 
     def take_snapshot(self) -> None:
         """If one is due. Call it before the first token of a pass is accepted."""
         length, size = len(self._engine), self._engine.cache.allocated_bytes
+        newest = max((each.length for each in self._all()), default=0)
+        if self.keeps_recent and length - newest >= _RECENT_SPACING and 16 * size <= self._budget:
+            self._recent = [*self._recent[1 - _MOST_RECENT :], self._engine.snapshot()]
         if length - max(self.snapshots, default=0) < self._spacing or size > self._budget:
             return
         if len(self.snapshots) >= _MOST_SNAPSHOTS or self.snapshot_bytes + size > self._budget:
             self.snapshots = dict(list(self.snapshots.items())[1::2])
             self._spacing *= 2
         else:
-            self.snapshots[length] = self._engine.cache.copy()
+            self.snapshots[length] = self._engine.snapshot()
+
+    def latest(self, length: int) -> Snapshot | None:
+        """The last one that was taken after no more than so many tokens."""
+        earlier = (each for each in self._all() if each.length <= length)
+        return max(earlier, key=lambda each: each.length, default=None)
+
+    def _all(self) -> list[Snapshot]:
+        return [*self.snapshots.values(), *self._recent]
 
     def note(self, tried: Pass, details: dict[int, Detail]) -> None:
         """Keep enough of a pass to run it again, and to tell if it then holds the same keys."""
@@ -73,11 +86,20 @@ class Replayer:
                 self._sums.extend(_sums_of(details[index]) if index in details else (np.nan,) * 2)
 
     def copy(self, engine: Engine, records: Records) -> "Replayer":
-        """For a fork. The snapshots never change, so both share them."""
-        twin = Replayer(engine, records, self._budget)
-        for name in ("_spacing", "_trees", "_fused", "_compiled_from", "_revision", "_sums"):
-            setattr(twin, name, deepcopy(getattr(self, name)))
-        twin.snapshots = dict(self.snapshots)
+        """For an engine that has this one's first tokens. They share the snapshots."""
+        twin, length = copy(self), len(engine)
+        vars(twin).update(
+            _engine=engine,
+            _records=records,
+            snapshots={at: each for at, each in self.snapshots.items() if at <= length},
+            _recent=[each for each in self._recent if each.length <= length],
+            _trees=self._trees.before(length),
+            _fused=self._fused[: bisect_left(self._fused, length)],
+            _compiled_from=self._compiled_from if self._compiled_from < length else inf,
+            _cursor=None,
+            _details={},
+            _sums=None if self._sums is None else self._sums[: 2 * length],
+        )
         return twin
 
     def details(self, index: int, checkpoint: Checkpoint = None) -> dict[int, Detail]:
@@ -91,10 +113,11 @@ class Replayer:
         return self._details
 
     def _nearest(self, index: int) -> Engine:
-        start = max((length for length in self.snapshots if length <= index), default=0)
+        snapshot = self.latest(index)
+        start = snapshot.length if snapshot else 0
         if self._cursor is not None and start <= len(self._cursor) <= index:
             return self._cursor
-        return self._engine.rewound(start, self.snapshots[start].copy() if start else None)
+        return self._engine.rewound(start, snapshot and snapshot.cache.copy(self._engine.rules))
 
     def _run_pass(self, engine: Engine, wanted: int) -> None:
         """Run the next pass, and record it if it holds step `wanted`."""

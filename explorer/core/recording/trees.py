@@ -31,3 +31,10 @@ class TreeLog:
         if first not in self._firsts[number : number + 1]:
             return None
         return np.reshape(self._nodes[self._bounds[number] : self._bounds[number + 1]], (-1, 3)).T
+
+    def before(self, length: int) -> "TreeLog":
+        """A copy of the trees that begin before stream index `length`."""
+        twin, count = TreeLog(), bisect_left(self._firsts, length)
+        twin._firsts, twin._bounds = self._firsts[:count], self._bounds[: count + 1]
+        twin._nodes = self._nodes[: self._bounds[count]]
+        return twin

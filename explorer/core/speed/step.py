@@ -33,6 +33,10 @@ class FixedStep:
         rules, is_even = cache.rules, all(each.even for each in schedule.allowances)
         if rules.rereads or rules.moves_keys or rules.merges or length < schedule.prompt:
             return False
+        if rules.shifts_pins or rules.knocks_in(length, length + 1):
+            return False
+        if rules.pins and rules.scores_each_token and any(each.window for each in cache.tables):
+            return False  # heads may hold different numbers of keys
         is_due = min(schedule.room(cache, length).values(), default=2) <= 1
         return bool(
             cache.tables[0].places and not is_due and (is_even or not rules.scores_each_token)
@@ -42,7 +46,7 @@ class FixedStep:
     def is_steady(self) -> bool:
         """Whether the step has the shapes of the next. A scorer's view grows until it is full."""
         tables = self._past.cache.tables if self._past.cache.rules.scores_each_token else ()
-        return all(table.held[0] == table.limit for table in tables)
+        return all(table.held[0] == table.most() for table in tables)
 
     def give(self, token: int | Tensor, index: int, logits: Tensor) -> None:
         """A token that lies on the device stays there."""
