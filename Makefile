@@ -8,7 +8,7 @@ dashboard: .venv/.ready
 	$(BIN)/sink-explorer $(ARGS)
 
 lab: .venv/.ready
-	$(BIN)/jupyter lab notebooks $(ARGS)
+	$(BIN)/jupyter lab --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/notebooks $(ARGS)
 
 test: .venv/.ready
 	$(PYTEST) -m "not slow" $(ARGS)

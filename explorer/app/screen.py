@@ -15,7 +15,8 @@ from explorer.app.controls.upload import open_file
 from explorer.app.frames import wire
 from explorer.app.frames.viewer import Viewer
 from explorer.app.serve.downloads import downloads
-from explorer.app.state import memento
+from explorer.app.serve.python_code import python_code
+from explorer.app.state import reloading, what_if
 from explorer.app.state.session import Session
 from explorer.words import over_limit
 
@@ -61,6 +62,8 @@ class Screen(anywidget.AnyWidget):
             try:
                 if kind == "plotly":
                     self._post(view, plotly=assets.plotly_js())
+                elif kind == "python":
+                    self._post(view, python=python_code(self._session))
                 else:
                     for name, data in downloads(self._session, kind):
                         self._post(view, file={"name": name, "data": data})
@@ -109,7 +112,7 @@ class Screen(anywidget.AnyWidget):
         session = self._session
         match command, values:
             case "open", [dict(kept)] if self._fresh:
-                memento.restore(session, kept)
+                reloading.restore(session, kept)
             case "painted", [number]:
                 viewer = self._viewers[view]
                 viewer.painted = min(number, viewer.sent)
@@ -124,7 +127,7 @@ class Screen(anywidget.AnyWidget):
                 try:
                     open_file(session, name, bytes(self._uploads.pop(view, b"")))
                 except ValueError as error:
-                    session.losses.append(str(error))
+                    session.dropped.append(str(error))
             case "seek", [index]:
                 session.seek(int(index))
             case "step", [by]:
@@ -142,7 +145,11 @@ class Screen(anywidget.AnyWidget):
                 session.choose_cell(int(sinks), int(window))
             case "candidate", [label]:
                 session.watch_candidate(str(label))
+            case "knockout", [layer, head]:
+                session.watch_knockout(layer, head)
+            case "change", [kind, first, last, start, in_rival]:
+                what_if.make(session, kind, range(first, last + 1), start, in_rival)
             case "oversize", [name, size, limit]:
-                session.losses.append(over_limit(name, size, limit))
+                session.dropped.append(over_limit(name, size, limit))
             case "dismiss", []:
                 session.dismiss()

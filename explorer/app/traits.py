@@ -7,7 +7,7 @@ from typing import Any
 import traitlets
 
 from explorer import checks, reader
-from explorer.app.state.row import Head
+from explorer.app.state.head_step import Head
 from explorer.app.state.session import Session
 from explorer.app.state.setup import Document, GivenModel
 from explorer.policies import Policy
@@ -106,13 +106,13 @@ def _layer(session: Session) -> int | None:
 
 def _set_layer(session: Session, layer: Any) -> None:
     if shown := session.shown:
-        session.desk.pick(Head(shown.info.row_of(layer), session.head.head), shown.info)
+        session.page_state.pick(Head(shown.info.row_of(layer), session.head.head), shown.info)
 
 
 def _set_head(session: Session, head: Any) -> None:
     if shown := session.shown:
         head = checks.whole("head", head, 0, shown.info.heads - 1)
-        session.desk.pick(Head(session.head.layer, head), shown.info)
+        session.page_state.pick(Head(session.head.layer, head), shown.info)
 
 
 def _set_step(session: Session, step: Any) -> None:

@@ -66,6 +66,9 @@ class Snapshot(NamedTuple):
 class Engine:
     """Keeps no record but the token ids, unless it is given a `recorder`."""
 
+    cache: Cache
+    schedule: Schedule
+
     def __init__(self, model: Runnable, policy: Policy, recording: bool = False) -> None:
         """`recording`: passes also work out what a trace keeps of every token."""
         if not isinstance(policy, Policy):

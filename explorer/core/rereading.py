@@ -126,7 +126,7 @@ class _Block:
             self.last_call = _Call(_copied(output), self._operands, hook.result)
         return output
 
-    def attend(self, *operands: Any) -> tuple[Tensor, Any]:  # type: ignore[override]
+    def attend(self, *operands: Any) -> tuple[Tensor, Any]:
         self._operands = operands if self._scores else ()
         return self._attention.attend(*operands)
 

@@ -103,7 +103,7 @@ class Stream:
         snapshot = other.engine.snapshot() if is_whole else other.replayer.latest(common)
         if snapshot and self.engine.resume(other.engine, snapshot):
             self._records.begin_as(other.trace.records, snapshot.length)
-            self._record_in(self._records, other.replayer.copy(self.engine, self._records))
+            self.replayer = self._writer.replayer = other.replayer.copy(self.engine, self._records)
             self._writer.detokenizer.texts(self.engine.tokens[-_CONTEXT:].tolist())
 
     def __copy__(self) -> "Stream":

@@ -220,6 +220,12 @@ class Rules:
         """Whether the window moves towards pinned tokens, as it does towards the sinks."""
         return self.positions == "shifted" and bool(self.pins)
 
+    @property
+    def leading(self) -> int:
+        """How many of the first tokens are sinks or pinned, if no other is pinned."""
+        count = self.sinks + self.extra_pins()
+        return count if self.extra_pins(count) == self.extra_pins() else 0
+
     def extra_pins(self, length: int = ENDLESS) -> int:
         """How many tokens of a stream of this length may be held beyond the policy's own."""
         return self.pins.between(self.sinks, length)

@@ -42,7 +42,7 @@ def _spans(indices: Tokens | Indices | None) -> Any:
 def built_in(description: dict[str, Any]) -> Policy | None:
     """The built-in policy of which this is `describe()`, if there is one."""
     try:
-        given = {
+        given: dict[str, Any] = {
             name: range(*value["range"]) if isinstance(value, dict) and "range" in value else value
             for name, value in description.items()
         }

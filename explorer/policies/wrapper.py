@@ -1,4 +1,5 @@
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -91,7 +92,7 @@ def wrappers(policy: Policy) -> list[Wrapper]:
     return [*wrappers(policy.policy), policy] if isinstance(policy, Wrapper) else []
 
 
-def wrapped(policy: Policy, around: list[Wrapper]) -> Policy:
+def wrapped(policy: Policy, around: Sequence[Wrapper]) -> Policy:
     """`policy` inside wrappers like those given, innermost first."""
     for wrapper in around:
         policy = replace(wrapper, policy=policy)

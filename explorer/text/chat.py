@@ -2,12 +2,14 @@
 
 from typing import Any, NamedTuple
 
-_REPLY, _MESSAGE = (f"\ufffc{name}\ufffc" for name in ("reply", "message"))  # marks
+from jinja2 import TemplateError
+
+_REPLY, _MESSAGE, _SYSTEM = (f"\ufffc{name}\ufffc" for name in ("reply", "message", "system"))
 
 
 class ChatTurn(NamedTuple):
     text: str
-    start: int  # of the user's own words in it
+    start: int  # of the speaker's own words in it
     end: int
 
 
@@ -15,19 +17,31 @@ def has_template(tokenizer: Any) -> bool:
     return bool(getattr(tokenizer, "chat_template", None))
 
 
-def turn(tokenizer: Any, message: str, first: bool = True) -> ChatTurn:
+def turn(tokenizer: Any, message: str, first: bool = True, system: str = "") -> ChatTurn:
     """The text up to the next reply: from the chat's start, or from the last reply's `closing`.
 
     The whole chat is not rendered again, because a cache cannot take back what it has read.
     """
-    text, marked = (_added(tokenizer, said, first) for said in (message, _MESSAGE))
+    text, marked = (_added(tokenizer, said, first, system) for said in (message, _MESSAGE))
     before, _, after = marked.partition(_MESSAGE)
     return ChatTurn(text, len(before), len(text) - len(after))
 
 
-def _added(tokenizer: Any, message: str, first: bool) -> str:
+def opening(tokenizer: Any, system: str) -> ChatTurn:
+    """The text before the user's first turn: the system prompt, or any of the template's own."""
+    first, later = (turn(tokenizer, _MESSAGE, is_first, system) for is_first in (True, False))
+    text = first.text[: first.start].removesuffix(later.text[: later.start].lstrip())
+    if not system:
+        return ChatTurn(text, 0, 0)
+    before, mark, after = _render(tokenizer, _MESSAGE, system=_SYSTEM).partition(_SYSTEM)
+    if not mark:
+        raise ValueError("this model's chat template leaves out a system prompt")
+    return ChatTurn(text, len(before), len(first.text) - len(after))
+
+
+def _added(tokenizer: Any, message: str, first: bool, system: str) -> str:
     if first:
-        return _render(tokenizer, message)
+        return _render(tokenizer, message, system=system)
     return _after_reply(tokenizer, message).removeprefix(closing(tokenizer))
 
 
@@ -47,9 +61,18 @@ def stop_tokens(hf_model: Any, tokenizer: Any) -> set[int]:
     return {*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id} - {None}
 
 
-def _render(tokenizer: Any, *turns: str) -> str:
+def rendered(tokenizer: Any, messages: list[dict[str, str]], **options: Any) -> str:
+    """A chat in the model's template, up to where its next reply begins."""
+    try:
+        options = {"tokenize": False, "add_generation_prompt": True, **options}
+        return str(tokenizer.apply_chat_template(messages, **options))
+    except TemplateError as error:
+        raise ValueError(f"this model's chat template refuses the chat: {error}") from error
+
+
+def _render(tokenizer: Any, *turns: str, system: str = "") -> str:
     messages = [
         {"role": "assistant" if number % 2 else "user", "content": content}
         for number, content in enumerate(turns)
     ]
-    return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+    return rendered(tokenizer, [{"role": "system", "content": system}] * bool(system) + messages)

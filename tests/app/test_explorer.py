@@ -177,7 +177,7 @@ def test_failures_appear_in_the_page_and_the_run_stays(view, monkeypatch):
     fails(lambda: view.upload("a.pdf", b"%PDF-1.7 x"), "a.pdf is a PDF")
     view.use("Policy", "SnapKV")
     view.rest()
-    fails(lambda: view.use("Window", 100), "must be larger than window")
+    fails(lambda: view.use("Window", "100"), "must be larger than window")
     with monkeypatch.context() as patch:
         patch.setattr(Weights, "attend", lambda *_: np.empty(2**50))
         view.use("Kernel", 3)

@@ -13,7 +13,7 @@ import traitlets
 
 import explorer as ex
 from explorer.app import screen
-from explorer.app.state import memento, typed
+from explorer.app.state import reloading, typed
 from tests import tiny
 from tests.app.view import View
 
@@ -188,10 +188,10 @@ def test_a_reload_gets_what_its_tab_kept_and_names_the_rest(monkeypatch):
     new = reloaded()
     new.assert_equals_fresh_run(tiny.speaker())
     assert new.session.setup == old.session.setup
-    assert new.session.desk.documents == old.session.desk.documents
+    assert new.session.page_state.documents == old.session.page_state.documents
     assert (new.parts["step"]["index"], new.parts["restart"], new.error) == (120, [0, 2], "")
 
-    monkeypatch.setattr(memento, "_MOST_CHARACTERS", len(essay))
+    monkeypatch.setattr(reloading, "_MOST_CHARACTERS", len(essay))
     old.do("fetch", "run").until(lambda: old.files)
     old.upload("run", next(iter(old.files.values()))).rest()
     assert reloaded().use("Policy", "Sink").error.splitlines() == [

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import explorer as ex
 from explorer.app.state.choices import SHARING
+from explorer.policies.changes import with_changes
 
 
 def unpack(value, buffers):
@@ -155,8 +156,10 @@ class View(Lane):
         assert self.control("Mode")["value"] == setup.mode
         assert bool(self.beside.parts["run"]) == (setup.rival is not None)
         for lane, field in [(self, "policy"), (self.beside, "rival")][: len(setup.policies)]:
-            assert self.policy(field) == getattr(setup, field)
-            stream = ex.Stream(model, self.policy(field))
+            policy = getattr(setup, field)
+            bare = self.policy("policy" if setup.changes else field)
+            assert bare == with_changes(policy, [])
+            stream = ex.Stream(model, policy)
             if setup.mode == "Read":
                 ids = model.tokenizer(setup.document.text)["input_ids"]
                 stream.feed(ids[: setup.prompt_tokens])

@@ -10,12 +10,13 @@ import nbformat
 
 from explorer.bench import driver
 
+ROOT = Path(__file__).parents[2]
 IMPORTS = "import explorer as ex\nfrom tests import own, tiny\n"
 _WIDGET = "jupyterapp.shell.currentWidget"
 
 
 @contextmanager
-def serving_lab(folder):
+def serving_lab(folder, cwd=None, options=()):
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     nbformat.write(nbformat.v4.new_notebook(metadata={"kernelspec": kernel}), folder / "try.ipynb")
     command = [
@@ -24,13 +25,14 @@ def serving_lab(folder):
         *("--LabApp.expose_app_in_browser=True", "--LabApp.extension_manager=readonly"),
         "--LabApp.news_url=",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        *options,
     ]
     homes = dict.fromkeys(("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR"), str(folder / ".home"))
     quiet = folder / ".home/lab/user-settings/@jupyterlab/apputils-extension"
     quiet.mkdir(parents=True)
     (quiet / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
-    env = os.environ | homes | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    with driver.serving(command, cwd=folder, env=env, stderr=subprocess.STDOUT) as (url, _):
+    env = os.environ | homes | {"PYTHONPATH": str(ROOT)}
+    with driver.serving(command, cwd=cwd or folder, env=env, stderr=subprocess.STDOUT) as (url, _):
         yield url.replace("/lab?", "/lab/tree/try.ipynb?")
 
 

@@ -23,6 +23,7 @@ from tests.browser.screen import (
     work_the_controls,
 )
 from tests.browser.test_serving import kernels
+from tests.browser.test_what_if import change, hide_the_first_token
 
 AWKWARD = (
     "今天天气很好 🙂 <script>alert(1)</script> <b>x</b> <img src=x onerror=alert(1)> $a_b$ =1+1 "
@@ -31,6 +32,8 @@ AWKWARD = (
 
 def test_a_first_visit(page):
     with driver.serving(driver.DASHBOARD) as (url, _):
+        asked = []
+        page.on("request", lambda request: asked.append(request.url))
         page.goto(url)
         expect(page.locator(".sx-waiting")).to_be_visible(timeout=60_000)
         expect(panel(page, "tiles")).to_contain_text("computing", timeout=90_000)
@@ -52,7 +55,9 @@ def test_a_first_visit(page):
         assert perplexity(page, second=True) > 3 * perplexity(page) == 3 * healthy
         press(page, "Stop comparing")
         settled(page, "!s.beside.run")
+        hide_the_first_token(page, tiny.real())
         work_the_controls(page, tiny.real())
+        assert [x for x in asked if x.startswith("http") and "//127.0.0.1:" not in x] == []
 
         for width, height in ((1280, 720), (390, 844)):
             page.set_viewport_size({"width": width, "height": height})
@@ -106,6 +111,7 @@ def test_files_a_lost_kernel_and_a_reload(model_folder, page, tmp_path):
         settled(page, "s.status.length < 200")
         screen.seek(page, 80)
         page.get_by_role("checkbox", name="Zoom").check()
+        change(page, 1, "Remove its value")
 
         server_process = psutil.Process(server.pid)
         server_process.suspend()  # as if the network were gone
@@ -123,7 +129,9 @@ def test_files_a_lost_kernel_and_a_reload(model_folder, page, tmp_path):
 
         page.reload()
         settled(page, "s.run.policy === 'Sink(2, 9)' && s.step.index === 80 && s.head === 2")
+        settled(page, "s.beside.run.policy === 'Knockout(Sink(2, 9), 1; from 80; value)'")
         assert perplexity(page) == pytest.approx(before, rel=0.02)
+        press(page, "Stop comparing")
         expect(page.get_by_role("combobox", name="Text")).to_have_value("mine.txt")
         expect(page.locator(".sx-root")).to_have_attribute("data-theme", "light")
         expect(page.get_by_role("checkbox", name="Zoom")).to_be_checked()

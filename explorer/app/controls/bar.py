@@ -8,28 +8,30 @@ from explorer.app.controls.control import Control, choice, named
 from explorer.app.controls.policy import policy_controls, rival_controls
 from explorer.app.controls.source import entry_rows, source_controls
 from explorer.app.controls.study import study_rows
-from explorer.app.state.desk import ALL_HEADS, ORDERS, STUDIES_TAB, TABS, THUMBNAILS
+from explorer.app.state.page_state import ALL_HEADS, ORDERS, STUDIES_TAB, TABS, THUMBNAILS
 from explorer.app.state.session import Session
 
 
 def rows(session: Session) -> dict[str, list[Control]]:
-    desk = session.desk
+    page_state = session.page_state
 
     def open_tab(tab: str) -> None:
-        desk.tab = tab
+        page_state.tab = tab
         if tab == STUDIES_TAB:
             session.play(False)
 
     found = {
-        "tabs": [choice("switch", "tab", "Tab", named(TABS), desk.tab, open_tab, look="tabs")],
+        "tabs": [
+            choice("switch", "tab", "Tab", named(TABS), page_state.tab, open_tab, look="tabs")
+        ],
         "source": [*source_controls(session)],
         **entry_rows(session),
         "policy": [*policy_controls(session)],
         "rival": [*rival_controls(session)],
     }
-    if desk.tab == STUDIES_TAB:
+    if page_state.tab == STUDIES_TAB:
         found |= study_rows(session)
-    if desk.tab == ALL_HEADS:
+    if page_state.tab == ALL_HEADS:
         found["gallery"] = [*_gallery_controls(session)]
     return found
 
@@ -46,16 +48,18 @@ def use(session: Session, id: str, value: Any) -> None:
 
 
 def _gallery_controls(session: Session) -> Iterator[Control]:
-    desk, info = session.desk, session.shown and session.shown.info
+    page_state, info = session.page_state, session.shown and session.shown.info
 
     def sort(order: str) -> None:
-        desk.order, desk.page = order, 0
+        page_state.order, page_state.gallery_page = order, 0
 
     orders = named(ORDERS[:-1] if session.replaying else ORDERS)  # copying needs the model
-    order = desk.order if desk.order in orders else ORDERS[0]
+    order = page_state.order if page_state.order in orders else ORDERS[0]
     yield choice("select", "order", "Sort by", orders, order, sort)
     if info and (heads := info.layers * info.heads) > THUMBNAILS:
         starts = enumerate(range(0, heads, THUMBNAILS))
         pages = {page: f"{at + 1:,} to {min(at + THUMBNAILS, heads):,}" for page, at in starts}
-        turn = partial(setattr, desk, "page")
-        yield choice("select", "page", "Heads", pages, min(desk.page, len(pages) - 1), turn)
+        turn = partial(setattr, page_state, "gallery_page")
+        yield choice(
+            "select", "page", "Heads", pages, min(page_state.gallery_page, len(pages) - 1), turn
+        )

@@ -6,7 +6,10 @@ from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
 # A draft is a text that stays in the page until Enter or a button that `takes` it is pressed.
-Kind = Literal["button", "select", "switch", "slider", "tick", "word", "draft", "file", "label"]
+# An errand is a button that fetches its value from the kernel.
+Kind = Literal[
+    "button", "errand", "select", "switch", "slider", "tick", "word", "draft", "file", "label"
+]
 Act = Callable[[Any], object]
 
 
@@ -23,6 +26,7 @@ class Control:
     look: str = ""  # classes, without "sx-"
     name: str = ""  # for a screen reader, where the label is not enough
     takes: str = ""  # the id of the draft whose text this button is given
+    heir: str = ""  # the id of the control that takes the focus when this one goes
     disabled: bool = False
 
     def record(self) -> dict[str, Any]:

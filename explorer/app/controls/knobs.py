@@ -1,6 +1,7 @@
 """The controls of a policy or a decoder, made from its fields."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from numbers import Integral, Real
 from typing import Any
@@ -48,8 +49,23 @@ def slider(id: str, label: str, knob: Knob, value: float, act: Callable[[Any], o
     """Its range grows to hold a number that was typed."""
     span = knob.least, max(knob.slider, knob.least, value), knob.step
     look = f"{'long' if knob.slider > 200 else 'short'} knob-{label.lower().split()[0]}"
-    read = _reading(label, knob.real, act)
-    return Control("slider", id, label, read, value, span=span, help=knob.help, look=look)
+
+    def move(to: str | float) -> None:
+        if isinstance(to, str):
+            _reading(label, knob.real, act)(to)
+        else:
+            _drag(act, value, typed.real(label, to) if knob.real else typed.whole(label, to), knob)
+
+    return Control("slider", id, label, move, value, span=span, help=knob.help, look=look)
+
+
+def _drag(act: Callable[[Any], object], value: float, to: float, knob: Knob) -> None:
+    """A slider stops at the last value that the other settings allow."""
+    steps, step = round(abs(to - value) / knob.step), knob.step if to < value else -knob.step
+    for back in range(max(1, steps)):
+        with suppress(ValueError):
+            act(round(to + back * step, 9))
+            return
 
 
 def _set_field(set_fields: SetFields, name: str, value: Any) -> None:

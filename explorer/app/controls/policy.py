@@ -5,13 +5,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from explorer.app.controls.control import Control, button, choice, named
+from explorer.app.controls.chips import chips
+from explorer.app.controls.control import Act, Control, button, choice, named
 from explorer.app.controls.knobs import knobs, slider
 from explorer.app.state import choices
 from explorer.app.state.choices import SHARING
-from explorer.app.state.desk import LIVE
+from explorer.app.state.page_state import LIVE
 from explorer.app.state.session import Session
 from explorer.policies import Policy, Shifted, name_of
+from explorer.policies.changes import changes_in, with_changes
 from explorer.settings import Knob
 
 _PROMPT = Knob("Tokens that are read as the prompt", least=8, slider=2048)
@@ -19,7 +21,7 @@ _BITS = {0: "all", 8: "8", 4: "4"}
 
 
 def policy_controls(session: Session) -> Iterator[Control]:
-    setup, desk, shown = session.setup, session.desk, session.shown
+    setup, page_state, shown = session.setup, session.page_state, session.shown
     if session.replaying and shown:
         known = shown.main.built_in_policy
         saved = _controls(session, "policy", known) if known else ()
@@ -28,20 +30,16 @@ def policy_controls(session: Session) -> Iterator[Control]:
             yield Control("label", "saved policy", "Policy", value=shown.main.facts.label)
         return
     yield from _controls(session, "policy", setup.policy)
-    if setup.mode == "Read" and any(policy.rules.cuts_prompt for policy in setup.policies):
+    if setup.mode == "Read" and any(policy.rules.needs_prompt for policy in setup.policies):
         act = partial(_set_prompt, session)
         yield replace(slider("prompt", "Prompt", _PROMPT, setup.prompt_tokens, act), look="short")
-    fold = partial(setattr, desk, "more", not desk.more)
+    fold = partial(setattr, page_state, "more", not page_state.more)
     about = "Store the cache in fewer bits, share it out, or shift its positions"
     yield replace(
-        button("Less" if desk.more else "More", fold, help=about, look="quiet"), id="More"
+        button("Less" if page_state.more else "More", fold, help=about, look="quiet"), id="More"
     )
-    if desk.tab == LIVE and setup.mode != "Chat" and setup.rival is None:
-        picker = _picker(session, "rival", setup.policy)
-        options = [("", "Compare with…", ""), *picker.options]
-        yield replace(
-            picker, label="", name="Compare with", value="", options=options, look="quiet"
-        )
+    if page_state.tab == LIVE and setup.mode != "Chat" and setup.rival is None:
+        yield _rival_picker(session)
         if setup.policy.rules.positions and setup.mode == "Read":
             tip = "Try it: drag Sinks to 0" if setup.policy.rules.sinks else "Now drag Sinks back"
             yield Control("label", "tip", "", value=tip, look="tip")
@@ -50,34 +48,54 @@ def policy_controls(session: Session) -> Iterator[Control]:
 def rival_controls(session: Session) -> Iterator[Control]:
     if (rival := session.setup.rival) is None:
         return
-    if session.desk.tab == LIVE:
+    if session.page_state.tab != LIVE:
+        yield Control("label", "rival.elsewhere", "On the Live tab, against", value=rival.label)
+    elif changes := session.setup.changes:
+        yield Control("label", "rival.changed", "", value="What if")
+        yield from chips(session, "rival", rival)[-len(changes) :]
+        yield Control("errand", "python", "Copy as Python", value="python", look="quiet")
+    else:
         picker, *others = _controls(session, "rival", rival)
         yield replace(picker, id="rival.against", label="Against")
         yield from (replace(each, name=f"{each.label}, second policy") for each in others)
-    else:
-        yield Control("label", "rival.elsewhere", "On the Live tab, against", value=rival.label)
-    yield button("Stop comparing", partial(session.change, rival=None), look="quiet")
+    stop = partial(session.change, rival=None)
+    yield button("Stop comparing", stop, look="quiet", heir="rival")
+
+
+def _rival_picker(session: Session) -> Control:
+    """A policy is compared with its own kind at half its size."""
+    policy, headings = with_changes(session.setup.policy, []), session.choices.headings()
+    own = name_of(type(policy.unwrapped))
+
+    def pick(name: str) -> None:
+        size = policy.size or session.size
+        if name:
+            size = max(1, size // 2) if name == own else size
+            session.change(rival=session.choices.switch(policy, name, size))
+
+    texts = {"": "Compare with…"} | named(x for x in headings if x != own or policy.size)
+    more = {"name": "Compare with", "look": "quiet", "heir": "rival.against"}
+    return choice("select", "rival", "", texts, "", pick, headings, **more)
 
 
 def _set_prompt(session: Session, tokens: int) -> None:
     session.change(prompt_tokens=_PROMPT.check("Prompt", tokens))
 
 
-def _picker(session: Session, field: str, policy: Policy) -> Control:
+def _picker(session: Session, field: str, policy: Policy, use: Act) -> Control:
     def pick(name: str) -> None:
-        size = policy.size or session.size
-        session.change(**{field: session.choices.switch(policy, name, size)})
+        use(session.choices.switch(policy, name, policy.size or session.size))
 
     headings, name = session.choices.headings(), name_of(type(policy.unwrapped))
     return choice("select", field, "Policy", named(headings), name, pick, headings)
 
 
-def _controls(session: Session, field: str, policy: Policy) -> Iterator[Control]:
+def _controls(session: Session, field: str, whole: Policy) -> Iterator[Control]:
     """`field` is the policy's name in the setup."""
-    info = session.shown and session.shown.info
+    info, policy = session.shown and session.shown.info, with_changes(whole, [])
 
     def use(new: Policy) -> None:
-        session.change(**{field: new})
+        session.change(**{field: with_changes(new, changes_in(whole))})
 
     def turn(kind: type, values: dict[str, Any]) -> None:
         use(choices.adjusted(policy, kind, values))
@@ -87,7 +105,7 @@ def _controls(session: Session, field: str, policy: Policy) -> Iterator[Control]
             return "shifted (runs as stale)"
         return str(value)
 
-    yield _picker(session, field, policy)
+    yield _picker(session, field, policy, use)
     shared = choices.sharings(policy)
     for part in (policy.unwrapped, *shared):
         groups = info.layers * info.groups if info else 0
@@ -96,14 +114,14 @@ def _controls(session: Session, field: str, policy: Policy) -> Iterator[Control]
 
     ways = {name: kind for name, kind in SHARING.items() if kind.suits(policy)}
     way = next((name for name, kind in ways.items() if shared and type(shared[-1]) is kind), "")
-    if ways and (way or session.desk.more):
+    if ways and (way or session.page_state.more):
         texts, about = {"": "as usual", **named(ways)}, "How the capacity is shared out"
         share = partial(choices.with_sharing, policy)
         yield choice(
             "select", f"{field}.share", "Share", texts, way, lambda x: use(share(x)), help=about
         )
     rules = policy.rules
-    if rules.renumbers or (session.desk.more and not (rules.foreseeable or rules.moves_keys)):
+    if rules.renumbers or (session.page_state.more and not (rules.foreseeable or rules.moves_keys)):
         shift, about = partial(choices.with_shifting, policy), Shifted.summary
         yield Control(
             "tick",
@@ -113,8 +131,9 @@ def _controls(session: Session, field: str, policy: Policy) -> Iterator[Control]
             rules.renumbers,
             help=about,
         )
-    if (bits := policy.rules.bits or 0) or session.desk.more:
+    if (bits := policy.rules.bits or 0) or session.page_state.more:
         store, about = partial(choices.with_bits, policy), "Round keys and values to so many bits"
         yield choice(
             "select", f"{field}.bits", "Bits", _BITS, bits, lambda x: use(store(x)), help=about
         )
+    yield from chips(session, field, whole)

@@ -8,7 +8,7 @@ from explorer import reader
 from explorer.app.controls.control import Act, Control, button, choice, named
 from explorer.app.controls.knobs import knobs
 from explorer.app.controls.upload import LIMITS
-from explorer.app.state.desk import STUDIES_TAB
+from explorer.app.state.page_state import STUDIES_TAB
 from explorer.app.state.session import Session
 from explorer.app.state.setup import MODES, SAMPLING, Document
 from explorer.decoders import DECODERS
@@ -18,61 +18,62 @@ _OTHER_MODEL, _PASTE = "Another model…", "Paste a text…"
 
 
 def source_controls(session: Session) -> Iterator[Control]:
-    setup, desk = session.setup, session.desk
+    setup, page_state = session.setup, session.page_state
 
     def pick_model(name: str) -> None:
-        desk.naming_model = name == _OTHER_MODEL
-        if not desk.naming_model:
+        page_state.naming_model = name == _OTHER_MODEL
+        if not page_state.naming_model:
             session.change(model=name)
 
     def pick_text(name: str) -> None:
-        desk.pasting = name == _PASTE
-        if not desk.pasting:
-            session.read(desk.documents[name])
+        page_state.pasting = name == _PASTE
+        if not page_state.pasting:
+            session.read(page_state.documents[name])
 
     if session.replaying and session.shown:
         yield Control("label", "saved model", "Saved run of", value=session.shown.info.model)
         yield button("Leave the saved run", session.change)
     else:
-        names = [setup.given.name, *desk.models, _OTHER_MODEL]
+        names = [setup.given.name, *page_state.models, _OTHER_MODEL]
         models = {name: name.rstrip("/").rpartition("/")[2] for name in names}
-        model = _OTHER_MODEL if desk.naming_model else setup.model
+        model = _OTHER_MODEL if page_state.naming_model else setup.model
         yield choice("select", "model", "Model", models, model, pick_model)
-        if desk.tab != STUDIES_TAB:
+        if page_state.tab != STUDIES_TAB:
             modes = named(MODES)
             yield choice(
                 "switch", "mode", "Mode", modes, setup.mode, lambda x: session.change(mode=x)
             )
-        if desk.tab == STUDIES_TAB or setup.mode == "Read":
-            text = _PASTE if desk.pasting else setup.document.name
+        if page_state.tab == STUDIES_TAB or setup.mode == "Read":
+            text = _PASTE if page_state.pasting else setup.document.name
             yield choice(
-                "select", "text", "Text", named([*desk.documents, _PASTE]), text, pick_text
+                "select", "text", "Text", named([*page_state.documents, _PASTE]), text, pick_text
             )
     yield Control("file", "file", "Open file", value=LIMITS, help="A plain text, or a saved run")
 
 
 def entry_rows(session: Session) -> dict[str, list[Control]]:
     """The rows in which something is typed."""
-    setup, desk, rows = session.setup, session.desk, {}
+    setup, page_state, rows = session.setup, session.page_state, {}
     if session.replaying:
         return {}
-    if desk.naming_model:
+    if page_state.naming_model:
         hint = "A name on huggingface.co, such as distilgpt2"
         rows["name"] = _entry("name", "Model name", hint, "Load", partial(_load, session))
-    if desk.pasting and (desk.tab == STUDIES_TAB or setup.mode == "Read"):
+    if page_state.pasting and (page_state.tab == STUDIES_TAB or setup.mode == "Read"):
         read = partial(read_pasted, session)
         rows["paste"] = _entry(
             PASTED, "", "Paste a text here", "Read this text", read, look="lines"
         )
-    if desk.tab == STUDIES_TAB or setup.mode == "Read":
+    if page_state.tab == STUDIES_TAB or setup.mode == "Read":
         return rows
     if setup.mode == "Generate":
         hint, write = "The start of a text", partial(_generate, session)
         row = _entry("start", "Prompt", hint, "Write", write, value=setup.prompt)
     else:
         hint, say = "Say something, and press Enter", partial(_say, session)
-        row = _entry("message", "Message", hint, "Send", say, value=desk.unsent, look="spent")
+        row = _entry("message", "Message", hint, "Send", say, value=page_state.unsent, look="spent")
         row.append(button("New chat", partial(session.change, messages=())))
+        rows["system"] = _system_controls(session)
     return {**rows, "say": [*row, *_decoder_controls(session)]}
 
 
@@ -90,7 +91,10 @@ def _entry(
 
 def _load(session: Session, name: str) -> None:
     if name := name.strip():
-        session.desk.naming_model = name not in (session.setup.given.name, *session.desk.models)
+        session.page_state.naming_model = name not in (
+            session.setup.given.name,
+            *session.page_state.models,
+        )
         session.change(model=name)
 
 
@@ -101,8 +105,22 @@ def _generate(session: Session, prompt: str) -> None:
 
 def _say(session: Session, message: str) -> None:
     if message.strip():
-        session.desk.unsent = ""
+        session.page_state.unsent = ""
         session.change(messages=(*session.setup.messages, message))
+
+
+def _system_controls(session: Session) -> list[Control]:
+    def instruct(text: str) -> None:
+        session.change(system=text.strip() and reader.clean(text, "The system prompt").strip())
+
+    def pin(on: bool) -> None:
+        session.change(pins_system=bool(on))
+
+    setup, about = session.setup, "Without one, the model's template may add its own"
+    return [
+        Control("word", "system", "System prompt", instruct, setup.system, help=about, look="wide"),
+        Control("tick", "pins_system", "Pin it", pin, setup.pins_system, help="Never evict it"),
+    ]
 
 
 def _decoder_controls(session: Session) -> Iterator[Control]:

@@ -4,9 +4,9 @@ from typing import TypedDict
 
 import numpy as np
 
-from explorer.app.state.desk import ORDERS, THUMBNAILS
+from explorer.app.state.nearby_steps import RECENT_STEPS
+from explorer.app.state.page_state import ORDERS, THUMBNAILS
 from explorer.app.state.playback import Playback
-from explorer.app.state.reserve import RECENT_STEPS
 from explorer.policies.base import STAND_IN_SINKS
 from explorer.record.detail import Detail
 from explorer.record.info import EMPTY, RunInfo

@@ -6,9 +6,9 @@ import numpy as np
 
 from explorer.app.frames.overview import TEXT_TOKENS
 from explorer.app.frames.wire import Runs, runs
+from explorer.app.state.head_step import Head
+from explorer.app.state.nearby_steps import MAP_ROWS
 from explorer.app.state.playback import MOST_KEYS, Playback
-from explorer.app.state.reserve import MAP_ROWS
-from explorer.app.state.row import Head
 from explorer.policies import Policy
 from explorer.policies.describing import facts_of
 from explorer.record.detail import Detail

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from explorer.app.frames import keys, overview
+from explorer.app.state.head_step import Head
+from explorer.app.state.nearby_steps import MAP_ROWS
 from explorer.app.state.playback import Playback
-from explorer.app.state.reserve import MAP_ROWS
-from explorer.app.state.row import Head
 from explorer.policies import Policy
 
 Frame = dict[str, Any]  # the records that have changed, by their names in static/store.js
 
-_SLOW_SECONDS = {True: 1.0, False: 0.15}  # by whether it is playing
+_CHART_SECONDS = {True: 1.0, False: 0.15}  # by whether it is playing
 _NONE = np.empty(0, int)
 
 
@@ -35,11 +35,11 @@ class Sent:
     def offer_value(self, frame: Frame, name: str, value: Any) -> None:
         self.offer(frame, name, value, lambda: value)
 
-    def is_due(self, name: str, key: Any, playing: bool) -> bool:
+    def is_due(self, name: str, key: Any, seconds: float) -> bool:
         """For a record that is slow to make or to draw, and so is not sent with every step."""
         if self._keys.get(name) == key:
             return False
-        wait = self._times.get(name, 0) + _SLOW_SECONDS[playing] - time.monotonic()
+        wait = self._times.get(name, 0) + seconds - time.monotonic()
         self.retry = wait if wait > 0 else self.retry
         return wait <= 0
 
@@ -89,7 +89,7 @@ class Lane:
         self._add_rows(frame, shown, place)
         self._add_tokens(frame, shown, place)
         charts = (shown, index, head, covered, detail is None)
-        if "restart" in frame or sent.is_due("series", charts, place.playing):
+        if "restart" in frame or sent.is_due("series", charts, _CHART_SECONDS[place.playing]):
             sent.offer(
                 frame, "series", charts, lambda: overview.series_record(shown, [index], *head)
             )

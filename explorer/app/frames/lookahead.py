@@ -33,7 +33,7 @@ def lookahead_record(shown: Playback, index: int) -> LookaheadRecord | None:
     while start and not numbers["starts_pass"][start]:
         start -= 1
     kept = records.details.get(start)
-    if (guesses := kept.guesses if kept else shown.reserve.guesses.get(start)) is None:
+    if (guesses := kept.guesses if kept else shown.nearby.guesses.get(start)) is None:
         return None
 
     def labelled(rows: list[list[int]]) -> list[list[str]]:

@@ -1,14 +1,14 @@
 """The records of a run and of a step that do not depend on the chosen head, and the curves."""
 
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
 from explorer.app.frames.lookahead import LookaheadRecord, lookahead_record
 from explorer.app.frames.wire import Runs, runs
+from explorer.app.state.nearby_steps import MAP_ROWS
 from explorer.app.state.playback import Playback
-from explorer.app.state.reserve import MAP_ROWS
 from explorer.policies.base import STAND_IN_SINKS
 from explorer.record.info import EMPTY
 
@@ -46,6 +46,8 @@ class RunRecord(TypedDict):
     byVotes: bool
     fullHeads: list[list[int]] | None
     headScores: list[list[float]] | None
+    pins: list[list[int]]
+    knockouts: list[dict[str, Any]]
     notes: list[str]
     mapRows: int
     textTokens: int
@@ -83,6 +85,8 @@ def run_record(shown: Playback) -> RunRecord:
         "byVotes": facts.by_votes,
         "fullHeads": facts.full_heads,
         "headScores": facts.head_scores,
+        "pins": facts.pins,
+        "knockouts": facts.knockouts,
         "notes": [*info.notes, *shown.notes, *filter(None, [shown.unrepeatable])],
         "mapRows": MAP_ROWS,
         "textTokens": TEXT_TOKENS,
@@ -109,9 +113,16 @@ class StepRecord(TypedDict):
 
 
 def first_scored(lanes: Sequence[Playback], index: int) -> int:
-    """Perplexity covers the tokens after the first eviction, and the same ones in all lanes."""
+    """Perplexity covers the same tokens in all lanes.
+
+    They follow the first eviction, or a later knock-out in which alone two lanes differ.
+    """
     eviction = min(filter(None, (lane.records.first_eviction for lane in lanes)), default=index)
-    return eviction + 1 if index > eviction else 1
+    first, last = lanes[0].facts, lanes[-1].facts
+    is_what_if = first.label in last.label and first.pins == last.pins
+    change = min((x["start"] for x in last.knockouts if x not in first.knockouts), default=0)
+    starts = [eviction, change] if is_what_if and change else [eviction]
+    return max((start + 1 for start in starts if index > start), default=1)
 
 
 def step_record(shown: Playback, index: int, first: int) -> StepRecord:

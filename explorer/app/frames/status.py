@@ -1,8 +1,10 @@
 """The records of what the session is doing."""
 
+import re
 from typing import Any, TypedDict
 
 from explorer.app.state.catalogue import STUDIES
+from explorer.app.state.playback import RunsOnShow
 from explorer.app.state.session import Session
 
 
@@ -15,22 +17,39 @@ class StatusRecord(TypedDict):
     length: int
     activity: dict[str, Any] | None
     error: str
+    remedy: str  # for that error, while there is no run to show
     note: str
+    parted: int | None  # side by side, the first token in which the two texts differ
 
 
 def status_record(session: Session) -> StatusRecord:
     shown, activity, setup = session.shown, session.activity, session.setup
     return {
         "mode": (session.answered or setup).mode,
-        "tab": session.desk.tab,
+        "tab": session.page_state.tab,
         "playing": session.playhead.playing,
         "speed": session.playhead.speed,
         "stale": session.stale,
         "length": shown.length if shown else 0,
         "activity": vars(activity) if activity else None,
-        "error": "\n".join(map(_as_sentence, filter(None, [*session.losses, session.error]))),
+        "error": "\n".join(map(_as_sentence, filter(None, [*session.dropped, session.error]))),
+        "remedy": _remedy(session),
+        "parted": _parting(shown) if shown and setup.mode == "Generate" else None,
         "note": setup.document.note if setup.mode == "Read" and not session.replaying else "",
     }
+
+
+def _remedy(session: Session) -> str:
+    names = (type(policy.unwrapped).__name__ for policy in session.setup.policies)
+    if name := next((x for x in names if re.search(rf"\b{re.escape(x)}\b", session.error)), None):
+        return f"{name} cannot run here. Change it, or choose another policy above."
+    return "Choose another model or text above."
+
+
+def _parting(shown: RunsOnShow) -> int | None:
+    length = shown.computed
+    first, *_, last = (x.records.numbers["token_id"][:length] for x in (shown.main, *shown.lanes))
+    return next(map(int, (first != last).nonzero()[0]), None)
 
 
 def _as_sentence(message: str) -> str:

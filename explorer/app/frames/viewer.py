@@ -11,12 +11,13 @@ from explorer.app.frames.lane import Frame, Lane, Place, Sent
 from explorer.app.frames.sinks import sinks_record
 from explorer.app.frames.status import status_record, studies_record
 from explorer.app.frames.study import study_record
-from explorer.app.state import memento
-from explorer.app.state.desk import ALL_HEADS, SINK_TOKENS, STUDIES_TAB
+from explorer.app.state import reloading
+from explorer.app.state.page_state import ALL_HEADS, SINK_TOKENS, STUDIES_TAB
 from explorer.app.state.playback import Playback
 from explorer.app.state.session import Session
 
 _IN_FLIGHT = 2  # frames that a view may owe an acknowledgement for; later changes are merged
+_ALL_HEADS_SECONDS = {True: 0.3, False: 0.15}  # between two pictures, by whether it is playing
 _LOST_SECONDS = 5  # after which one more is sent anyway, in case messages were lost
 
 
@@ -43,16 +44,16 @@ class Viewer:
         self._sent.retry = None
         with session.lock:
             self._add_state(frame, session)
-            setup, desk, index = session.setup, session.desk, session.index
+            setup, page_state, index = session.setup, session.page_state, session.index
             lanes = session.shown.lanes if session.shown and index >= 0 else ()
-            scored = overview.first_scored(lanes, index)
+            scored = overview.first_scored(lanes, index) if lanes else 1
             windows = [None if x.facts.score_name else x.facts.budget for x in lanes]
             windows += [None if setup.mode == "Chat" else x.budget for x in setup.policies]
             reach = max(window or index for window in windows)
             place = Place(index, session.head, scored, reach, session.playhead.playing)
             same_text = session.answered and session.answered.source == setup.source
             plans = session.stale and same_text and setup.mode == "Read" and not session.halted
-            tab, order, page = desk.tab, desk.order, desk.page
+            tab, order, page = page_state.tab, page_state.order, page_state.gallery_page
             finding = session.studies.findings.get(session.studies.chosen)
 
         main, rival, *_ = *lanes, None, None
@@ -74,11 +75,11 @@ class Viewer:
         offer("goal", session.playhead.goal)
         offer("status", status_record(session))
         offer("controls", bar.records(session))
-        if session.desk.tab == STUDIES_TAB:
+        if session.page_state.tab == STUDIES_TAB:
             offer("studies", studies_record(session))
         if self._remembers:
-            offer("settings", memento.settings_of(session))
-            offer("ownTexts", memento.texts_of(session))
+            offer("settings", reloading.settings_of(session))
+            offer("ownTexts", reloading.texts_of(session))
 
     def _add_all_heads(
         self, frame: Frame, shown: Playback, place: Place, tab: str, order: str, page: int
@@ -93,6 +94,8 @@ class Viewer:
         else:
             return
         steps = len(shown.recent_details(place.index))
-        key = shown, place.index, steps, known, place.playing and not steps, shown.recomputes
-        if "restart" in frame or self._sent.is_due(name, key, place.playing):
+        if place.playing and not steps and shown.recomputes:
+            return  # the last picture stays, and says which steps it is of
+        key = shown, place.index, steps, known, shown.recomputes
+        if "restart" in frame or self._sent.is_due(name, key, _ALL_HEADS_SECONDS[place.playing]):
             self._sent.offer(frame, name, key, make)

@@ -13,8 +13,8 @@ import numpy as np
 from explorer import checks
 from explorer.app import assets
 from explorer.app.frames import keys, overview, wire
+from explorer.app.state.head_step import Head
 from explorer.app.state.playback import Playback
-from explorer.app.state.row import Head
 from explorer.policies.base import STAND_IN_SINKS
 from explorer.record.files import replacing
 from explorer.record.trace import Trace

@@ -29,7 +29,6 @@ from voila.app import Voila
 
 from explorer.app.serve import audience
 
-# Voilà's page asks a CDN for icons that we do not use, and would wait for them with no network.
 _CONTENT_POLICY = "frame-ancestors 'self'; style-src 'self' 'unsafe-inline'"
 _LONGEST_FOLDER = 36  # a socket's path may have 103 bytes on macOS, and Jupyter adds up to 66
 _TOKEN_VARIABLE = "SINK_EXPLORER_TOKEN"  # unlike --token, it is hidden from other users
@@ -56,6 +55,10 @@ class _Prefixing(Router):
 
 
 class _Server(Voila):
+    def setup_template_dirs(self) -> None:
+        super().setup_template_dirs()
+        self.template_paths.insert(0, str(Path(__file__).parent / "template"))
+
     def listen(self) -> None:
         """As Voilà's, but a busy port is an error and the printed address holds the token."""
         try:

@@ -8,6 +8,7 @@ from explorer.policies import quantized
 from explorer.serving import ENGINES
 
 BITS = {f"{bits} bits": bits for bits in quantized.BITS}
+KNOCKOUT_MAP = "Knock-out map"
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Study:
 class Field(NamedTuple):
     label: str
     first: Any
-    options: tuple[str, ...] = ()  # if there are any, `first` leaves the choice to the study
+    options: tuple[str, ...] = ()  # to choose from, beside `first`
 
 
 STUDIES = {
@@ -54,6 +55,12 @@ STUDIES = {
         ("sinks", "windows", "tolerance", "max_tokens"),
         uses_policy=False,
     ),
+    KNOCKOUT_MAP: Study(
+        "knockout_map",
+        "Which layers, or which heads, need these tokens? Each loses them in turn, under the "
+        "policy set above. Click one to watch that beside the untouched run.",
+        ("tokens", "each", "part", "max_tokens"),
+    ),
     "Why sinks form": Study(
         "sink_profile",
         "Which layers lean on the first tokens, what marks their keys and values, "
@@ -69,5 +76,8 @@ FIELDS = {
     "sinks": Field("Sink counts", "0, 1, 4"),
     "windows": Field("Window sizes", "32, 64, 128"),
     "tolerance": Field("Within % of dense", "10"),
+    "tokens": Field("Stream indices", "0"),
+    "each": Field("In each", "layer", ("head",)),
+    "part": Field("Remove the", "key", ("value",)),
     "max_tokens": Field("Tokens", 768),
 }

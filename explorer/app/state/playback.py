@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from explorer.app.state.reserve import MAP_ROWS, RECENT_STEPS, RECOVERED, Reserve
-from explorer.app.state.row import Head, Row
+from explorer.app.state.head_step import Head, HeadStep
+from explorer.app.state.nearby_steps import MAP_ROWS, RECENT_STEPS, RECOVERED, NearbySteps
 from explorer.app.state.setup import Setup
 from explorer.policies import Policy
 from explorer.policies.describing import built_in, facts_of
@@ -24,7 +24,7 @@ class Playback:
 
     live = False  # whether a model can work out what is missing
 
-    def __init__(self, trace: Trace, reserve_bytes: float = 0) -> None:
+    def __init__(self, trace: Trace, nearby_bytes: float = 0) -> None:
         self.trace, self.records = trace, trace.records
         facts, description = trace.info.policy_facts, trace.info.policy
         # A user's class may be unknown here, or have changed since, so it is never looked up.
@@ -32,13 +32,20 @@ class Playback:
         self.built_in_policy: Policy | None = known
         if facts is None and known:  # format 1
             facts = facts_of(known, shiftable=not trace.info.learned_positions)
-        self.facts = facts or PolicyFacts(str(description.get("name")), score_name="its score")
-        self.reserve = Reserve(trace.info, reserve_bytes)
+        self._first_facts = facts or PolicyFacts(
+            str(description.get("name")), score_name="its score"
+        )
+        self.nearby = NearbySteps(trace.info, nearby_bytes)
         self.self_check = ""
         self.notes: list[str] = []
         self.unrepeatable = ""  # why steps cannot be recomputed, once one came out differently
         self.greedy: Trace | None = None  # the same text by greedy decoding, for its timing
         self.copying: np.ndarray | None = None  # [layers, heads], once it has been measured
+
+    @property
+    def facts(self) -> PolicyFacts:
+        """A pinned prompt is known only once it is read."""
+        return self.trace.info.policy_facts or self._first_facts
 
     @property
     def length(self) -> int:
@@ -80,7 +87,7 @@ class Playback:
         return self.hidden_sizes(index, np.array([index])) is not None
 
     def detail(self, index: int) -> Detail | None:
-        return self.records.details.get(index) or self.reserve.whole.get(index)
+        return self.records.details.get(index) or self.nearby.whole.get(index)
 
     def recent_details(self, index: int, most: int = RECENT_STEPS) -> dict[int, Detail]:
         """Of the steps up to `index` that are at hand without a gap, the newest first."""
@@ -89,17 +96,17 @@ class Playback:
             found[index - len(found)] = detail
         return found
 
-    def row(self, index: int, head: Head) -> Row | None:
+    def row(self, index: int, head: Head) -> HeadStep | None:
         if detail := self.detail(index):
-            return Row.of(detail, self.trace.info, head)
-        return self.reserve.rows.get((index, head))
+            return HeadStep.of(detail, self.trace.info, head)
+        return self.nearby.rows.get((index, head))
 
     def has_row(self, index: int, head: Head) -> bool:
-        return self.detail(index) is not None or (index, head) in self.reserve.rows
+        return self.detail(index) is not None or (index, head) in self.nearby.rows
 
     def first_missing(self, whole: int, ahead: bool) -> int | None:
         """The first step to recompute: for the map, for `whole` steps of all heads, or `ahead`."""
-        index, head = self.reserve.index, self.reserve.head
+        index, head = self.nearby.index, self.nearby.head
         oldest = max(0, index + 1 - MAP_ROWS)
         if oldest in self.records.details or not self.recomputes:
             return None
@@ -108,7 +115,7 @@ class Playback:
         end = min(index + 1 + RECOVERED * ahead, len(self.trace))
         rows = (at for at in range(oldest, end) if not self.has_row(at, head))
         recent = range(max(0, index + 1 - whole), index + 1)
-        steps = (at for at in recent if not self.detail(at) and at not in self.reserve.too_many)
+        steps = (at for at in recent if not self.detail(at) and at not in self.nearby.too_many)
         return next(rows, next(steps, None))
 
 

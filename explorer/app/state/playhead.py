@@ -2,8 +2,8 @@
 
 import time
 
+from explorer.app.state.head_step import Head
 from explorer.app.state.playback import RunsOnShow
-from explorer.app.state.row import Head
 
 
 class Playhead:

@@ -1,5 +1,6 @@
 """How a study's form becomes its arguments, and its result a finding."""
 
+import inspect
 import io
 import re
 from collections.abc import Callable, Iterator
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from explorer import reader
+from explorer import checks, reader
 from explorer.app.state import typed
 from explorer.app.state.catalogue import BITS, FIELDS, STUDIES
 from explorer.app.state.choices import PolicyChoices
@@ -18,6 +19,7 @@ from explorer.studies.given import GivenText, from_rows
 if TYPE_CHECKING:
     from explorer.core.checked_model import Model
 
+_KEYWORDS = {"each": "by"}  # where a field has another name than its argument
 _SCORED = 128  # tokens at the end of each of Choose's texts
 
 
@@ -31,34 +33,43 @@ class StudyRequest:
     arguments: dict[str, Any] = field(repr=False)
     code: tuple[Any, ...] = field(repr=False)  # the state of the model, and of the user's policies
 
-    def run(self, model: "Model", progress: Callable[[float], None]) -> "Finding":
+    def run(
+        self, model: "Model", progress: Callable[[float], None], show: Callable[["Finding"], None]
+    ) -> None:
+        """`show` is given the finding, and before that any that the study has so far."""
         study = getattr(import_module("explorer"), STUDIES[self.name].function)
         arguments, caption, advice = dict(self.arguments), self.caption, ""
-        most, reading = arguments["max_tokens"], None
+        most = arguments["max_tokens"]
         if "texts" in arguments:
             documents, most = arguments["texts"], min(most, model.trained_length or most)
             texts = list(_given(documents))
             arguments |= {"texts": texts, "max_tokens": most, "new_tokens": _SCORED}
             reading = _longest_reading(model, documents, texts, most)
-        elif len(model.vocabulary.ids(arguments["text"], most=most + 1)) > most:
-            caption += f", its first {most:,} tokens"
-            advice = f" The Tokens control cut it to the first {most:,} tokens: raise that."
-
-        if "text" in arguments:  # a visitor's text is never taken for the name of a file
-            arguments["text"] = GivenText("text", arguments["text"])
+        else:  # a visitor's text is never taken for the name of a file
+            document = arguments["text"]
+            arguments["text"] = GivenText("text", document.text)
+            if (length := len(model.vocabulary.ids(document.text, most=most + 1))) > most:
+                caption += f", its first {most:,} tokens"
+                advice = f" The Tokens control cut it to the first {most:,} tokens: raise that."
+            length = min(length, most, model.trained_length or most)
+            reading = Reading(document, length // 2, length)
 
         def explained(words: str) -> str:
             return f"{words.rstrip('.')}.{advice}" if "too short" in words else words
 
+        def found(result: Any) -> None:
+            show(Finding(self, model.name, result, explained(result.summary), caption, reading))
+
+        if "on_result" in inspect.signature(study).parameters:
+            arguments["on_result"] = found
         try:
-            result = study(model, **arguments, progress=progress)
+            found(study(model, **arguments, progress=progress))
         except ValueError as error:
             raise ValueError(explained(str(error))) from error
-        return Finding(self, result, explained(result.summary), caption, reading)
 
 
 class Reading(NamedTuple):
-    """One of the texts on which Choose scored the policies."""
+    """One of the texts that were studied."""
 
     document: Document
     prompt: int
@@ -68,10 +79,11 @@ class Reading(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Finding:
     request: StudyRequest
+    model: str  # as a trace names it
     result: Any
     summary: str
     caption: str
-    reading: Reading | None
+    reading: Reading
 
 
 def request(
@@ -79,7 +91,7 @@ def request(
 ) -> StudyRequest:
     study, named = STUDIES[name], [setup.model]
     policy = choices.as_defined(setup.policy) if study.uses_policy else setup.policy
-    arguments = {each: _argument(each, form[each]) for each in study.fields}
+    arguments = {_KEYWORDS.get(x, x): _argument(x, form[x]) for x in study.fields}
     for ticks, one in (("texts", "text"), ("policies", "policy")):
         if ticks in arguments and not arguments[ticks]:
             raise ValueError(f"Tick at least one {one}")
@@ -102,7 +114,7 @@ def request(
     if "texts" in arguments:
         named.append(", ".join(document.name for document in arguments["texts"]))
     else:
-        arguments["text"] = setup.document.text
+        arguments["text"] = setup.document
         named.append(setup.document.name)
     code = setup.model_key, setup.epoch if runs_own else None
     return StudyRequest(name, setup.model, " · ".join(named), arguments, code)
@@ -142,7 +154,10 @@ def _argument(name: str, value: Any) -> Any:
         case "budget_mb":
             return typed.megabytes(FIELDS[name].label, value)
         case "tolerance":
-            return typed.real(FIELDS[name].label, value.strip().removesuffix("%")) / 100
+            share = typed.real(FIELDS[name].label, value.strip().removesuffix("%"))
+            return checks.number(FIELDS[name].label, share, 0) / 100
+        case "tokens":
+            return typed.indices(FIELDS[name].label, value)
         case "bits":
             return [BITS[each] for each in value]
         case "kv_dtype" | "engine" | "by":

@@ -9,15 +9,18 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from explorer.app.state.catalogue import KNOCKOUT_MAP
 from explorer.app.state.choices import PolicyChoices
-from explorer.app.state.desk import LIVE, Desk
+from explorer.app.state.head_step import Head
+from explorer.app.state.page_state import LIVE, PageState
 from explorer.app.state.playback import Playback, RunsOnShow
 from explorer.app.state.playhead import Playhead
-from explorer.app.state.row import Head
+from explorer.app.state.request import Finding
 from explorer.app.state.setup import MODELS, SAMPLING, Document, Fingerprint, Setup
 from explorer.app.state.studies import Studies
 from explorer.decoders import Greedy
-from explorer.policies import Sink
+from explorer.policies import Policy, Sink
+from explorer.policies.wrapper import wrapped
 from explorer.record.trace import Trace
 
 
@@ -32,15 +35,17 @@ class Session:
         self.lock = threading.RLock()
         self.listeners: list[Callable[[], None]] = []
         self.choices = PolicyChoices(setup.policy)
-        self.playhead, self.desk = Playhead(), Desk()
-        self.studies = Studies(self.choices, self.desk)
-        self.setup = replace(setup, document=self.desk.file(setup.document))  # what is asked for
+        self.playhead, self.page_state = Playhead(), PageState()
+        self.studies = Studies(self.choices, self.page_state)
+        self.setup = replace(
+            setup, document=self.page_state.file(setup.document)
+        )  # what is asked for
         self.shown: RunsOnShow | None = None
         self.replaying = False
         self.wanted = False  # by a view or by `wait`; until then nothing is computed
         self.activity: Activity | None = Activity(f"Loading {setup.model}")
         self.error = ""  # until the next change of a setting
-        self.losses: list[str] = []  # refused files, and what a reload dropped; until dismissed
+        self.dropped: list[str] = []  # refused files, and what a reload dropped; until dismissed
         self.failure = ""  # the last error of the worker's, until `wait` has raised it
         self._undone: set[str] = set()  # the fields of the setup that it set back
         self.halted = False  # after a failure that would only repeat, until the next command
@@ -77,7 +82,7 @@ class Session:
 
     @property
     def head(self) -> Head:
-        return self.desk.head_in(self.shown.info) if self.shown else Head(0, 0)
+        return self.page_state.head_in(self.shown.info) if self.shown else Head(0, 0)
 
     @property
     def size(self) -> int:
@@ -122,35 +127,47 @@ class Session:
         self._ask_for(replace(setup, given=given))
 
     def read(self, document: Document) -> None:
-        self.change(document=self.desk.file(document), mode="Read")
-        self.desk.pasting = False
+        self.change(document=self.page_state.file(document), mode="Read")
+        self.page_state.pasting = False
 
     def dismiss(self) -> None:
-        self.error, self.losses = "", []
+        self.error, self.dropped = "", []
 
     def choose_cell(self, sinks: int, window: int) -> None:
         self.change(policy=Sink(sinks, window))
 
     def watch_candidate(self, label: str) -> None:
-        """Open a policy that Choose has measured, at the end of a text that it was measured on."""
+        """Open a policy that Choose has measured."""
         finding = self.studies.findings.get("Choose")
-        if finding and finding.reading and (policy := finding.result.policies.get(label)):
-            document, prompt, length = finding.reading
-            if document not in self.desk.documents.values():  # one row of a JSON Lines file
-                document = self.desk.file(document)
-                self.studies.tick("texts", document.name, False)
-            self.change(
-                model=finding.request.model,
-                mode="Read",
-                document=document,
-                prompt_tokens=prompt,
-                policy=policy,
-                rival=None,
-                decoder=Greedy(),
-            )
-            self.playhead.play(False)
-            self.playhead.stand_at(length - 1)
-            self.desk.tab = LIVE
+        if finding and (policy := finding.result.policies.get(label)):
+            self._watch(finding, policy, None)
+
+    def watch_knockout(self, layer: int, head: int | None) -> None:
+        """Open a cell of the knock-out map beside the untouched run."""
+        if finding := self.studies.findings.get(KNOCKOUT_MAP):
+            changed = finding.result.policy(layer, head)
+            self._watch(finding, changed.policy, changed)
+            if self.shown and self.shown.info.model == finding.model:
+                self.pick_head(self.shown.info.row_of(layer), head or 0)
+
+    def _watch(self, finding: Finding, policy: Policy, rival: Policy | None) -> None:
+        """At the end of a text that was studied."""
+        document, prompt, length = finding.reading
+        if document not in self.page_state.documents.values():  # one row of a JSON Lines file
+            document = self.page_state.file(document)
+            self.studies.tick("texts", document.name, False)
+        self.change(
+            model=finding.request.model,
+            mode="Read",
+            document=document,
+            prompt_tokens=prompt,
+            policy=policy,
+            rival=rival,
+            decoder=Greedy(),
+        )
+        self.playhead.play(False)
+        self.playhead.stand_at(length - 1)
+        self.page_state.tab = LIVE
 
     def replay(self, trace: Trace) -> None:
         saved = Playback(trace)
@@ -186,7 +203,7 @@ class Session:
     def pick_head(self, layer: int, head: int) -> None:
         info = self.shown and self.shown.info
         if info and 0 <= layer < info.layers and 0 <= head < info.heads:
-            self.desk.pick(Head(layer, head), info)
+            self.page_state.pick(Head(layer, head), info)
 
     def start_study(self) -> None:
         self.play(False)
@@ -196,10 +213,10 @@ class Session:
     def show(self, shown: RunsOnShow, index: int) -> None:
         self.shown = shown
         self.playhead.stand_at(min(index, shown.computed - 1))
-        self.desk.pick(self.head, shown.info)
-        if self.setup.model not in (self.setup.given.name, *self.desk.models):
-            self.desk.models.append(self.setup.model)
-            self.desk.naming_model = False
+        self.page_state.pick(self.head, shown.info)
+        if self.setup.model not in (self.setup.given.name, *self.page_state.models):
+            self.page_state.models.append(self.setup.model)
+            self.page_state.naming_model = False
 
     def fail(self, message: str) -> None:
         """Go back to the run on show. If its own code has changed or failed, it stays, faded."""
@@ -214,7 +231,7 @@ class Session:
                 self.setup, self.halted = back, not self.stale
         if answered:
             if unsent := asked.messages[len(answered.messages) :]:
-                self.desk.unsent = " ".join(unsent)
+                self.page_state.unsent = " ".join(unsent)
                 self.setup = replace(self.setup, messages=answered.messages)
             self.playhead.stand_at(self.index)
         self.playhead.play(False)
@@ -243,6 +260,8 @@ class Session:
 
 def _consistent(setup: Setup, before: Setup) -> Setup:
     """With what follows from a change: a control that is hidden must not stand in the way."""
+    if before.changes and setup.rival is before.rival:  # they follow the policy's sliders
+        setup = replace(setup, rival=wrapped(setup.policy, before.changes))
     if setup.mode == "Chat" != before.mode:
         instruct = f"{setup.model}-Instruct"
         setup = replace(setup, rival=None, model=instruct if instruct in MODELS else setup.model)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from explorer.bundle import SAMPLES, sample_text
 from explorer.decoders import Decoder, Greedy, Sample
 from explorer.policies import Policy, Sink
-from explorer.policies.wrapper import wrappers
+from explorer.policies.changes import changes_between, with_changes
+from explorer.policies.wrapper import Change, wrappers
 
 if TYPE_CHECKING:
     from explorer.core.checked_model import Model
@@ -70,14 +71,21 @@ class Setup:
     rival: Policy | None = None  # shown beside `policy`
     mode: str = "Read"
     document: Document = field(default_factory=Document.sample)
-    prompt_tokens: int = 160  # how much of the document is the prompt, if the policy cuts one
+    prompt_tokens: int = 160  # how much of the document is the prompt, if the policy needs one
     prompt: str = "Once upon a time, in a small village by the sea, there lived"
+    system: str = ""  # a chat's system prompt; without one, the template may add its own
+    pins_system: bool = False
     messages: tuple[str, ...] = ()
     decoder: Decoder = field(default_factory=Greedy)
 
     @property
     def policies(self) -> list[Policy]:
         return [self.policy] if self.rival is None else [self.policy, self.rival]
+
+    @property
+    def changes(self) -> list[Change]:
+        """The pins and knock-outs that make the rival of the policy, if that is all that it is."""
+        return changes_between(self.policy, self.rival)
 
     @property
     def lanes(self) -> list["Setup"]:
@@ -113,7 +121,8 @@ class Setup:
     @property
     def source(self) -> tuple[Any, ...]:
         """What is read. While this stays the same, so does the playhead."""
-        given = {"Read": self.document, "Generate": self.prompt, "Chat": self.messages}
+        chat = self.system, self.messages
+        given = {"Read": self.document, "Generate": self.prompt, "Chat": chat}
         return self.model, self.mode, given[self.mode]
 
     @property
@@ -122,9 +131,14 @@ class Setup:
         policies = self.policies
         code = self.model_key, policies, self.epoch if self.runs_user_code else None
         if self.mode != "Read":
-            return *self.source, *code, self.decoder
-        cut = any(policy.rules.cuts_prompt for policy in policies)
+            return *self.source, *code, self.decoder, self.mode == "Chat" and self.pins_system
+        cut = any(policy.rules.needs_prompt for policy in policies)
         return *self.source, *code, cut and self.prompt_tokens
+
+    def differs_only_in_changes(self, other: "Setup") -> bool:
+        """Of two lanes."""
+        ours, theirs = (replace(x, policy=with_changes(x.policy, [])).key for x in (self, other))
+        return ours == theirs
 
     def continues(self, earlier: "Setup") -> bool:
         """Whether this is the same run, or the same chat with more messages."""

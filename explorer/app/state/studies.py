@@ -4,7 +4,7 @@ from typing import Any
 
 from explorer.app.state.catalogue import BITS, FIELDS, STUDIES
 from explorer.app.state.choices import PolicyChoices
-from explorer.app.state.desk import Desk
+from explorer.app.state.page_state import PageState
 from explorer.app.state.request import Finding, StudyRequest, request
 from explorer.app.state.setup import Setup
 from explorer.bundle import SAMPLES
@@ -12,8 +12,8 @@ from explorer.policies import is_slow, name_of
 
 
 class Studies:
-    def __init__(self, choices: PolicyChoices, desk: Desk) -> None:
-        self._choices, self._desk = choices, desk
+    def __init__(self, choices: PolicyChoices, page_state: PageState) -> None:
+        self._choices, self._page_state = choices, page_state
         self.chosen = next(iter(STUDIES))
         self.values = {name: each.first for name, each in FIELDS.items()}
         self.running: StudyRequest | None = None
@@ -25,7 +25,7 @@ class Studies:
         """The texts, policies or bits that the chosen study offers, and whether each takes part."""
         study, kinds = STUDIES[self.chosen], self._choices.kinds
         if field == "texts":
-            offered = list(self._desk.documents)
+            offered = list(self._page_state.documents)
             usual = [name for name in offered if name not in SAMPLES.values()] or offered
         elif field == "bits":
             offered, usual = list(BITS), ["8 bits"]
@@ -66,7 +66,7 @@ class Studies:
             for field in ("texts", "policies", "bits")
         )
         return self.values | {
-            "texts": [self._desk.documents[name] for name in texts],
+            "texts": [self._page_state.documents[name] for name in texts],
             "policies": policies,
             "bits": bits,
         }

@@ -49,4 +49,15 @@ def megabytes(name: str, text: str) -> list[float]:
     if not re.fullmatch(f"(?>{size})+", text := text.translate(_SPACES).strip().lower()):
         raise ValueError(f"{name} must be numbers, such as 8, or 4, 8, 16")
     scales = {"kb": 1e-3, "mb": 1, "": 1, "gb": 1e3}
-    return [float(number) * scales[unit] for number, unit in re.findall(size, text)]
+    sizes = [float(number) * scales[unit] for number, unit in re.findall(size, text)]
+    if min(sizes) < 1e-6:
+        raise ValueError(f"{name} must be above 0, not “{text}”")
+    return sizes
+
+
+def indices(name: str, text: str) -> list[int]:
+    """Such as "0-3, 17"."""
+    span = r"\b([0-9]{1,4})\s*[-–]\s*([0-9]{1,4})\b"
+    ends = [sorted(map(int, pair)) for pair in re.findall(span, text)]
+    firsts = wholes(name, re.sub(span, r"\1", text))
+    return sorted({*firsts, *(at for low, high in ends for at in range(low, high + 1))})

@@ -10,15 +10,16 @@ from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
-from explorer.app.state.desk import ALL_HEADS, SINK_TOKENS
 from explorer.app.state.loop import Loop
+from explorer.app.state.nearby_steps import RECENT_STEPS
+from explorer.app.state.page_state import ALL_HEADS, SINK_TOKENS
 from explorer.app.state.playback import RunsOnShow
-from explorer.app.state.request import StudyRequest
-from explorer.app.state.reserve import RECENT_STEPS
+from explorer.app.state.request import Finding, StudyRequest
 from explorer.app.state.session import Activity, Session
 from explorer.app.state.setup import Setup
 
 if TYPE_CHECKING:  # these import torch, which must not hold up the first paint
+    from explorer.app.state.baselines import Baseline
     from explorer.app.state.run import Run
     from explorer.core.checked_model import Model
 
@@ -97,11 +98,11 @@ class Worker:
             runs.append(run)
 
         main, goal = runs[0], runs[0].opening if playhead.opening else playhead.goal
-        head = session.desk.head_in(main.trace.info)
+        head = session.page_state.head_in(main.trace.info)
         short = [x for x in runs if not x.finished and (goal is None or len(x.trace) <= goal)]
         if short:
             run = min(short, key=lambda run: len(run.trace))
-            run.reserve.focus(len(run.trace) if goal is None else goal, head)
+            run.nearby.focus(len(run.trace) if goal is None else goal, head)
             self._report_reading(runs, goal)
             return partial(self._advance, run, 2**31 if goal is None else goal)
         shown = RunsOnShow(tuple(runs), setup)
@@ -126,12 +127,12 @@ class Worker:
     def _task_for_the_tab(self, runs: list["Run"]) -> tuple[Task | None, Activity | None]:
         """What the open tab still lacks at the playhead."""
         session, main = self._session, runs[0]
-        index, tab, playing = session.index, session.desk.tab, session.playhead.playing
+        index, tab, playing = session.index, session.page_state.tab, session.playhead.playing
         if index < 0:
             return None, None
-        whole = 0 if playing else RECENT_STEPS if tab in (ALL_HEADS, SINK_TOKENS) else 1
+        whole = RECENT_STEPS if tab in (ALL_HEADS, SINK_TOKENS) else 0 if playing else 1
         for run in runs:
-            run.reserve.focus(index, session.head)
+            run.nearby.focus(index, session.head)
             if (step := run.first_missing(whole, ahead=playing)) is not None:
                 task = partial(self._abandonable, run, partial(run.recover, step), step)
                 return task, Activity("Recomputing older steps") if step <= index else None
@@ -158,7 +159,7 @@ class Worker:
         ahead = lead if playing and reads else 0
         slack = 16 if playing and not reads else 0  # a chunk costs little more than one token
         if baseline := runs[0].lagging_baseline(goal + ahead // 4, slack):
-            return partial(self._advance, baseline, goal + ahead)
+            return partial(self._advance_baseline, baseline, goal + ahead)
         return partial(self._advance, run, goal + lead) if run else None
 
     def _run_for(self, lane: Setup) -> "Run | None":
@@ -204,6 +205,7 @@ class Worker:
             report("Cutting the text into tokens", None)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # shown as notes
             run = Run(model, setup, self._memory_mb, tokens)
+        run.resume_from(related)
         with session.lock:
             if session.wanted:
                 self._runs = [*self._worth_keeping(setup), run]
@@ -224,15 +226,15 @@ class Worker:
         return any(lane.continues(run.setup) for lane in self._session.setup.lanes)
 
     def _advance(self, run: "Run", until: int) -> None:
-        is_baseline = run not in self._runs
+        self._abandonable(run, partial(run.advance, until), None)
+
+    def _advance_baseline(self, baseline: "Baseline", until: int) -> None:
         try:
-            self._abandonable(None if is_baseline else run, partial(run.advance, until), None)
+            self._abandonable(None, partial(baseline.advance, until), None)
         except _SupersededError:
             raise
         except Exception:
-            if not is_baseline:
-                raise
-            run.stop_at(len(run.trace))  # a baseline that fails just ends there
+            baseline.stop()
 
     def _abandonable(
         self, run: "Run | None", work: Callable[[Task], None], step: int | None
@@ -276,8 +278,12 @@ class Worker:
                     raise _SupersededError
                 studies.share = share
 
+        def show(finding: Finding) -> None:
+            with session.changing():
+                studies.findings[request.name] = finding
+
         try:
-            studies.findings[request.name] = request.run(model, progress)
+            request.run(model, progress, show)
         except (ValueError, MemoryError) as error:
             session.error = _explain(error)
         finally:

@@ -5,8 +5,8 @@ import { box, brokenAxis, outline, surface, write, writeUp } from "./paint.js";
 import { describeKey, tickLabel } from "./pointer.js";
 import { absence, currentCache, normsOf, slotOf, stretches } from "./store.js";
 
-export function cachePanel({ store, point }) {
-  const sheet = surface("Cache contents", point, describe);
+export function cachePanel({ store, point, offer }) {
+  const sheet = surface("Cache contents", point, describe, (x, _, how) => offer(store, describe(x)?.origin, how));
   const element = card("cache", "Cache", sheet.element);
   const left = 88;
   let axis = null;

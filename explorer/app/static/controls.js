@@ -46,11 +46,14 @@ export function createControls(store, outbox) {
       part.toggleAttribute("disabled", control.disabled);
     }
     field.update(control);
+    Object.assign(element.dataset, { id: control.id, heir: control.heir ?? "" });
     return element;
   }
 
   function draw() {
     if (outbox.awaits("use")) return; // these records are older than what the user has just done
+    const focused = [...fields.values()].find(({ element }) => element.contains(document.activeElement))?.element;
+    const page = focused?.closest(".sx-page");
     for (const [name, element] of rows) {
       const wanted = (store.controls?.[name] ?? []).map(fieldOf);
       element.hidden = !wanted.length;
@@ -59,6 +62,11 @@ export function createControls(store, outbox) {
       for (const [i, child] of wanted.entries()) {
         if (element.children[i] !== child) element.insertBefore(child, element.children[i] ?? null);
       }
+    }
+    if (focused && !focused.isConnected) {
+      const heir = page?.querySelector(`[data-id="${focused.dataset.heir}"]`);
+      const next = heir?.querySelector("select, input") ?? heir ?? page;
+      if (next instanceof HTMLElement) next.focus({ preventScroll: true });
     }
   }
   return { row, draw };

@@ -1,7 +1,7 @@
 // @ts-check
 // Reading a panel's values: under a mouse, at a tap, or with a cursor that the arrow keys move.
 
-/** @import { Point, Reading } from "./types" */
+/** @import { Point, Press, Reading } from "./types" */
 
 /** @type {Record<string, [number, number]>} */
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
@@ -14,7 +14,7 @@ const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], Arrow
  * @property {(place: Place, dx: number, dy: number) => Place} next
  * @property {(place: Place) => Reading | null} describe
  * @property {(place: Place) => [number, number]} where
- * @property {(place: Place) => void} [press]
+ * @property {(place: Place, press: Press) => void} [press]
  */
 
 /** @template Place @param {HTMLElement} target @param {Point} point @param {Places<Place>} places */
@@ -38,15 +38,17 @@ export function makeReadable(target, point, places) {
   target.onpointerup = (event) => event.pointerType === "touch" && show(places.at(event));
   target.onclick = (event) => {
     const place = places.at(event);
-    if (place !== null) places.press?.(place);
+    if (place !== null) places.press?.(place, { at: [event.clientX, event.clientY], isShifted: event.shiftKey });
   };
   target.onkeyup = ({ key }) => key === "Tab" && show(places.first());
-  target.onblur = () => target.matches(":hover") || show(null);
+  // The cursor stays, for when a menu gives the focus back.
+  target.onblur = () => target.matches(":hover") || point(null);
   target.onkeydown = (event) => {
     const arrow = ARROWS[event.key];
     if (event.shiftKey || event.ctrlKey || event.metaKey || event.altKey) return;
     if (arrow) show(cursor === null ? places.first() : places.next(cursor, ...arrow));
-    else if (event.key === "Enter" && cursor !== null) places.press?.(cursor);
+    else if (event.key === "Enter" && cursor !== null)
+      places.press?.(cursor, { at: places.where(cursor), isShifted: false });
     else return;
     event.preventDefault();
   };
@@ -56,7 +58,7 @@ export function makeReadable(target, point, places) {
  * On a canvas a place is a pixel, and the next is the nearest one that reads differently.
  * @param {HTMLCanvasElement} canvas
  * @param {(x: number, y: number) => Reading | null} describe
- * @param {(x: number, y: number) => void} [press]
+ * @param {(x: number, y: number, press: Press) => void} [press]
  * @returns {Places<[number, number]>}
  */
 export function pixelPlaces(canvas, describe, press) {
@@ -81,7 +83,7 @@ export function pixelPlaces(canvas, describe, press) {
       const { left, top } = canvas.getBoundingClientRect();
       return [left + x, top + y];
     },
-    press: press && ((place) => press(...place)),
+    press: press && ((place, how) => press(...place, how)),
   };
 }
 
@@ -89,7 +91,7 @@ export function pixelPlaces(canvas, describe, press) {
  * In a text a place is a token's stream index.
  * @param {HTMLElement} text
  * @param {(index: number) => Reading | null} describe
- * @param {(index: number) => void} [press]
+ * @param {(index: number, press: Press) => void} [press]
  * @returns {Places<number>}
  */
 export function tokenPlaces(text, describe, press) {

@@ -41,7 +41,8 @@ export function card(name, title, ...body) {
 export const swatch = (kind, text) => el("span.key", el(`i.swatch.is-${kind}`), text);
 export const percent = (share) => `${(100 * share).toFixed(share > 0 && share < 0.0995 ? 1 : 0)}%`;
 export const whole = new Intl.NumberFormat("en-US").format;
-export const exact = (number) => (Number.isFinite(number) ? number.toPrecision(5) : "–");
+export const tokensText = (count) => `${whole(count)} token${count === 1 ? "" : "s"}`;
+export const exact = (number) => (Number.isFinite(number) ? number.toPrecision(5) : number === -Infinity ? "-inf" : "–");
 export const visible = (label) => label.replaceAll("\n", "↵").replaceAll("\t", "⇥").replace(/^ +$/, "␣");
 
 export function short(number) {

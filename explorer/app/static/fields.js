@@ -59,6 +59,11 @@ export const FIELDS = {
     return { element, update: (now) => setText(element, now.label) };
   },
 
+  errand(control, { outbox }) {
+    const onclick = () => outbox.send("fetch", control.value);
+    return { element: Object.assign(el("button.button", control.label), { type: "button", onclick }), update() {} };
+  },
+
   select(control, { use }) {
     const select = input("select", control, { onchange: () => use(select.value) });
     let listed = "";

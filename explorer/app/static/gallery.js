@@ -2,8 +2,8 @@
 // A small map of every head. A click opens one.
 
 /** @import { Gallery, Page, Palette } from "./types" */
-import { card, el, percent, setText, whole } from "./dom.js";
-import { absenceOfAll } from "./store.js";
+import { card, el, percent, setText, tokensText, whole } from "./dom.js";
+import { absence } from "./store.js";
 
 /** @type {Record<string, (gallery: Gallery, i: number) => string>} */
 const GALLERY_FIGURES = {
@@ -34,11 +34,11 @@ export function galleryPanel({ store, send, row }) {
   function draw(palette) {
     const { gallery, run } = store;
     grid.hidden = !gallery;
-    if (!gallery) return setText(element.hint, absenceOfAll(store));
+    if (!gallery) return setText(element.hint, absence(store));
     const { index, queries, columns, order, heads, levels } = gallery;
     setText(
       element.hint,
-      `Queries ${whole(index + 1 - queries)} to ${whole(index)}, with the first ${run.massTokens} tokens at the left. ` +
+      `Queries ${whole(index + 1 - queries)} to ${whole(index)}, with the first ${tokensText(run.massTokens)} at the left. ` +
         `Under each: layer · head, and ${GALLERY_HINTS[order] ?? "sink mass"}. Click one to open it.`,
     );
     while (thumbnails.length < heads.length) thumbnails.push(makeThumbnail());
@@ -59,7 +59,8 @@ export function galleryPanel({ store, send, row }) {
       const figures = Object.entries(GALLERY_FIGURES).map(([words, of]) => `${words}: ${of(gallery, i)}`);
       button.title = button.ariaLabel = [`Layer ${run.layerNumbers[layer]}, head ${head}`, ...figures].join("\n");
       button.ariaCurrent = String(layer === store.layer && head === store.head);
-      button.onclick = () => {
+      button.onclick = (/** @type {MouseEvent} */ { detail }) => {
+        store.followsHead = !detail; // pressed with a key, whose focus would be lost with this tab
         send("head", layer, head);
         send("use", "tab", "Live");
       };

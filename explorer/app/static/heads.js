@@ -4,6 +4,7 @@ import { card, el, exact, setText } from "./dom.js";
 import { box, gradient, niceStep, outline, shade, surface, write } from "./paint.js";
 
 const LEAST_CELL = 8; // pixels; a larger grid scrolls
+const CARD_PIXELS = 62; // its heading, padding and axis
 
 export function headsPanel({ store, send, point }) {
   const sheet = surface("Sink mass by layer and head", point, describe, press);
@@ -40,7 +41,10 @@ export function headsPanel({ store, send, point }) {
     const click = status.heads ? "Click a dotted head to see its map." : "Click a head to see its map.";
     setText(element.hint, run.fullHeads ? `${click} Green: full heads.` : click);
     const least = { minWidth: `${left + 50 + LEAST_CELL * run.layers}px`, minHeight: `${top + 18 + LEAST_CELL * run.heads}px` };
-    if (shape !== (shape = `${run.layers} ${run.heads}`)) Object.assign(sheet.element.style, least);
+    if (shape !== (shape = `${run.layers} ${run.heads}`)) {
+      Object.assign(sheet.element.style, least);
+      element.parentElement.style.setProperty("--least-heads", `${CARD_PIXELS + LEAST_CELL * Math.min(run.heads, 16)}px`);
+    }
     const { pen, width, height } = sheet.begin();
     const [wide, high] = [width - left - 50, height - top - 18];
     cell = [wide / run.layers, high / run.heads];

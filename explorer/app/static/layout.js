@@ -72,7 +72,7 @@ export function layOut(page, footer) {
 
   const { row } = page;
   const header = el(".line.header", el("span.title", "Sink Explorer"), row("tabs"), row("source"));
-  const bar = el("fieldset.bar", header, ...["name", "paste", "say", "policy", "rival"].map(row), timeline);
+  const bar = el("fieldset.bar", header, ...["name", "paste", "system", "say", "policy", "rival"].map(row), timeline);
   const upper = [text, text2, tiles, tiles2, lookahead, map, map2, heads, charts];
   const live = el(".live", ...upper, cache, cache2, positions, positions2, ...rest);
   const body = el(".body", waiting, live, gallery, sinks, study, el(".tools.footer", ...footer));

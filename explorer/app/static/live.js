@@ -27,13 +27,14 @@ async function render({ model, el: host }) {
   const link = createLink(channel, { isSeen: page.isSeen, setConnected: page.setConnected, receive });
   let received = 0;
 
-  function receive({ frame, plotly, file }) {
+  function receive({ frame, plotly, file, python }) {
     if (frame && frame.number !== 1 && frame.number !== received + 1) link.post("open"); // one was lost
     else if (frame) {
       received = frame.number;
       page.show(frame);
     }
     if (plotly) page.usePlotly((globalThis.sinkExplorerPlotly ??= evaluatePlotly(plotly)));
+    if (python) page.showCode(python);
     if (file) saveFile(file.name, new Blob([file.data]));
   }
   function afterFirstPaint() {

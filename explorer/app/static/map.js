@@ -8,7 +8,7 @@ import { absence, slotOf, stretches } from "./store.js";
 const MAP_MARGIN = { left: 104, right: 62, top: 10, bottom: 66 };
 const DECADES = 4;
 
-export function mapPanel({ store, send, point, redraw, view }) {
+export function mapPanel({ store, send, point, offer, redraw, view }) {
   Object.assign(view, { bySlot: false, logits: false, log: true, withoutSinks: false, zoomed: false, ...view });
   const set = (values) => (Object.assign(view, values), redraw("rows"));
   const pick = () => send("head", +layers.select.value, +heads.select.value);
@@ -24,7 +24,7 @@ export function mapPanel({ store, send, point, redraw, view }) {
     checkbox("Ignore sinks", view.withoutSinks, (withoutSinks) => set({ withoutSinks })),
     checkbox("Zoom", view.zoomed, (zoomed) => set({ zoomed })),
   );
-  const sheet = surface("Attention map", point, describe);
+  const sheet = surface("Attention map", point, describe, (x, y, how) => offer(store, describe(x, y)?.origin, how));
   const element = card("map", "Attention map", tools, sheet.element);
   let drawn = null;
 
@@ -47,7 +47,7 @@ export function mapPanel({ store, send, point, redraw, view }) {
     fillPicker(layers, run.layerNumbers, store.layer);
     fillPicker(heads, [...Array(run.heads).keys()], store.head);
     const reading = view.logits ? "Each row's logits are relative to its largest." : "Each row is a token looking back, newest at the bottom.";
-    setText(element.hint, `${reading} Striped cells were evicted.`);
+    setText(element.hint, `${reading} ${run.knockouts.length ? "Red is knocked out." : "Striped cells were evicted."}`);
     const { pen, width, height } = sheet.begin();
     const { left, top, right, bottom } = MAP_MARGIN;
     const area = { left, top, width: Math.floor(width - left - right), height: height - top - bottom };
@@ -73,6 +73,7 @@ export function mapPanel({ store, send, point, redraw, view }) {
     if (!view.bySlot) drawEvicted(pen, palette, rows, axis, area, rowHeight);
     const levels = rasterize(rows, axis, area, scale, view.bySlot);
     drawLevels(pen, palette.attention, levels, area.width, left, top, area.width, area.height);
+    if (run.knockouts.length) drawKnockouts(pen, palette, store, rows, axis, top, rowHeight, view.bySlot);
     outline(pen, palette.line, left - 0.5, top - 0.5, area.width + 1, area.height + 1, 1);
     if (axis.gap) box(pen, palette.card, axis.x(axis.resume) - axis.gap + 1, top - 2, axis.gap - 2, area.height + 4);
 
@@ -167,6 +168,18 @@ function drawEvicted(pen, palette, rows, axis, area, rowHeight) {
   pen.lineTo(area.left, bottom);
   pen.fillStyle = palette.stripes;
   pen.fill();
+}
+
+/** A hidden key's cell is filled. One without its value keeps its attention, beside a red line. */
+function drawKnockouts(pen, palette, store, rows, axis, top, rowHeight, bySlot) {
+  rows.forEach((row, line) => {
+    for (const [kind, from, to] of row ? stretches(store, row, bySlot ? null : row.origins) : []) {
+      const [x, y, wide] = [axis.x(from), Math.round(top + line * rowHeight), Math.max(1, axis.x(to) + axis.width(to) - axis.x(from))];
+      const tall = Math.round(top + (line + 1) * rowHeight) - y;
+      if (kind === "hidden") box(pen, palette.hidden, x, y, wide, tall);
+      if (kind === "valueless") box(pen, palette.hidden, x, y, Math.min(2, wide), tall);
+    }
+  });
 }
 
 function drawKeyAxis(pen, palette, store, newest, axis, y, bySlot) {

@@ -38,7 +38,7 @@ export function waitingPanel({ store }) {
   function draw() {
     const { status, connected } = store;
     const activity = status ? status.activity : { text: "Starting" };
-    const idle = status?.error ? "Choose another model or text above." : status?.mode === "Chat" ? "Send a message to start the chat." : "";
+    const idle = status?.error ? status.remedy : status?.mode === "Chat" ? "Send a message to start the chat." : "";
     setText(text, activity ? `${activity.text}…` : idle);
     showProgress(bar, connected && activity);
   }

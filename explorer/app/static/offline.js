@@ -1,6 +1,6 @@
 // The exported page's entry point: a player that makes frames from the data in the file.
 
-import { whole } from "./dom.js";
+import { tokensText, whole } from "./dom.js";
 import { createPage } from "./page.js";
 import { unpack } from "./wire.js";
 
@@ -63,7 +63,7 @@ const { run } = common;
 const earlier = common.tokens.index.length - common.steps.length;
 const earlierText = earlier ? ` It also holds the text of ${whole(earlier)} earlier tokens: the first few, and those still cached.` : "";
 const leftOut =
-  `This file holds steps ${whole(firstStep)} to ${whole(lastStep)} of a run of ${whole(lastStep + 1)} tokens, and the ` +
+  `This file holds steps ${whole(firstStep)} to ${whole(lastStep)} of a run of ${tokensText(lastStep + 1)}, and the ` +
   `attention maps of ${savedHeads.size} of ${run.layers * run.heads} heads.${earlierText} Left out: any other steps, text and maps, ` +
   "the comparison of what heads keep, and the model, so settings cannot be changed.";
 const offlinePage = createPage((name, values, number = player.heard) => {

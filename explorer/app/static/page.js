@@ -4,6 +4,7 @@ import { button, el } from "./dom.js";
 import { createControls } from "./controls.js";
 import { listenToKeys } from "./keys.js";
 import { layOut } from "./layout.js";
+import { createCodeBox, createMenu } from "./menu.js";
 import { createOutbox } from "./outbox.js";
 import { readPalette } from "./paint.js";
 import { createPointer } from "./pointer.js";
@@ -19,18 +20,19 @@ export function createPage(post, downloads, view) {
   const send = (...command) => store.connected && outbox.send(...command);
   const controls = createControls(store, outbox);
   const pointer = createPointer(store, redraw);
+  const [menu, codeBox] = [createMenu(store, send, redraw), createCodeBox()];
   const footer = [
     ...downloads.map(([kind, name, about]) => button(name, () => send("fetch", kind), about)),
     el("span.hint.when-paired", "a file for each policy"),
     el("span.hint.keys", "← and → step, the space bar plays"),
     button("Switch theme", switchTheme),
   ];
-  const { element, panels, body, bar } = layOut({ store, outbox, send, redraw, point: pointer.point, row: controls.row, view }, footer);
+  const { element, panels, body, bar } = layOut({ store, outbox, send, redraw, point: pointer.point, offer: menu.offer, row: controls.row, view }, footer);
   panels.push({ needs: ["controls", "heard"], always: true, draw: controls.draw, store });
-  element.append(pointer.element);
+  element.append(pointer.element, menu.element, codeBox.element);
   Object.assign(element, { store, tabIndex: -1 }).classList.toggle("sx-whole-window", alone);
   let [palette, waiting, unpainted, inView] = [null, false, null, false];
-  let theme = recall("localStorage", "theme");
+  let [theme, tab] = [recall("localStorage", "theme"), null];
 
   function redraw(...parts) {
     parts.forEach((part) => changed.add(part));
@@ -89,6 +91,11 @@ export function createPage(post, downloads, view) {
         if (store.run && palette) panel.draw(palette);
       });
     }
+    if (tab !== (tab = status?.tab)) {
+      body.scrollTop = 0;
+      if (store.followsHead) element.querySelector('.sx-map select[aria-label="Head"]').focus({ preventScroll: true });
+      store.followsHead = false;
+    }
     if (unpainted) {
       post("painted", [unpainted.number]);
       element.dispatchEvent(new Event("sx-painted", { bubbles: true }));
@@ -102,7 +109,7 @@ export function createPage(post, downloads, view) {
     ArrowRight: ifPlayable(() => send("step", 1)),
     ArrowLeft: ifPlayable(() => send("step", -1)),
     " ": ifPlayable(() => send("play", !store.status.playing)),
-    Escape: () => pointer.point(null),
+    Escape: () => (pointer.point(null), menu.cancel(), codeBox.element.togglePopover(false)),
   });
   const hostTheme = new MutationObserver(() => ((theme = null), remember("localStorage", "theme", null), applyTheme()));
   if (!alone) hostTheme.observe(document.body, { attributeFilter: ["data-jp-theme-light"] });
@@ -133,6 +140,7 @@ export function createPage(post, downloads, view) {
       parts.forEach((part) => changed.add(part));
       post("painted", [frame.number]);
     },
+    showCode: codeBox.show,
     usePlotly(plotly) {
       store.plotly = plotly;
       redraw("plotly");

@@ -3,7 +3,7 @@
 import { makeReadable, pixelPlaces } from "./cursor.js";
 import { el } from "./dom.js";
 
-const COLOUR_NAMES = ["ink", "muted", "line", "card", "sink", "window", "evicted", "query", "accent", "good"];
+const COLOUR_NAMES = ["ink", "muted", "line", "card", "sink", "window", "evicted", "query", "accent", "good", "pinned", "hidden", "valueless"];
 const FONT = "11px Inter, system-ui, sans-serif";
 
 export function readPalette(element) {
@@ -35,7 +35,7 @@ export function gradient(pen, colours, top, height) {
   return fill;
 }
 
-/** A canvas that fills its box. `describe(x, y)` says what is under the pointer, for `point`; `press(x, y)` answers a click. */
+/** A canvas that fills its box. `describe(x, y)` says what is under the pointer, for `point`; `press(x, y, how)` answers a click. */
 export function surface(label, point, describe, press = undefined) {
   const canvas = el("canvas");
   const pen = canvas.getContext("2d");

@@ -15,7 +15,7 @@ export function describeKey(store, origin, row) {
   const slot = row ? slotOf(row, origin) : -1;
   if (row && row.index !== store.step.index) lines.push(["query", `${row.index} ${labelOf(store, row.index)}`]);
   const kind = row && (slot < 0 ? "evicted" : kindOf(store, origin, row));
-  if (row) lines.push(["state", kind === "window" && !store.run.positions ? "kept" : kind]);
+  if (row) lines.push(["state", kind === "window" && !store.run.positions ? "kept" : kind === "valueless" ? "value removed" : kind]);
   if (slot >= 0) lines.push(["slot", slot], ["position id", row.positions[slot]]);
   if (slot >= 0 && row.attention) {
     const [key, value] = normsOf(store, row, slot);
@@ -40,7 +40,7 @@ export function createPointer(store, redraw) {
   }
 
   function update() {
-    const found = (store.run || store.study) && probe?.describe();
+    const found = (store.run || store.study) && !(store.chosen && !store.extending) && probe?.describe();
     store.pointed = found?.origin ?? null;
     element.hidden = !found;
     if (!found) return;

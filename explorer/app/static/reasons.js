@@ -1,6 +1,7 @@
 // Why this head kept what it kept: a prompt's scores, this step's scores, or how well heads copy.
 
-import { card, el, exact, setText, swatch, whole } from "./dom.js";
+import { changeOf } from "./changes.js";
+import { card, el, exact, setText, swatch, tokensText, whole } from "./dom.js";
 import { box, brokenAxis, outline, surface, write } from "./paint.js";
 import { describeKey } from "./pointer.js";
 import { currentRow, groupLine, slotOf } from "./store.js";
@@ -44,14 +45,16 @@ export function reasonsPanel({ store, point }) {
   function byPrompt({ pooled, votes, kept, window }, { byVotes, scoreName }) {
     const kind = (i) => (!kept[i] ? "evicted" : i >= kept.length - window || pooled[i] === Infinity ? "good" : "window");
     const hint = byVotes
-      ? `The prompt's last ${window} tokens (the observation window) vote. Bars are pooled votes, dots this head's raw ones.`
+      ? `The prompt's last ${tokensText(window)} (the observation window) vote. Bars are pooled votes, dots this head's raw ones.`
       : `Each bar is the score of one of the prompt's keys: ${scoreName}. The lowest went when the prompt ended.`;
     return { values: pooled, dots: byVotes && votes, kind, hint, name: "stream index", pointed: store.pointed ?? -1 };
   }
 
   function byStep(row, { protected: newest, scoreName, period }) {
-    const kind = (slot) => (!row.stays[slot] ? "evicted" : row.origins[slot] > row.index - newest ? "good" : "window");
-    const when = period ? `The lowest went after token ${whole(row.index)}, and go every ${whole(period)} tokens.` : "Once the cache is full, the lowest goes after every step.";
+    const loose = [...row.origins.keys()].filter((slot) => changeOf(store, row.origins[slot], -1) !== "pinned");
+    const firstSafe = loose[Math.max(0, loose.length - newest)] ?? Infinity;
+    const kind = (slot) => (!row.stays[slot] ? "evicted" : slot >= firstSafe || row.scores[slot] === Infinity ? "good" : "window");
+    const when = period ? `The lowest went after token ${whole(row.index)}, and go every ${tokensText(period)}.` : "Once the cache is full, the lowest goes after every step.";
     const hint = `Each bar is a key's score: ${scoreName}. ${when}`;
     const pointed = store.pointed === null ? -1 : slotOf(row, store.pointed);
     return { values: row.scores, kind, hint, name: "slot", pointed, showsAll: true };
@@ -72,7 +75,7 @@ export function reasonsPanel({ store, point }) {
     if (run.period && !scoredRow()) {
       const { pen, width, height } = sheet.begin();
       axis = null;
-      setText(element.hint, `Keys are scored only at a cut, every ${whole(run.period)} tokens once the cache is full.`);
+      setText(element.hint, `Keys are scored only at a cut, every ${tokensText(run.period)} once the cache is full.`);
       return write(pen, "No cut lies within the map's steps.", width / 2, height / 2, palette.muted, "center");
     }
     const chart = run.fullHeads ? byHead(run) : selection ? byPrompt(selection, run) : byStep(scoredRow(), run);

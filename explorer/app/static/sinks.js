@@ -4,7 +4,7 @@
 /** @import { Page, Palette, Reading, Sinks } from "./types" */
 import { card, el, exact, percent, setText, visible, whole } from "./dom.js";
 import { box, fitted, gradient, niceStep, shade, surface, write, writeUp } from "./paint.js";
-import { absenceOfAll } from "./store.js";
+import { absence } from "./store.js";
 
 /** @type {["received" | "keyNorms" | "valueNorms" | "hiddenSizes", string][]} */
 const MEASURES = [
@@ -92,7 +92,7 @@ export function sinksPanel({ store, point }) {
   function draw(palette) {
     const { sinks, run } = store;
     body.hidden = !sinks?.origins.length;
-    if (!sinks) return setText(element.hint, absenceOfAll(store));
+    if (!sinks) return setText(element.hint, absence(store));
     const { origins, labels, index, queries, near, held } = sinks;
     const count = origins.length;
     if (!count) return setText(element.hint, `No cached token is ${near} steps old yet.`);

@@ -1,5 +1,7 @@
 // What the browser knows of the run. Frames change it, and panels only draw it.
 
+import { changeOf } from "./changes.js";
+
 const WHOLE_PARTS = [
   "status", "goal", "controls", "settings", "ownTexts", "studies", "study", "gallery", "sinks",
   "run", "step", "plan", "series", "selection", "retention",
@@ -38,15 +40,12 @@ export function absence({ run }) {
   return run.live ? "Older steps cannot be recomputed; see the note above." : "The attention of older steps was not saved.";
 }
 
-/** The same for all heads at once, which are not recomputed during play. */
-export const absenceOfAll = (store) => (store.run.recomputes && store.status.playing ? "Pause to recompute this older step." : absence(store));
-
 /** The chosen head's place among the key-value heads of all layers. */
 export const groupLine = ({ layer, head, run }) => layer * run.groups + Math.floor((head * run.groups) / run.heads);
 
 export function kindOf(store, origin, cache) {
   if (origin === cache.index) return "query";
-  return origin < (cache.sinks ?? store.run.sinks) ? "sink" : "window";
+  return changeOf(store, origin, cache.index) ?? (origin < (cache.sinks ?? store.run.sinks) ? "sink" : "window");
 }
 
 /** Stretches of neighbouring `places` of one kind, as [kind, first, last], to draw in one stroke. */

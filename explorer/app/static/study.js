@@ -41,13 +41,19 @@ export function studyPanel(page) {
     setText(caption, study.caption);
     extra.replaceChildren(...(study.cost ? [costView(study.cost, page)] : []));
     const line = (cells, tag) => el("tr", ...cells.map((cell) => el(tag, cell)));
-    const linked = ([first, ...rest]) => [name === "Choose" ? button(first, () => send("candidate", first)) : first, ...rest];
+    const opens = {
+      Choose: ([label]) => send("candidate", label),
+      "Knock-out map": (cells) => send("knockout", +cells[0], cells.length > 2 ? +cells[1] : null),
+    }[name];
+    const linked = (cells) => [opens ? button(cells[0], () => opens(cells)) : cells[0], ...cells.slice(1)];
     table.replaceChildren(...(study.rows ? [el("table", line(study.columns, "th"), ...study.rows.map((row) => line(linked(row), "td")))] : []));
+    table.style.maxWidth = `${180 * study.columns?.length}px`;
     const { data, layout } = structuredClone(narrow ? study.narrow : study.figure);
     layout.font.color = palette.muted;
     layout.hoverlabel = { bgcolor: palette.card, font: { color: palette.ink } };
     plotly?.newPlot(plot, data, layout, PLOT_CONFIG).then(() => {
       if (name === "Sweep") plot.on("plotly_click", ({ points }) => send("cell", ...points[0].customdata.slice(0, 2)));
+      if (name === "Knock-out map") plot.on("plotly_click", ({ points: [{ x, y, data }] }) => send("knockout", +x, data.type === "bar" ? null : +y));
       if (name === "Choose") plot.on("plotly_click", ({ points }) => send("candidate", points[0].customdata[0]));
     });
   }

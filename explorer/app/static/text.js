@@ -7,16 +7,28 @@ import { currentCache, kindOf, slotOf } from "./store.js";
 
 /** Another head or setting brings the same tokens again, and laying them out anew is slow. */
 const looksTheSame = (a, b) => a.text === b.text && a.label === b.label && a.generated === b.generated && a.speaker === b.speaker;
-const SPEAKERS = ["template", "user", "model"];
+const SPEAKERS = ["template", "user", "model", "system"];
+const CHANGES = { pinned: "pinned", hidden: "hidden", valueless: "value removed" };
 const CLEAR_WIN = 4; // nats by which one policy must beat the other for the deepest colour
 
-export function textPanel({ store, point, view }) {
+const mainOf = (store) => (store.beside ? store : store.other);
+
+export function textPanel({ store, send, point, offer, view }) {
   const [opening, gap, flow] = [el("span.tokens"), el("span.gap"), el(".tokens")];
   const likeliest = el("ol.likeliest");
   const choices = Array.from({ length: 5 }, () => [el("span"), el("i"), el("small")]);
   likeliest.append(...choices.map(([label, bar, share]) => el("li", label, el("span.bar", bar), share)));
-  const legend = el(".legend", ...["sink", "window", "evicted", "query"].map((kind) => swatch(kind, kind)));
-  const reading = el(".reading", el(".opening", el("", opening, gap), legend), el(".scroller", flow));
+  const changeKeys = Object.entries(CHANGES).map(([kind, words]) => Object.assign(swatch(kind, words), { kind }));
+  const legend = el(".legend", ...["sink", "window", "evicted", "query"].map((kind) => swatch(kind, kind)), ...changeKeys);
+  const scroller = el(".scroller", flow);
+  const reading = el(".reading", el(".opening", el("", opening, gap), legend), scroller);
+  scroller.onscroll = () => {
+    const other = element.parentElement.querySelector(`.sx-text${store.beside ? ".sx-second" : ":not(.sx-second)"} .sx-scroller`);
+    if (Math.abs(scroller.scrollTop - (scroller.following ?? Infinity)) < 1) return;
+    other.scrollTop = scroller.scrollTop;
+    other.following = other.scrollTop; // so that its own event is not answered
+    scroller.following = null;
+  };
   const element = card("text", "Text", el(".split", reading, el("aside", el("h4", "Likeliest next"), likeliest)));
   const raw = checkbox("Raw tokens", Boolean(view.raw), (on) => reading.classList.toggle("sx-raw", (view.raw = on)));
   reading.classList.toggle("sx-raw", Boolean(view.raw));
@@ -34,7 +46,21 @@ export function textPanel({ store, point, view }) {
     if (theirs) found.lines.push(["loss under the other", exact(theirs.loss)]);
     return found;
   }
-  makeReadable(Object.assign(reading, { role: "application", ariaLabel: "Text" }), point, tokenPlaces(reading, describe));
+  makeReadable(Object.assign(reading, { role: "application", ariaLabel: "Text" }), point, tokenPlaces(reading, describe, press));
+  reading.addEventListener("mouseup", ({ clientX, clientY }) => {
+    const { anchorNode, focusNode, isCollapsed } = getSelection();
+    const [from, to] = [anchorNode, focusNode].map((node) => (reading.contains(node) ? node.parentElement.index : undefined));
+    if (!isCollapsed && from !== to && from !== undefined) setTimeout(() => offer(store, to, { at: [clientX, clientY] }, from));
+  });
+
+  const gainOf = (index) => (store.status.mode === "Read" && store.other?.tokens.get(index)?.loss - store.tokens.get(index).loss) || 0;
+  const levelOf = (share) => Math.round(5 * Math.sqrt(Math.max(0, Math.min(1, share))));
+
+  function press(index, how) {
+    const isColoured = levelOf(Math.abs(gainOf(index)) / CLEAR_WIN) > 0;
+    if (isColoured && !how.isShifted && !mainOf(store).extending) send("seek", index - 1);
+    offer(store, index, how);
+  }
 
   /** Make the panel hold the `lead` first tokens, and those from `first` to `last`. */
   function arrange(lead, first, last) {
@@ -80,7 +106,10 @@ export function textPanel({ store, point, view }) {
     let first = step.index + 1;
     while (first > lead && store.tokens.has(first - 1) && step.index - first < run.textTokens) first--;
     arrange(lead, first, step.index);
-    setText(gap, first > lead ? `the first ${lead} tokens; ${whole(first - lead)} more are not shown` : `the first ${lead} tokens`);
+    const { chosen, extending } = mainOf(store);
+    const invites = run.live && !other && !run.chat && !run.knockouts.length ? " · click the first to hide it" : "";
+    const left = first > lead ? `; ${whole(first - lead)} more not shown` : "";
+    setText(gap, `the first ${lead > 1 ? `${lead} tokens` : "token"}${left}${invites}`);
 
     // Sinks would drown out the rest, so shading is relative to the strongest other key.
     const others = cache?.attention?.filter((_, slot) => cache.origins[slot] >= lead) ?? [];
@@ -89,9 +118,10 @@ export function textPanel({ store, point, view }) {
       const slot = cache ? slotOf(cache, index) : -1;
       const kind = !cache ? "unknown" : slot < 0 ? "evicted" : kindOf(store, index, cache);
       const share = slot < 0 || !cache.attention ? 0 : Math.min(1, cache.attention[slot] / strongest);
-      const gain = judged && !plan && (other.tokens.get(index)?.loss - store.tokens.get(index).loss || 0);
-      const level = Math.round(5 * Math.sqrt(judged ? Math.max(0, Math.min(1, gain / CLEAR_WIN)) : share));
-      const marks = `${span.token.generated ? " sx-generated" : ""}${index === store.pointed ? " sx-pointed" : ""}`;
+      const isApart = index >= (status.parted ?? Infinity);
+      const level = !other ? levelOf(share) : judged ? levelOf(plan ? 0 : gainOf(index) / CLEAR_WIN) : 2 * isApart + 3 * (index === status.parted);
+      const isMarked = index === store.pointed || (chosen && index >= chosen[0] && index <= chosen[1]);
+      const marks = `${span.token.generated ? " sx-generated" : ""}${isMarked ? " sx-pointed" : ""}`;
       const name = `sx-is-${kind} sx-level-${level}${marks}`;
       if (span.look !== name) span.className = span.look = name;
     }
@@ -100,12 +130,16 @@ export function textPanel({ store, point, view }) {
       choices[i][1].style.width = `${100 * chance}%`;
       setText(choices[i][2], percent(chance));
     });
-    const shading = judged ? "Coloured where this policy predicted better." : "Shading is this head's attention.";
-    setText(element.hint, other ? shading : `${(plan ?? run).summary} ${shading}`);
+    const parting = status.parted <= step.index && status.parted !== null ? `The texts part at token ${whole(status.parted)}.` : "The texts are the same so far.";
+    const shading = judged ? "Coloured where it predicted better; click to see how." : parting;
+    const usual = other ? shading : `${(plan ?? run).summary} Shading is this head's attention.`;
+    setText(element.hint, extending ? "Choose the other end of the span. Escape cancels." : usual);
+    const parts = run.knockouts.map(({ part }) => (part === "key" ? "hidden" : "valueless"));
+    for (const key of changeKeys) key.hidden = !(key.kind === "pinned" ? run.pins.length : parts.includes(key.kind));
     setText(legend.children[1].lastChild, (plan ? plan.scheme : run.positions) ? "window" : "kept");
     legend.firstChild.hidden = !(plan ?? run).sinks;
     flow.classList.toggle("sx-playing", status.playing);
     raw.hidden = !run.chat;
   }
-  return { element, needs: ["status", "step", "rows", "tokens", "plan", "pointer"], draw };
+  return { element, needs: ["status", "step", "rows", "tokens", "plan", "pointer", "chosen"], draw };
 }

@@ -1,6 +1,6 @@
 // The headline numbers of the current step.
 
-import { bytes, el, percent, setText, short, whole } from "./dom.js";
+import { bytes, el, percent, setText, short, tokensText } from "./dom.js";
 
 /** The window baseline holds as many tokens as the policy's size, which may be far from its bytes. */
 export function windowName({ windowBytes, cacheBytes, computing }) {
@@ -30,13 +30,14 @@ export function tilesPanel({ store }) {
     const where = run.sinks ? "the sinks" : `the first ${run.massTokens} tokens`;
     fill("mass", "Sink mass", percent(mass), `of attention is on ${where}${learned}`);
     const others = other ? [] : Object.entries({ window: windowName(step), dense: "dense" }).map(baseline).filter(Boolean);
-    const since = step.scoredFrom > 1 ? "since first eviction" : "so far";
+    const eviction = Math.min(run.firstEviction ?? Infinity, other?.run.firstEviction ?? Infinity);
+    const since = step.scoredFrom === 1 ? "so far" : step.scoredFrom === eviction + 1 ? "since first eviction" : "since the change";
     const plain = step.generated ? "of its own text" : "lower is better";
     fill("perplexity", `Perplexity ${since}`, short(step.perplexity), step.uncut ? "all predicted before any eviction" : others.join(" · ") || plain);
     const growth = run.grows ? ", growing" : "";
     const state = run.stateBytes ? ` + ${bytes(run.stateBytes)} state` : "";
     const title = step.ragged ? "Cache of the fullest head" : "Cache";
-    fill("cache", title, `${whole(step.cacheTokens)} tokens`, bytes(step.cacheBytes) + (step.ragged ? " in all" : "") + state + growth);
+    fill("cache", title, tokensText(step.cacheTokens), bytes(step.cacheBytes) + (step.ragged ? " in all" : "") + state + growth);
     fill("rate", "Model speed", short(step.rate), `tokens/s, ${step.generated ? "writing" : "reading"}`);
   }
   const cards = Object.entries(tiles).map(([name, parts]) => el(`.card.tile.tile-${name}`, ...parts));

@@ -3,7 +3,7 @@
 export type Send = (command: string, ...values: unknown[]) => void;
 
 export interface Control {
-  kind: "button" | "select" | "switch" | "slider" | "tick" | "word" | "draft" | "file" | "label";
+  kind: "button" | "errand" | "select" | "switch" | "slider" | "tick" | "word" | "draft" | "file" | "label";
   id: string;
   label: string;
   value: unknown;
@@ -13,6 +13,7 @@ export interface Control {
   look: string;
   name: string;
   takes: string;
+  heir: string;
   disabled: boolean;
 }
 
@@ -41,6 +42,18 @@ export interface Sinks {
   hiddenSizes: Float32Array | null;
 }
 
+/** Sets of numbers: the first of each stretch, and the one after its last. */
+export type Spans = [first: number, end: number][];
+
+export interface Knockout {
+  tokens: Spans;
+  layers: Spans | null;
+  heads: Spans | null;
+  start: number;
+  stop: number | null;
+  part: "key" | "value";
+}
+
 export interface Store {
   run: {
     policy: string;
@@ -51,7 +64,14 @@ export interface Store {
     massTokens: number;
     live: boolean;
     recomputes: boolean;
+    pins: Spans;
+    knockouts: Knockout[];
   };
+  step: { index: number };
+  tokens: Map<number, { label: string }>;
+  /** Whether the next token to be pressed ends a span. */
+  extending?: boolean;
+  followsHead?: boolean;
   plan?: { policy: string } | null;
   layer: number;
   head: number;
@@ -85,11 +105,21 @@ export interface Probe {
 
 export type Point = (probe: Probe | null) => void;
 
+export interface Press {
+  /** In the window's coordinates. */
+  at: [x: number, y: number];
+  isShifted: boolean;
+}
+
+/** Opens the menu of a token, or of the span between it and `from`. */
+export type Offer = (store: Store, origin: number | undefined, press: Press, from?: number) => void;
+
 export interface Page {
   store: Store;
   outbox: Outbox;
   send: Send;
   point: Point;
+  offer: Offer;
   row(name: string): HTMLElement;
   /** How the panels draw, in both lanes alike. */
   view: object;

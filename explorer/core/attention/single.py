@@ -74,7 +74,7 @@ def single_layers(plan: Plan) -> list[Single]:
     for columns in plan.columns:
         table, sizes = columns.table, [len(each.groups) for each in columns.table.segments]
         filled = columns.until > 0  # what the token may not see has been evicted
-        is_sink = filled & (columns.origins < plan.rules.sinks)
+        is_sink = filled & (columns.origins < (plan.rules.leading or plan.rules.sinks))
         by_row = (
             table.contents.order[:, :1],
             is_sink[:, None],

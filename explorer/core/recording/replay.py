@@ -35,7 +35,7 @@ class Replayer:
         """Copies of the cache may take `budget` bytes."""
         self._engine, self._records, self._budget = engine, records, budget
         self.snapshots: dict[int, Snapshot] = {}  # by the tokens that had been read
-        self.keeps_recent = False  # a few more, close together, for `Stream.changed`
+        self.keeps_recent = False  # a few more, close together, for `Stream.resume`
         self._recent: list[Snapshot] = []
         self._spacing = _FIRST_SPACING
         self._trees = TreeLog()

@@ -33,7 +33,7 @@ class FixedStep:
         rules, is_even = cache.rules, all(each.even for each in schedule.allowances)
         if rules.rereads or rules.moves_keys or rules.merges or length < schedule.prompt:
             return False
-        if rules.shifts_pins or rules.knocks_in(length, length + 1):
+        if (rules.shifts_pins and not rules.leading) or rules.knocks_in(length, length + 1):
             return False
         if rules.pins and rules.scores_each_token and any(each.window for each in cache.tables):
             return False  # heads may hold different numbers of keys

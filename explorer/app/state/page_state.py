@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from explorer.app.state.row import Head
+from explorer.app.state.head_step import Head
 from explorer.app.state.setup import MODELS, Document
 from explorer.bundle import SAMPLES
 from explorer.record.info import RunInfo
@@ -13,14 +13,14 @@ ORDERS = ("layer", "sink mass", "how far back they look", "copying score")
 THUMBNAILS = 288  # on a page of the gallery
 
 
-class Desk:
+class PageState:
     def __init__(self) -> None:
         self.tab = LIVE
         self.models = list(MODELS)  # beside the one that was given
         self.documents = {title: Document.sample(name) for name, title in SAMPLES.items()}
         self.naming_model = self.pasting = self.more = False  # controls that are folded away
         self.unsent = ""  # a chat's message that failed, which goes back into its box
-        self.order, self.page = ORDERS[0], 0  # of the gallery
+        self.order, self.gallery_page = ORDERS[0], 0
         self.head: Head | None = None
         self._shape: tuple[int, int] | None = None  # of the model in which it was chosen
 

@@ -15,7 +15,7 @@ class Head(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Row:
+class HeadStep:
     """Arrays have an entry for each key, oldest first. They share no memory with the detail."""
 
     origins: np.ndarray
@@ -27,7 +27,7 @@ class Row:
     norms: np.ndarray | None  # [2, keys]
 
     @classmethod
-    def of(cls, detail: Detail, info: RunInfo, head: Head) -> "Row":
+    def of(cls, detail: Detail, info: RunInfo, head: Head) -> "HeadStep":
         layer, group = head.layer, info.group_of(head.head)
         origins = of_group(detail.origins, layer, group)
         real = slice(origins.searchsorted(EMPTY, "right"), None)  # any padding comes first

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from explorer.app.state.row import Head
+from explorer.app.state.head_step import Head
 from explorer.app.state.session import Session
 from explorer.app.state.setup import Document
 from explorer.bundle import SAMPLES
@@ -10,13 +10,17 @@ from explorer.decoders import DECODERS
 from explorer.policies.describing import built_in
 
 _MOST_CHARACTERS = 1_000_000  # of all texts; a browser lets a tab keep about five million bytes
-_OF_SETUP = ("model", "mode", "prompt_tokens", "prompt")
-_OF_DESK = ("tab", "order", "page", "more")
+_OF_SETUP = ("model", "mode", "prompt_tokens", "prompt", "system", "pins_system")
+_OF_PAGE = ("tab", "order", "gallery_page", "more")
 
 
 def settings_of(session: Session) -> dict[str, Any]:
     """Return all but the texts, as JSON. Settings that have yet to run might be what hangs."""
-    setup, desk, studies = session.answered or session.setup, session.desk, session.studies
+    setup, page_state, studies = (
+        session.answered or session.setup,
+        session.page_state,
+        session.studies,
+    )
     running = [studies.running.name] if studies.running else []
     return {
         "setup": {name: getattr(setup, name) for name in _OF_SETUP},
@@ -24,8 +28,8 @@ def settings_of(session: Session) -> dict[str, Any]:
         "policies": [policy.describe() for policy in setup.policies],
         "decoder": setup.decoder.describe(),
         "document": setup.document.name,
-        "desk": {name: getattr(desk, name) for name in _OF_DESK},
-        "models": list(desk.models),
+        "page_state": {name: getattr(page_state, name) for name in _OF_PAGE},
+        "models": list(page_state.models),
         "speed": session.playhead.speed,
         "study": studies.chosen,
         "form": dict(studies.values),
@@ -37,7 +41,7 @@ def settings_of(session: Session) -> dict[str, Any]:
 
 def texts_of(session: Session) -> list[dict[str, Any]]:
     """Return the user's texts, with None for each that does not fit. The one in use goes first."""
-    own = [x for name, x in session.desk.documents.items() if name not in SAMPLES.values()]
+    own = [x for name, x in session.page_state.documents.items() if name not in SAMPLES.values()]
     fitting, room = set(), _MOST_CHARACTERS
     for document in sorted(own, key=lambda each: each.name != session.setup.document.name):
         if len(document.text) <= room:
@@ -48,9 +52,11 @@ def texts_of(session: Session) -> list[dict[str, Any]]:
 
 def restore(session: Session, kept: dict[str, Any]) -> None:
     """`kept` has those two as "settings" and "texts", and the "step" and "head" if any is shown."""
-    given, desk, studies = kept["settings"], session.desk, session.studies
-    filed = {x["name"]: desk.file(Document(**x)) for x in kept["texts"] if x["text"] is not None}
-    document = (desk.documents | filed).get(given["document"])
+    given, page_state, studies = kept["settings"], session.page_state, session.studies
+    filed = {
+        x["name"]: page_state.file(Document(**x)) for x in kept["texts"] if x["text"] is not None
+    }
+    document = (page_state.documents | filed).get(given["document"])
     policy, rival, *_ = [*map(built_in, given["policies"]), None]
     decoder = dict(given["decoder"])
     session.change(mode=given["setup"]["mode"])  # which may choose another model
@@ -62,19 +68,21 @@ def restore(session: Session, kept: dict[str, Any]) -> None:
         decoder=DECODERS[decoder.pop("name")](**decoder),
         document=document or session.setup.document,
     )
-    vars(desk).update({name: given["desk"][name] for name in _OF_DESK}, models=given["models"])
+    vars(page_state).update(
+        {name: given["page_state"][name] for name in _OF_PAGE}, models=given["models"]
+    )
     session.playhead.speed = given["speed"]
     studies.chosen, studies.values = given["study"], studies.values | given["form"]
     studies.ticked = {(study, field, name): on for study, field, name, on in given["ticks"]}
     if kept.get("head"):
-        desk.head = Head(*kept["head"])
+        page_state.head = Head(*kept["head"])
         if document and session.setup.mode != "Chat" and not given["replaying"]:
             session.playhead.play(False)
             session.playhead.stand_at(kept["step"])
-    session.losses += _losses(given, [x["name"] for x in kept["texts"] if x["text"] is None])
+    session.dropped += _dropped(given, [x["name"] for x in kept["texts"] if x["text"] is None])
 
 
-def _losses(settings: dict[str, Any], too_long: list[str]) -> list[str]:
+def _dropped(settings: dict[str, Any], too_long: list[str]) -> list[str]:
     return [
         *(f"{name} was too long to be kept over the reload. Open it again" for name in too_long),
         *(

@@ -3,7 +3,7 @@
 Near the playhead that is the chosen head's rows, which are small, and a few whole steps.
 """
 
-from explorer.app.state.row import Head, Row
+from explorer.app.state.head_step import Head, HeadStep
 from explorer.record.detail import Detail, Guesses
 from explorer.record.info import RunInfo
 
@@ -13,14 +13,14 @@ RECOVERED = 64  # steps are recomputed so many at a time
 _REACH = 3 * MAP_ROWS  # on each side of the playhead
 
 
-class Reserve:
+class NearbySteps:
     """The worker changes it while the painter reads, so its tables are replaced, never pruned."""
 
     def __init__(self, info: RunInfo, budget: float) -> None:
         """Whole steps may take `budget` bytes, but the playhead's own is always kept."""
         self._info, self._budget = info, budget
         self.index, self.head = 0, Head(0, 0)
-        self.rows: dict[tuple[int, Head], Row] = {}
+        self.rows: dict[tuple[int, Head], HeadStep] = {}
         self.whole: dict[int, Detail] = {}
         self.guesses: dict[int, Guesses] = {}  # Lookahead's, which no replay brings back
         self.too_many: set[int] = set()  # whole steps that did not fit, with the playhead here
@@ -42,7 +42,7 @@ class Reserve:
         if detail.guesses:
             self.guesses[index] = detail.guesses
         if self.is_near(index):
-            self.rows[index, self.head] = Row.of(detail, self._info, self.head)
+            self.rows[index, self.head] = HeadStep.of(detail, self._info, self.head)
 
     def keep(self, details: dict[int, Detail]) -> None:
         for index, detail in details.items():
