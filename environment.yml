@@ -14,6 +14,7 @@ dependencies:
   - ipykernel>=6.29
   - ipython>=8.10
   - ipywidgets>=8.1
+  - jinja2>=3.1
   - jupyterlab>=4.4
   - numpy>=2
   - packaging>=24

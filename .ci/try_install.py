@@ -1,22 +1,71 @@
-"""See an installed dashboard reach its first result, from outside the checkout.
+"""Try a wheel that was installed beside colab.txt's packages, from outside the checkout.
 
 python .ci/try_install.py ENVIRONMENT
 """
 
+import os
+import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from explorer.bench import driver
 
-serve = [str(Path(sys.argv[1], "bin", "sink-explorer").resolve()), "--no-browser", "--port", "0"]
-with (
-    tempfile.TemporaryDirectory() as folder,
-    driver.serving(serve, cwd=folder) as (url, _),
-    driver.chromium() as browser,
-):
-    page = browser.new_page()
-    page.goto(url)
-    driver.until(page, "s.step?.index === 199 && s.plotly", seconds=300)
-    tile = page.locator(".sx-tile-perplexity").first
-    print("Installed, and showing:", tile.inner_text().split("\n"))
+# As in Colab, a widget's message gets through only while its thread handles one from the browser.
+ONLY_REPLIES = """
+import threading
+from ipykernel.comm import Comm
+
+handling, handle, send = threading.local(), Comm.handle_msg, Comm.send
+
+def handle_and_note(*arguments):
+    handling.now = True
+    try:
+        handle(*arguments)
+    finally:
+        handling.now = False
+
+def send_if_reply(comm, data=None, *rest, **more):
+    if getattr(handling, "now", False) or data.get("method") != "custom":
+        send(comm, data, *rest, **more)
+
+Comm.handle_msg, Comm.send = handle_and_note, send_if_reply
+"""
+RUN_ALL = """(code) => {
+    Jupyter.notebook.insert_cell_at_index("code", 0).set_text(code);
+    Jupyter.notebook.execute_all_cells();
+}"""
+
+programs = Path(sys.argv[1], "bin").resolve()
+installed = subprocess.check_output([programs / "pip", "freeze"], text=True).split()
+pinned = Path(__file__).with_name("colab.txt").read_text().splitlines()[1:]
+assert set(pinned) <= set(installed), f"moved: {set(pinned) - set(installed)}"
+
+with tempfile.TemporaryDirectory() as folder, driver.chromium() as browser:
+    shutil.copy(Path(__file__).parents[1] / "notebooks" / "colab.ipynb", folder)
+    serve = [programs / "jupyter-notebook", "--no-browser", "--allow-root", "--ip=127.0.0.1", "-y"]
+    homes = dict.fromkeys(("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR"), folder)
+    options = {"cwd": folder, "env": os.environ | homes, "stderr": subprocess.STDOUT}
+    with driver.serving(serve, **options) as (url, _):
+        page = browser.new_page()
+        page.goto(url.replace("/?", "/notebooks/colab.ipynb?"))
+        page.wait_for_function("window.Jupyter?.notebook?.kernel?.info_reply.status === 'ok'")
+        page.evaluate(RUN_ALL, ONLY_REPLIES)
+        page.locator(".sx-page").scroll_into_view_if_needed(timeout=60_000)
+        driver.until(page, "s.step?.index === 199 && s.plotly")
+        driver.set_slider(page, "Sinks", 0)
+        driver.settled(page, "s.run.sinks === 0")
+        driver.press(page, "Play")
+        driver.until(page, "s.step.index > 210")
+        with page.expect_download():
+            driver.press(page, "Download CSV")
+
+    subprocess.check_call([programs / "pip", "install", "--upgrade", "ipywidgets"])
+    serve = [programs / "sink-explorer", "--no-browser", "--port", "0"]
+    with driver.serving(serve, cwd=folder) as (url, _):
+        page = browser.new_page()
+        page.goto(url)
+        driver.until(page, "s.step?.index === 199 && s.plotly")
+        tile = page.locator(".sx-tile-perplexity").first
+        print("Installed, and showing:", tile.inner_text().split("\n"))

@@ -1,9 +1,8 @@
 """The anywidget that draws the page, and the messages between its views and the session."""
 
 import time
-from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import anywidget
 import ipywidgets
@@ -17,14 +16,28 @@ from explorer.app.frames.viewer import Viewer
 from explorer.app.serve.downloads import downloads
 from explorer.app.serve.python_code import python_code
 from explorer.app.state import reloading, what_if
+from explorer.app.state.loop import Loop
 from explorer.app.state.session import Session
 from explorer.words import over_limit
 
-_UNSEEN_SECONDS = 7  # a view that is looked at speaks every two; see static/link.js
+_UNSEEN_SECONDS = 7  # a view that is looked at asks at least every two; see static/link.js
+_PAUSES = {True: 0.04, False: 0.5}  # seconds until it asks again, by whether news is on its way
+
+
+class Host(NamedTuple):
+    """What the screen needs of its `Explorer`."""
+
+    on_open: Callable[[], None]
+    on_left: Callable[[], None]  # the last view has been closed
+    on_answered: Callable[[], None]
+    is_working: Callable[[], bool]
 
 
 class Screen(anywidget.AnyWidget):
-    """Someone is looking for as long as a view keeps speaking. Frames are sent by `flush`."""
+    """It only ever answers a view's message, since Colab shows no other that a kernel sends.
+
+    Each answer has any news as a frame, and says when the view should ask again.
+    """
 
     _esm = assets.script("live.js")
     _css = assets.stylesheet()
@@ -32,17 +45,15 @@ class Screen(anywidget.AnyWidget):
     # In the dashboard, whose reload starts a new kernel, a tab keeps its settings under this name.
     launch = traitlets.Unicode().tag(sync=True)
 
-    def __init__(
-        self, session: Session, on_open: Callable[[], None], on_left: Callable[[], None]
-    ) -> None:
+    def __init__(self, session: Session, host: Host) -> None:
         # anywidget drops its own messages for good if its script takes over 2 s to load.
         self.channel = ipywidgets.Widget()
         super().__init__(channel_id=self.channel.model_id)
-        self._session, self._on_open, self._on_left = session, on_open, on_left
+        self._session, self._host = session, host
         self._viewers: dict[str, Viewer] = {}
-        self._errands: deque[tuple[str, str]] = deque()
         self._uploads: dict[str, bytearray] = {}
         self._fresh, self._closing = True, False
+        self._watch = Loop("sink-explorer-watch", self._drop_unseen)
         self.channel.on_msg(self._receive)
 
     def close(self) -> None:
@@ -50,56 +61,35 @@ class Screen(anywidget.AnyWidget):
         self.channel.close()
         super().close()
 
-    def flush(self) -> float | None:
-        """Send what is due. Returns the seconds until more may be."""
-        self._drop_unseen()
-        viewers = list(self._viewers.items())
-        for view, viewer in viewers:
-            if frame := viewer.frame(self._session):
-                self._post(view, frame=frame)
-        while self._errands:
-            view, kind = self._errands.popleft()
-            try:
-                if kind == "plotly":
-                    self._post(view, plotly=assets.plotly_js())
-                elif kind == "python":
-                    self._post(view, python=python_code(self._session))
-                else:
-                    for name, data in downloads(self._session, kind):
-                        self._post(view, file={"name": name, "data": data})
-            except ValueError as error:
-                with self._session.changing():
-                    self._session.error = str(error)
-        return min((viewer.retry or _UNSEEN_SECONDS for _, viewer in viewers), default=None)
-
-    def _drop_unseen(self) -> None:
+    def _drop_unseen(self) -> float | None:
+        """Someone is looking for as long as a view keeps asking."""
         with self._session.lock:
             since = time.monotonic() - _UNSEEN_SECONDS
             self._viewers = {name: x for name, x in self._viewers.items() if x.seen_at > since}
-            if not self._viewers:
-                self._session.playhead.play(False)
-                if self._closing:
-                    self._closing = False
-                    self._on_left()
-
-    def _post(self, view: str, **content: Any) -> None:
-        buffer = bytearray()
-        self.channel.send({"view": view, **wire.pack(content, buffer)}, [buffer])
+            if self._viewers:
+                return 1
+            self._session.playhead.play(False)
+            if self._closing:
+                self._closing = False
+                self._host.on_left()
+            return None
 
     def _receive(self, _: Any, message: dict[str, Any], buffers: list[memoryview]) -> None:
         session, view, command = self._session, message["view"], message["do"]
         user_code.note_own_message()
-        if command == "beat":  # from this thread, since it is the one that hears commands
-            self._post(view, alive=True)
-        with session.changing():
-            if command == "close":
+        if command == "close":
+            with session.changing():
                 self._viewers.pop(view, None)
                 self._uploads.pop(view, None)
                 self._closing = True
-                return
+                self._drop_unseen()
+            return
+        is_news = command != "pull" or view not in self._viewers
+        with session.changing() if is_news else session.lock:
             if command == "open" or view not in self._viewers:
                 self._viewers[view], self._closing = Viewer(bool(self.launch)), False
-                self._on_open()
+                self._host.on_open()
+                self._watch.wake()
             viewer = self._viewers[view]
             viewer.seen_at, viewer.heard = time.monotonic(), message["asked"]
             try:
@@ -107,17 +97,31 @@ class Screen(anywidget.AnyWidget):
             except (ValueError, TypeError) as error:
                 session.error = str(error)
             self._fresh = False
+        fetched = self._fetched(*message["with"]) if command == "fetch" else {}
+        next_step, is_working = session.tick(), self._host.is_working()
+        answer, buffer = {"frame": viewer.frame(session), **fetched}, bytearray()
+        usual = _PAUSES[is_working or session.playhead.playing]
+        answer["again"] = min(filter(None, (next_step, viewer.retry, usual)))
+        self.channel.send({"view": view, **wire.pack(answer, buffer)}, [buffer])
+        self._host.on_answered()
+
+    def _fetched(self, kind: str) -> dict[str, Any]:
+        try:
+            if kind == "plotly":
+                return {"plotly": assets.plotly_js()}
+            if kind == "python":
+                return {"python": python_code(self._session)}
+            return {"files": list(downloads(self._session, kind))}
+        except ValueError as error:
+            with self._session.changing():
+                self._session.error = str(error)
+            return {}
 
     def _obey(self, view: str, command: str, values: list[Any], buffers: list[memoryview]) -> None:
         session = self._session
         match command, values:
             case "open", [dict(kept)] if self._fresh:
                 reloading.restore(session, kept)
-            case "painted", [number]:
-                viewer = self._viewers[view]
-                viewer.painted = min(number, viewer.sent)
-            case "fetch", [kind]:
-                self._errands.append((view, kind))
             case "use", [control, value]:
                 session.failure = ""  # whoever uses the page has seen it
                 bar.use(session, control, value)

@@ -11,8 +11,7 @@ import ipywidgets as w
 
 from explorer import checks
 from explorer.app import traits, user_code
-from explorer.app.screen import Screen
-from explorer.app.state.loop import Loop
+from explorer.app.screen import Host, Screen
 from explorer.app.state.session import Session
 from explorer.app.state.setup import DTYPES, GivenModel, Setup
 from explorer.app.state.worker import Report, Worker
@@ -70,15 +69,15 @@ class Explorer(w.VBox):
         self._worker = Worker(session, partial(_open_model, device, dtype), memory_mb)
         self._stop_watching: Callable[[], None] | None = None
         self._left = self._closed = False
-        self.screen = Screen(session, self._start, self._rest)
+        self.screen = Screen(
+            session, Host(self._start, self._rest, self._publish, self._is_working)
+        )
         self.published: dict[str, Any] = {  # what observers last heard
             name: getattr(self, name) for name in ("model", "text", "policy")
         }
-        # The only thread that sends frames.
-        self._painter = Loop("sink-explorer-painter", self._paint)
         super().__init__([self.screen])
         self.add_class("sx-host")
-        session.listeners = [self._worker.loop.wake, self._painter.wake]
+        session.listeners = [self._worker.loop.wake]
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuse a name that is no trait, such as `device`, since setting it would do nothing."""
@@ -123,7 +122,7 @@ class Explorer(w.VBox):
         """Stop all work, and free the model and the runs."""
         # ipywidgets also closes a widget whose arguments were refused, and any that is left when
         # Python exits. By then other threads are frozen, and waiting for one would never end.
-        if hasattr(self, "_painter") and not sys.is_finalizing():
+        if hasattr(self, "published") and not sys.is_finalizing():
             with self.session.changing():
                 self._closed, self.session.replaying = True, False
                 self._rest()
@@ -151,18 +150,8 @@ class Explorer(w.VBox):
         self.session.rest()
         self._worker.forget()
 
-    def _paint(self) -> float | None:
-        if self._closed:
-            return None
-        session = self.session
-        with session.lock:
-            before = session.playhead.goal, session.playhead.playing
-            next_step = session.tick()
-            if before != (session.playhead.goal, session.playhead.playing):
-                self._worker.loop.wake()
-        next_frame = self.screen.flush()
-        self._publish()
-        return min(filter(None, (next_step, next_frame)), default=None)
+    def _is_working(self) -> bool:
+        return not self._worker.loop.wait(0)
 
     def _publish(self) -> None:
         if not self._left:

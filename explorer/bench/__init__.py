@@ -1,6 +1,5 @@
 """`sink-explorer bench`: speed and memory on this machine. docs/performance.md gives the method."""
 
-import platform
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -8,7 +7,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from explorer import checks, reader
-from explorer.bench.measure import Row
+from explorer.bench.measure import Row, machine
 
 
 def report(groups: list[str], model: str, device: str, book: Path | None) -> None:
@@ -16,31 +15,22 @@ def report(groups: list[str], model: str, device: str, book: Path | None) -> Non
     import torch
     import transformers
 
-    from explorer.bench import endurance, gpu, reading, steps
+    from explorer.bench import endurance, reading, steps, studies
     from explorer.loading.parts import pick_device
 
     text = reader.read_text(book) if book else None
     measures: dict[str, Callable[[], Iterator[Row]]] = {
         "reading": partial(reading.texts, model, device),
-        "knockouts": partial(reading.knockouts, model, device),
+        "knockouts": partial(studies.knockouts, model, device),
         "step": partial(steps.plain, model, device),
         "compiled": partial(steps.compiled, model, device),
         "lookahead": partial(steps.lookahead, model, device),
         "book": partial(endurance.book, device, text),
         "endless": partial(endurance.endless, device),
         "page": partial(_page, model, device),
-        "gpu": partial(gpu.measure, device),
     }
-    target = pick_device(device)
-    possible = [name for name in measures if name != "gpu" or target.type != "cpu"]
-    chosen = [checks.one_of("a group", name, measures) for name in groups or possible]
-    if "gpu" in chosen and "gpu" not in possible:
-        raise ValueError("bench gpu needs CUDA or MPS, and the device here is the CPU")
-    known = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-    processor = known.get("cpu_name", platform.machine())
-    machine = f"{processor} {target.type}, {torch.get_num_threads()} threads"
-    print(torch.cuda.get_device_name(target) if target.type == "cuda" else machine, end="; ")
-    print("a random Llama" if chosen == ["gpu"] else model, end="; ")
+    chosen = [checks.one_of("a group", name, measures) for name in groups or measures]
+    print(machine(pick_device(device)), model, sep="; ", end="; ")
     print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")
     print("| Work | Measured | Target | Met |\n|---|---|---|---|", flush=True)
     for name in chosen:
@@ -57,5 +47,4 @@ def _page(model: str, device: str) -> Iterator[Row]:
 
 def _print_rows(measure: Callable[[], Iterator[Row]]) -> None:
     for row in measure():
-        met = "" if row.met is None else "yes" if row.met else "no"
-        print(f"| {row.work} | {row.measured} | {row.target} | {met} |", flush=True)
+        print(row, flush=True)

@@ -1,9 +1,10 @@
 """Timing that a busy machine cannot bias: the contenders take turns, and medians are reported."""
 
+import platform
 import time
 from collections.abc import Callable
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Row(NamedTuple):
@@ -11,6 +12,21 @@ class Row(NamedTuple):
     measured: str
     target: str = ""
     met: bool | None = None
+
+    def __str__(self) -> str:
+        met = "" if self.met is None else "yes" if self.met else "no"
+        return f"| {self.work} | {self.measured} | {self.target} | {met} |"
+
+
+def machine(device: Any) -> str:
+    import torch
+
+    if device.type == "cuda":
+        capability = "{}.{}".format(*torch.cuda.get_device_capability(device))
+        return f"{torch.cuda.get_device_name(device)}, compute capability {capability}"
+    known = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    processor = known.get("cpu_name", platform.machine())
+    return f"{processor} {device.type}, {torch.get_num_threads()} threads"
 
 
 def seconds(work: Callable[[], object]) -> float:

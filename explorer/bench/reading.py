@@ -12,8 +12,7 @@ from explorer.core.checked_model import Model
 from explorer.core.model.network import input_device
 from explorer.core.stream import Stream
 from explorer.loading.load import load
-from explorer.policies import H2O, RKV, Dense, Policy, Sink, SnapKV
-from explorer.studies.knockouts import knockout_map
+from explorer.policies import H2O, RKV, Policy, Sink, SnapKV
 
 
 def texts(name: str, device: str) -> Iterator[Row]:
@@ -30,25 +29,18 @@ def texts(name: str, device: str) -> Iterator[Row]:
     yield snapkv_prompt(model, 4000, SnapKV(1024), 1.1)
 
 
-def knockouts(name: str, device: str) -> Iterator[Row]:
-    model = load(name, device, compile=False)
-    ids = token_ids(model, 256)
-    times = interleaved(2, partial(knockout_map, model, ids), partial(_read, model, Dense(), ids))
-    yield ratio("The knock-out map by layer, 256 tokens", "one reading", times[0], times[1], 20)
-
-
 def _read(model: Model, policy: Policy, ids: list[int]) -> None:
     Stream(model, policy).feed(ids)
 
 
-def snapkv_prompt(model: Model, tokens: int, policy: SnapKV, most: float) -> Row:
+def snapkv_prompt(model: Model, tokens: int, policy: SnapKV, most: float, rounds: int = 3) -> Row:
     """Up to the first new token, through the drop-in model."""
     stock = model.hf_model
     ours = streaming(stock, policy)
     ids = torch.tensor([token_ids(model, tokens)], device=input_device(stock))
     settings = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 1, "do_sample": False}
     first, second = interleaved(
-        3,
+        rounds,
         lambda: ours.generate(ids, **settings).cpu(),
         lambda: stock.generate(ids, **settings).cpu(),
     )

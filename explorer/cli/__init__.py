@@ -72,12 +72,17 @@ def _parser() -> ArgumentParser:
     score.add_argument("--e", action="store_true", help="all files are of LongBench-E")
 
     bench = command(commands.bench, "measure speed and memory on this machine", "model", "device")
-    groups = "reading, knockouts, step, compiled, lookahead, book, endless, page, gpu; default: all"
+    groups = "reading, knockouts, step, compiled, lookahead, book, endless, page; default: all"
     bench.add_argument("groups", nargs="*", help=groups)
     bench.add_argument(
         "--text", dest="book", type=Path, metavar="FILE", help="a long one, for book"
     )
     bench.add_argument("--dtype", default=SUPPRESS, help=SUPPRESS)  # "auto" has always been taken
+
+    about = "check this machine in a minute, and print a report for a bug report"
+    doctor = command(commands.doctor, about, "device")
+    doctor.add_argument("name", nargs="?", metavar="MODEL", help="default: a random Llama")
+    doctor.add_argument("--full", action="store_true", help="5,000 steps, and 32,000 tokens")
     return parser
 
 

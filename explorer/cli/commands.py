@@ -96,11 +96,18 @@ def bench(options: Namespace) -> None:
     from explorer.bench import report
 
     groups = set(options.groups)
-    if options.model != MODELS[0] and groups and groups <= {"book", "endless", "gpu"}:
-        raise ValueError("--model does not apply to book, endless and gpu, which have their own")
+    if options.model != MODELS[0] and groups and groups <= {"book", "endless"}:
+        raise ValueError("--model does not apply to book and endless, which have their own")
     if options.book and groups and "book" not in groups:
         raise ValueError("--text applies only to the group book")
     report(options.groups, options.model, options.device, options.book)
+
+
+def doctor(options: Namespace) -> None:
+    from explorer.bench.doctor import report
+
+    if not report(options.name, options.device, options.full):
+        raise ValueError("a check failed; please paste the report above into a bug report")
 
 
 def _load(options: Namespace) -> "Model":

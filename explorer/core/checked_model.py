@@ -23,6 +23,7 @@ from explorer.core.model.supported import (
     check_version,
     without_wrapper,
 )
+from explorer.core.probes.cache_check import check_cache
 from explorer.core.probes.calibration import query_totals
 from explorer.core.probes.copying import copying_scores
 from explorer.core.speed.runner import Runner
@@ -44,6 +45,7 @@ class Model:
         self._compile = checks.one_of("compile", compile, ("auto", True, False))
         self.hf_model, self.tokenizer = hf_model, tokenizer
         self.last_change = ""
+        self.notes: list[str] = []  # on how it was loaded
         self._snapshot: Snapshot | None = None
         self._by_name: Callable[[str], Model] | None = None
         self._checking = self._refused = False
@@ -178,7 +180,8 @@ class Model:
         try:
             with memory_advice(), without_autocast():
                 self.runner = Runner(hf_model)
-                self.self_check = self_check(hf_model, self.anatomy, self.vocabulary, self._read)
+                against_stock = self_check(hf_model, self.anatomy, self.vocabulary, self._read)
+                self.self_check = f"{against_stock}; {check_cache(self.anatomy)}"
         except UnsupportedModelError as error:
             advice = "" if embedding.dtype == torch.float32 else TRY_FLOAT32
             raise UnsupportedModelError(f"{refusal}: {error}{advice}") from None

@@ -264,8 +264,9 @@ class Engine:
         done, vocabulary = 0, self.model.config.vocab_size if logits > 1 else 0
         while left := len(tokens) - done:
             is_attended = left <= attended
-            fused = not is_attended and self.anatomy.can_fuse and not self.rules.scores_each_token
             size = left if is_attended else left - attended
+            fused = size > 1 and not (is_attended or self.rules.scores_each_token)
+            fused = fused and self.anatomy.can_fuse
             if size > 1:
                 weighs = self.rules.shifts_pins or self.rules.knocks_in(len(self), len(self) + size)
                 most = chunks.longest(self.cache, fused and not weighs, is_attended, vocabulary)

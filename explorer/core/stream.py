@@ -63,7 +63,7 @@ class Stream:
             learned_sink=anatomy.learned_sink,
             policy=policy.describe(),
             versions=dict(_VERSIONS),
-            notes=self.engine.notes,
+            notes=[*self.engine.notes, *model.notes],
             policy_facts=facts_of(policy, not anatomy.learned_positions, self.engine.full_heads),
             native_windows=[layer.native_window for layer in anatomy.layers],
             chunked=any(layer.chunked for layer in anatomy.layers),
@@ -209,7 +209,8 @@ class Stream:
         self.engine.pin_prompt(length)
         policy, info = with_prompt(self.policy, length), self._records.info
         facts = facts_of(policy, not info.learned_positions, self.engine.full_heads)
-        self._records.info = replace(info, policy_facts=facts, notes=self.engine.notes)
+        notes = [*self.engine.notes, *self.model.notes]
+        self._records.info = replace(info, policy_facts=facts, notes=notes)
 
     def _lasting(self, count: int) -> int:
         """At most how many of the next `count` steps will still have their attention at the end."""

@@ -9,17 +9,16 @@ import torch
 
 from explorer import checks
 from explorer.core.checked_model import Model
-from explorer.core.model.anatomy import UnsupportedModelError
 from explorer.core.model.guards import TENSOR_LOCK
 from explorer.loading.finding import find
 from explorer.loading.parts import (
-    half_precision,
     load_config,
     load_tokenizer,
     load_weights,
     pick_device,
     require_weights,
 )
+from explorer.loading.precision import most_exact
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -35,7 +34,8 @@ def load(
     """Load a model, or a PEFT adapter with its base model, from the Hugging Face Hub or a folder.
 
     device: "auto" takes CUDA, then MPS, then the CPU.
-    dtype: "auto" is float32 on the CPU, and half precision on a GPU if that passes the self-check.
+    dtype: "auto" is float32, unless a GPU lacks room for that. It is then the half precision that
+        the card runs natively, and that is nearest to float32 on this model.
     compile: on the CPU, True compiles the one-token step when it first runs, and "auto" in the
         background once steps have taken a few seconds. On CUDA, both replay it as a graph.
     options: go to transformers' `from_pretrained`, such as `revision` or `device_map`.
@@ -66,11 +66,9 @@ def load(
         return build(dtype if isinstance(dtype, torch.dtype) else _DTYPES[dtype])
     if target.type == "cpu" or options.get("device_map") == "cpu":
         return build(torch.float32)
-    try:
-        return build(half_precision(target, config))
-    except UnsupportedModelError:
-        pass  # outside the handler, the first copy's weights are free again
-    return build(torch.float32)
+    asked = (options.get(name) for name in ("quantization_config", "load_in_4bit", "load_in_8bit"))
+    is_quantized = any(asked) or hasattr(config, "quantization_config")
+    return most_exact(build, target, config, is_quantized)
 
 
 class _Recipe(NamedTuple):

@@ -21,7 +21,7 @@ from explorer.loading.hub_kernels import without_hub_kernels
 _WEIGHT_FILES = ("*.safetensors", "*.index.json", "pytorch_model*.bin", "*.gguf")
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "tekken.json", qwen1.VOCABULARY)
 # from_pretrained changes torch's defaults while it runs. Only on MPS must streams wait for it too.
-_LOADING = TENSOR_LOCK if torch.mps.is_available() else threading.Lock()
+LOADING = TENSOR_LOCK if torch.mps.is_available() else threading.Lock()
 
 
 def pick_device(device: Any) -> torch.device:
@@ -38,10 +38,9 @@ def pick_device(device: Any) -> torch.device:
     return chosen
 
 
-def half_precision(device: torch.device, config: Any) -> torch.dtype:
-    """bfloat16 where the GPU has it, unless the weights were saved in float16."""
-    has_bfloat = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if has_bfloat and config.dtype != torch.float16 else torch.float16
+def auto_class(config: Any) -> Any:
+    reads_only_text = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForCausalLM if reads_only_text else transformers.AutoModelForImageTextToText
 
 
 @hub_bars_hidden()
@@ -76,9 +75,10 @@ def load_weights(source: Source, options: dict[str, Any], needs_head: bool = Tru
         key: value for key, value in _modernised(options).items() if key not in SOURCE_OPTIONS
     }
     asked_for_random, trusted = map(options.get, ("ignore_mismatched_sizes", "trust_remote_code"))
+    options.setdefault("use_kernels", False)  # or on a GPU some layers come from the Hub, as code
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
-        with _LOADING, memory_advice(), transformers_bars_as_text():
+        with LOADING, memory_advice(), transformers_bars_as_text():
             safe = options if trusted else without_hub_kernels(source, config, options)
             model, report = _from_pretrained(base, config, dict(safe))
     except (*READ_ERRORS, TypeError, ImportError) as error:
@@ -105,12 +105,10 @@ def require_weights(source: Source) -> None:
 def _from_pretrained(source: Source, config: Any, options: dict[str, Any]) -> Any:
     if source.settings(CONFIG).get("model_type") == qwen1.MODEL_TYPE:
         return _first_qwen(source, options)
-    reads_only_text = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    auto = AutoModelForCausalLM if reads_only_text else transformers.AutoModelForImageTextToText
     usual: dict[str, Any] = {"trust_remote_code": False, "tqdm_class": DownloadBar}
     if source.is_offline:  # with peft installed, it would still ask the Hub for an adapter
         usual["adapter_kwargs"] = {"local_files_only": True}
-    return auto.from_pretrained(source.name, **usual | options | source.arguments)
+    return auto_class(config).from_pretrained(source.name, **usual | options | source.arguments)
 
 
 def _first_qwen(source: Source, options: dict[str, Any]) -> Any:

@@ -78,10 +78,11 @@ def test_every_policy_can_be_picked_at_the_same_size(view, name):
     assert view.session.size == 64
 
 
-def test_a_view_that_paints_nothing_stalls_nothing_and_gets_few_frames():
-    view = View(ex.Explorer(tiny.speaker()), acknowledges=False).rest()
-    assert view.session.index == 199
-    assert view.frames <= 3
+def test_a_view_that_asks_nothing_stalls_nothing_and_gets_nothing():
+    view = View(ex.Explorer(tiny.speaker()))
+    view.explorer.wait()
+    assert (view.session.index, view.frames) == (199, 1)
+    view.assert_equals_fresh_run(tiny.speaker())
 
 
 @pytest.mark.slow

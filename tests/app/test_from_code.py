@@ -166,7 +166,7 @@ def test_play_stops_when_no_view_speaks(view, monkeypatch):
     view.use("Mode", "Generate").until(lambda: view.parts["step"]["generated"])
     view.open = False
     monkeypatch.setattr(screen, "_UNSEEN_SECONDS", 0.2)
-    assert view.explorer._painter.wait(30)
+    assert view.explorer.screen._watch.wait(30)
     assert view.explorer._worker.loop.wait(30)
     assert not view.session.playhead.playing
     monkeypatch.undo()

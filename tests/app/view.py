@@ -53,21 +53,21 @@ class Lane:
 
 
 class View(Lane):
-    def __init__(self, explorer, acknowledges=True, kept=None):
+    def __init__(self, explorer, kept=None):
         super().__init__()
         self.explorer, self.session, self.beside = explorer, explorer.session, Lane()
-        self.files, self.open = {}, True
-        self.frames = self.bytes = self.asked = 0
-        self._acknowledges = acknowledges
-        self._changed = threading.Condition()
+        self.files, self.open, self._asker = {}, True, None
+        self.frames = self.bytes = self.asked = self._again = 0
         explorer.screen.channel.send = self._receive
         self.do("open", kept)
 
     def do(self, command, *values, buffers=()):
-        self.asked += command not in ("painted", "beat")
+        self.asked += command != "pull"
         self.open = self.open and command != "close"
         message = {"view": "test", "do": command, "with": list(values), "asked": self.asked}
+        self._asker = threading.current_thread()
         self.explorer.screen._receive(None, message, buffers)
+        self._asker = None
         return self
 
     def controls(self, row=None):
@@ -91,42 +91,30 @@ class View(Lane):
         return self.rest().parts["status"]["error"]
 
     def _receive(self, message, buffers):
-        with self._changed:
-            self.bytes += len(repr(message)) + sum(map(len, buffers))
-            message = unpack(message, buffers)
-            if file := message.get("file"):
-                self.files[file["name"]] = file["data"].tobytes()
-            if frame := message.get("frame"):
-                self.frames += 1
-                self.apply(frame)
-                self.beside.apply(frame.get("beside", {}))
-            self._changed.notify_all()
-        if frame and self._acknowledges and self.open:
-            self.do("painted", frame["number"])
+        assert self._asker is threading.current_thread(), "this is no answer"
+        self.bytes += len(repr(message)) + sum(map(len, buffers))
+        message = unpack(message, buffers)
+        self.files |= {name: data.tobytes() for name, data in message.get("files", ())}
+        self._again = message["again"]
+        if frame := message["frame"]:
+            self.frames += 1
+            self.apply(frame)
+            self.beside.apply(frame.get("beside", {}))
 
     def until(self, condition):
-        for _ in range(60):
-            with self._changed:
-                if self._changed.wait_for(condition, 1):
-                    return self
-            self.do("beat")
-        raise AssertionError("it never came about")
+        deadline = time.monotonic() + 90
+        while not condition():
+            assert time.monotonic() < deadline, "it never came about"
+            time.sleep(min(self._again, 0.02))
+            self.do("pull")
+        return self
 
     def rest(self):
-        """Wait until the worker has run out of work, and the painter has sent all of it."""
-        explorer, turns, deadline = self.explorer, [], time.monotonic() + 90
-        painter, paint = explorer._painter, explorer._paint
-        painter._turn = lambda: (delay := paint(), turns.append((self.frames, delay)))[0]
-        while time.monotonic() < deadline:
-            idle, frames = explorer._worker.loop.wait(1), self.frames
-            turns.clear()
-            while len(turns) < 2:  # the first may have begun before the worker finished
-                self.do("beat") if self.open and not explorer._closed else painter.wake()
-                time.sleep(0.003)
-            quiet = turns[-1][0] == frames and (turns[-1][1] or 9) > 1
-            if idle and quiet and not self.session.playhead.playing:
-                return self
-        raise AssertionError("it never came to rest")
+        """Wait until the worker has run out of work, and all of it has arrived."""
+        if not self.open or self.explorer._closed:
+            assert self.explorer._worker.loop.wait(90)
+            return self
+        return self.do("pull").until(lambda: self._again == 0.5)  # as it is only at rest
 
     def policy(self, field="policy"):
         """What the controls say."""

@@ -1,4 +1,4 @@
-"""`bench gpu`, and what a GPU machine has: a checkout, a few packages, and no network."""
+"""`doctor`, and what a GPU machine has: a checkout, a few packages, and no network."""
 
 import os
 import subprocess
@@ -7,28 +7,27 @@ from pathlib import Path
 
 import pytest
 
-from explorer.bench import gpu
-from explorer.cli import main
+from explorer.bench import doctor
 from explorer.core.attention.single import Single
 from tests import tiny
+from tests.device.simulated import simulating
 
-TINY = gpu.Sizes({**tiny.FAMILIES["llama"][1], "vocab_size": 96}, cache=32, steps=20, prompt=150)
-
-
-def test_the_gpu_benchmark_runs_at_a_tiny_size():
-    rows = list(gpu.measure("cpu", TINY))
-    assert [row.work for row in rows] == [
-        "Logits in bfloat16",
-        "One step, Sink(4, 28)",
-        "Memory over 20 steps, Sink(4, 28)",
-        "One step, H2O(16, 16)",
-        "Memory over 20 steps, H2O(16, 16)",
-        "A prompt of 150 tokens, SnapKV(32, 8, 7)",
-    ]
-    assert "stock's speed, plain" in rows[1].measured
+CONFIG = {**tiny.FAMILIES["llama"][1], "vocab_size": 96}
+TINY = doctor.Sizes(CONFIG, cache=64, steps=10, prompt=150)
 
 
-def test_the_gpu_benchmark_stops_at_wrong_logits(monkeypatch):
+@pytest.mark.parametrize(("kind", "how"), [("cuda", "replayed as a graph"), ("mps", "plain")])
+def test_the_doctor_at_a_tiny_size(capsys, kind, how):
+    with simulating(kind, capability=(7, 5)):
+        assert doctor.report(None, "auto", False, TINY), capsys.readouterr().out
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[1].startswith("torch 2.")
+    assert sum(f"stock's speed, {how}" in line for line in lines) == 3
+    assert sum("Self-check in" in line for line in lines) == (2 if kind == "cuda" else 3)
+    assert "SnapKV" in lines[-1]
+
+
+def test_the_doctor_reports_wrong_logits_and_goes_on(monkeypatch, capsys):
     def wrong(self, *arguments):  # only past the self-check's few tokens
         output, result = attend(self, *arguments)
         return output * (
@@ -37,16 +36,9 @@ def test_the_gpu_benchmark_stops_at_wrong_logits(monkeypatch):
 
     attend = Single.attend
     monkeypatch.setattr(Single, "attend", wrong)
-    with pytest.raises(ValueError, match="the logits differ from stock's"):
-        list(gpu.measure("cpu", TINY))
-
-
-@pytest.mark.parametrize(
-    ("option", "words"), [("--device=cpu", "needs CUDA or MPS"), ("--model=gpt2", "does not apply")]
-)
-def test_what_the_gpu_benchmark_cannot_honour_is_refused(capsys, option, words):
-    assert main(["bench", "gpu", option]) == 2
-    assert words in capsys.readouterr().err
+    assert not doctor.report(None, "cpu", False, TINY)
+    report = capsys.readouterr().out
+    assert "FAILED: ValueError(\"the logits differ from stock's" in report and "SnapKV" in report
 
 
 @pytest.mark.slow
@@ -55,10 +47,11 @@ def test_the_core_needs_none_of_the_screens_packages():
     code = f"""
 import sys
 sys.modules.update(dict.fromkeys({absent.split()}))
-from explorer.bench import gpu
+from explorer.bench import doctor
 from explorer.cli import main
-assert main(["bench", "gpu", "--device=cpu"]) == 2
-print(len(list(gpu.measure("cpu", gpu.{TINY!r}))))
+doctor._SMALL = doctor.{TINY!r}
+sys.exit(main(["doctor", "--device=cpu"]))
 """
     offline, root = {**os.environ, "HF_HUB_OFFLINE": "1"}, Path(__file__).parents[2]
-    assert int(subprocess.check_output([sys.executable, "-c", code], cwd=root, env=offline)) == 6
+    report = subprocess.check_output([sys.executable, "-c", code], cwd=root, env=offline)
+    assert b"One step, H2O" in report

@@ -1,4 +1,6 @@
-"""What only a GPU can show."""
+"""On this machine's GPU, and on simulated ones."""
+
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,23 +10,40 @@ import explorer as ex
 from explorer.loading import parts as loading
 from explorer.policies import POLICIES
 from tests import tiny
+from tests.device.simulated import simulating
 
-pytestmark = [
+_REAL = [
     pytest.mark.gpu,
     pytest.mark.skipif(loading.pick_device("auto").type == "cpu", reason="no GPU"),
 ]
 
 
+@pytest.fixture(
+    params=[pytest.param(None, id="real", marks=_REAL), "cuda", "mps"], scope="module", autouse=True
+)
+def gpu(request):
+    with simulating(request.param) if request.param else nullcontext():
+        yield
+
+
+@pytest.fixture(scope="module")
+def model(gpu, bare_folder):
+    return ex.load(bare_folder)
+
+
 @pytest.mark.parametrize("memory_mb", [512, 0])
 @pytest.mark.parametrize(
     "policy",
-    [*(kind.sized(9) for kind in POLICIES.values()), ex.Adaptive(ex.H2O(4, 5))],
+    [
+        *(kind.sized(9) for name, kind in POLICIES.items() if name != "TriAttention"),
+        ex.TriAttention(9, 4, tiny.ids(20)),
+        *(wrapper(ex.H2O(4, 5)) for wrapper in (ex.Adaptive, ex.Shifted)),
+    ],
     ids=lambda policy: policy.label,
 )
-def test_float32_equals_the_cpu(bare_folder, policy, memory_mb):
-    model = ex.load(bare_folder, dtype="float32")
-    assert not model.device.startswith("cpu")
-    pieces = tiny.ids(40), tiny.ids(19, 1), [5], [6]
+@pytest.mark.slow
+def test_float32_equals_the_cpu(model, policy, memory_mb):
+    pieces = tiny.ids(16), tiny.ids(7, 1), [5], [6]
     here, there = (
         tiny.run(each, policy, *pieces, memory_mb=memory_mb) for each in (model, tiny.model())
     )
@@ -35,10 +54,10 @@ def test_float32_equals_the_cpu(bare_folder, policy, memory_mb):
 @pytest.mark.parametrize(
     "decoder", [ex.Greedy(), ex.Sample(0.8, 20, 0.9, seed=1), ex.Contrastive(), ex.Lookahead()]
 )
-def test_decoders_write_what_they_do_on_the_cpu(bare_folder, decoder):
+def test_decoders_write_what_they_do_on_the_cpu(model, decoder):
     here, there = (
-        tiny.written(tiny.run(each, ex.Sink(2, 9), tiny.ids(20)), 30, decoder)
-        for each in (ex.load(bare_folder, dtype="float32"), tiny.model())
+        tiny.written(tiny.run(each, ex.Sink(2, 9), tiny.ids(20)), 12, decoder)
+        for each in (model, tiny.model())
     )
     assert here == there
 
@@ -51,8 +70,8 @@ def test_the_drop_in_writes_what_stock_does(bare_folder):
     assert ours.generate(ids, **settings).equal(tiny.build().to(device).generate(ids, **settings))
 
 
-def test_half_precision_is_the_default(bare_folder):
-    assert ex.load(bare_folder).dtype in ("bfloat16", "float16")
+def test_float32_on_the_gpu_is_the_default(model):
+    assert model.dtype == "float32" and not model.device.startswith("cpu")
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU")

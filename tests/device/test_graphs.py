@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import explorer as ex
 from explorer.core.speed import graphs
+from explorer.core.speed.agreement import agree
 from tests import heads, naive, own, tiny
 
 pytestmark = pytest.mark.filterwarnings("error:The step is no CUDA graph")
@@ -105,6 +106,8 @@ def test_500_replays_of_duo_attention_equal_naive(captured):
         ("llama", ex.AdaKV(12, 4, 3, "avg")),
         ("llama", ex.Quantized(ex.Sink(2, 9))),
         ("llama", ex.Pyramid(ex.H2O(5, 3), 2)),
+        ("llama", ex.Pinned(ex.H2O(3, 3), [1, 20, 36])),
+        ("llama", ex.Pinned(ex.Sink(2, 9), range(5))),
         ("llama", ex.KeyDiff(9, 2, "step")),
         ("llama", ex.RKV(9, 12, 3)),
         ("llama", ex.RKV(30, 15, 3)),  # captured before the first cut
@@ -223,8 +226,32 @@ def test_a_replay_that_fails_is_given_up(captured):
 def test_a_model_that_needs_the_host_takes_the_plain_step(captured):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     model = captured(rope_parameters=rope)
-    with pytest.warns(UserWarning, match="no CUDA graph.*needs the host"):
-        assert_same(stepped(model, ex.Sink(2, 9)), stepped(tiny.model(), ex.Sink(2, 9)))
+    with pytest.warns(UserWarning, match="no CUDA graph.*needs the host") as caught:
+        for policy in (ex.Sink(2, 9), ex.H2O(4, 4)):
+            assert_same(stepped(model, policy, 50), stepped(tiny.model(), policy, 50))
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("policy", [ex.Sink(2, 9), ex.H2O(4, 4)], ids=lambda each: each.label)
+@pytest.mark.parametrize("fault", [None, "logits", "keys"])
+def test_a_replay_may_differ_by_rounding_but_not_in_its_keys(policy, fault):
+    engine = stepped(tiny.model(), policy, 40).engine
+    with torch.inference_mode():
+        replayed, plain = (engine.step(5).outcome for _ in range(2))
+        replayed.logits.mul_(1.01 if fault == "logits" else 1 + 1e-5)
+        if fault == "keys":
+            origins = replayed.edits[0].contents.origins[0]
+            newest, freed = origins.argmax(), origins.argmin()
+            origins[freed], origins[newest] = plain.plan.columns[0].origins[0, freed], -1
+        assert agree(replayed, plain) == (fault is None)
+
+
+def test_eight_bit_layers_are_never_captured(bare_folder, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.setitem(graphs.CAPTURES, "cpu", lambda _: pytest.fail("captured"))
+    with pytest.warns(UserWarning, match="8-bit layers read values on the host"):
+        model = ex.load(bare_folder, "cpu", "bfloat16", compile=True, load_in_8bit=True)
+    assert len(stepped(model, ex.Sink(2, 9), 40)) == 40
 
 
 def test_graphs_are_bounded_and_go_with_their_streams(captured):

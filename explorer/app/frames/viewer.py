@@ -1,4 +1,4 @@
-"""One view in one browser: its frames hold only what it lacks, and wait until it has painted."""
+"""One view in one browser: its frames hold only what it lacks."""
 
 import time
 from collections.abc import Callable
@@ -16,17 +16,16 @@ from explorer.app.state.page_state import ALL_HEADS, SINK_TOKENS, STUDIES_TAB
 from explorer.app.state.playback import Playback
 from explorer.app.state.session import Session
 
-_IN_FLIGHT = 2  # frames that a view may owe an acknowledgement for; later changes are merged
 _ALL_HEADS_SECONDS = {True: 0.3, False: 0.15}  # between two pictures, by whether it is playing
-_LOST_SECONDS = 5  # after which one more is sent anyway, in case messages were lost
 
 
 class Viewer:
     def __init__(self, remembers: bool) -> None:
         """`remembers`: its tab keeps the settings over a reload."""
-        self.sent = self.painted = 0  # frames are numbered from 1
+        self.sent = 0  # frames are numbered from 1
         self.heard = 0  # the number of its last command
-        self.seen_at = self._sent_at = time.monotonic()
+        self.seen_at = time.monotonic()
+        self._version: object = None  # of the session, when the last frame was made
         self._remembers, self._sent, self._lanes = remembers, Sent(), (Lane(), Lane())
 
     @property
@@ -36,10 +35,10 @@ class Viewer:
         return min(filter(None, waits), default=None)
 
     def frame(self, session: Session) -> Frame | None:
-        """The next frame; None if there is no news, or the view has not caught up."""
-        lost = time.monotonic() - self._sent_at > _LOST_SECONDS
-        if self.sent - self.painted >= _IN_FLIGHT and not lost:
+        """The next frame, or None if there is no news."""
+        if self._version is session.version and not self.retry:
             return None
+        self._version = session.version
         frame: Frame = {}
         self._sent.retry = None
         with session.lock:
@@ -66,7 +65,7 @@ class Viewer:
             self._add_all_heads(frame, main, place, tab, order, page)
         if not frame:
             return None
-        self.sent, self._sent_at = self.sent + 1, time.monotonic()
+        self.sent += 1
         return {**frame, "number": self.sent}
 
     def _add_state(self, frame: Frame, session: Session) -> None:

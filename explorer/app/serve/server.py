@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import webbrowser
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -122,6 +123,11 @@ def _report_fault(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> N
 def serve(
     notebook: Path, host: str, port: int, token: str | None, open_browser: bool, base_url: str = "/"
 ) -> None:
+    if version("ipywidgets").startswith("7."):  # it comes with the browser's code for version 8
+        raise ValueError(
+            "the dashboard needs ipywidgets 8: pip install --upgrade ipywidgets. In a notebook, "
+            "as in Colab, ex.Explorer() works with the version that you have"
+        )
     if not re.fullmatch(r"[\w/@%.~-]*", base_url, re.ASCII):
         raise ValueError(f"--base-url must be a path, such as /user/me/sinks/, not {base_url!r}")
     own = os.environ.pop(_TOKEN_VARIABLE, None)  # which no kernel or browser needs

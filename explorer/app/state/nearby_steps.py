@@ -14,7 +14,7 @@ _REACH = 3 * MAP_ROWS  # on each side of the playhead
 
 
 class NearbySteps:
-    """The worker changes it while the painter reads, so its tables are replaced, never pruned."""
+    """The worker changes it while frames are made, so its tables are replaced, never pruned."""
 
     def __init__(self, info: RunInfo, budget: float) -> None:
         """Whole steps may take `budget` bytes, but the playhead's own is always kept."""

@@ -36,7 +36,7 @@ class Playhead:
             self._due = now  # time spent waiting for the model is not made up for
             self.playing = not (self.goal >= last and shown.finished)
             return None
-        self._due = max(self._due, now - 0.1)
+        self._due = max(self._due, now - 0.5)  # a distant view asks only a few times a second
         while self._due <= now and is_ready(self.goal + 1):
             self.goal += 1
             self._due += 1 / self.speed

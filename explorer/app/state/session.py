@@ -34,6 +34,7 @@ class Session:
     def __init__(self, setup: Setup) -> None:
         self.lock = threading.RLock()
         self.listeners: list[Callable[[], None]] = []
+        self.version = object()  # another after every change
         self.choices = PolicyChoices(setup.policy)
         self.playhead, self.page_state = Playhead(), PageState()
         self.studies = Studies(self.choices, self.page_state)
@@ -60,6 +61,7 @@ class Session:
             self.announce()
 
     def announce(self) -> None:
+        self.version = object()
         for listener in self.listeners:
             listener()
 
@@ -195,10 +197,14 @@ class Session:
 
     def tick(self) -> float | None:
         """See `Playhead.tick`."""
-        playhead, shown = self.playhead, self.shown
-        if playhead.playing and shown and not self.stale and not playhead.opening:
-            return playhead.tick(shown, self.head)
-        return None
+        playhead, wait = self.playhead, None
+        with self.lock:
+            before = playhead.goal, playhead.playing
+            if playhead.playing and self.shown and not self.stale and not playhead.opening:
+                wait = playhead.tick(self.shown, self.head)
+            if before != (playhead.goal, playhead.playing):
+                self.announce()
+        return wait
 
     def pick_head(self, layer: int, head: int) -> None:
         info = self.shown and self.shown.info

@@ -1,10 +1,11 @@
 // @ts-check
-// One view's line to the kernel. While it is looked at it beats, and it is connected while beats are answered.
+// One view's line to the kernel. The kernel only answers, so while the view is looked at it keeps asking for news.
 
 /** @import { Channel } from "./types" */
 import { unpack } from "./wire.js";
 
 const BEAT_MILLISECONDS = 2000;
+const UNSEEN_MILLISECONDS = 100;
 const MISSED_BEATS = 2; // counted, not timed, so that a busy browser does not blame the kernel
 
 /**
@@ -13,7 +14,7 @@ const MISSED_BEATS = 2; // counted, not timed, so that a busy browser does not b
  */
 export function createLink(channel, page) {
   const view = Math.random().toString(36).slice(2);
-  let [asked, unanswered] = [0, 0];
+  let [asked, unanswered, nextPull] = [0, 0, 0];
 
   /** @type {(command: string, values?: unknown[], number?: number, buffers?: ArrayBuffer[]) => void} */
   function post(command, values = [], number = asked, buffers = []) {
@@ -28,17 +29,22 @@ export function createLink(channel, page) {
   /** @type {Parameters<Channel["on"]>[1]} */
   function receive(message, buffers) {
     if (message.view !== view) return;
-    if ("alive" in message) {
-      unanswered = 0;
-      page.setConnected(true);
-    } else page.receive(unpack(message, buffers[0]));
+    unanswered = 0;
+    page.setConnected(true);
+    pullAfter(1000 * message.again);
+    page.receive(unpack(message, buffers[0]));
   }
 
+  /** @param {number} milliseconds */
+  function pullAfter(milliseconds) {
+    clearTimeout(nextPull);
+    nextPull = setTimeout(() => (page.isSeen() ? post("pull") : pullAfter(UNSEEN_MILLISECONDS)), milliseconds);
+  }
+
+  /** An answer may have been lost, or the kernel may be gone. */
   function beat() {
     if (!channel.comm_live || unanswered >= MISSED_BEATS) page.setConnected(false);
-    if (!page.isSeen()) return;
-    unanswered++;
-    post("beat");
+    if (page.isSeen() && unanswered++) post("pull");
   }
 
   const timer = setInterval(beat, BEAT_MILLISECONDS);
@@ -47,6 +53,7 @@ export function createLink(channel, page) {
     post,
     close() {
       clearInterval(timer);
+      clearTimeout(nextPull);
       channel.off("msg:custom", receive);
       post("close");
     },

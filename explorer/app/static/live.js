@@ -27,7 +27,7 @@ async function render({ model, el: host }) {
   const link = createLink(channel, { isSeen: page.isSeen, setConnected: page.setConnected, receive });
   let received = 0;
 
-  function receive({ frame, plotly, file, python }) {
+  function receive({ frame, plotly, files, python }) {
     if (frame && frame.number !== 1 && frame.number !== received + 1) link.post("open"); // one was lost
     else if (frame) {
       received = frame.number;
@@ -35,7 +35,7 @@ async function render({ model, el: host }) {
     }
     if (plotly) page.usePlotly((globalThis.sinkExplorerPlotly ??= evaluatePlotly(plotly)));
     if (python) page.showCode(python);
-    if (file) saveFile(file.name, new Blob([file.data]));
+    for (const [name, data] of files ?? []) saveFile(name, new Blob([data]));
   }
   function afterFirstPaint() {
     if (globalThis.sinkExplorerPlotly) page.usePlotly(globalThis.sinkExplorerPlotly);

@@ -96,10 +96,7 @@ export function createPage(post, downloads, view) {
       if (store.followsHead) element.querySelector('.sx-map select[aria-label="Head"]').focus({ preventScroll: true });
       store.followsHead = false;
     }
-    if (unpainted) {
-      post("painted", [unpainted.number]);
-      element.dispatchEvent(new Event("sx-painted", { bubbles: true }));
-    }
+    if (unpainted) element.dispatchEvent(new Event("sx-painted", { bubbles: true }));
     unpainted = null;
     store.painted = !outbox.awaits();
   }
@@ -138,7 +135,6 @@ export function createPage(post, downloads, view) {
       if ("heard" in frame || !outbox.awaits()) return redraw(...parts);
       // It is older than the user's command, and painting it would only hold up the answer.
       parts.forEach((part) => changed.add(part));
-      post("painted", [frame.number]);
     },
     showCode: codeBox.show,
     usePlotly(plotly) {

@@ -137,6 +137,6 @@ export type Palette = Record<"ink" | "muted" | "line" | "sink" | "window" | "evi
 export interface Channel {
   comm_live: boolean;
   send(content: object, callbacks?: undefined, buffers?: ArrayBuffer[]): void;
-  on(event: string, listener: (message: { view: string }, buffers: DataView[]) => void): void;
-  off(event: string, listener: (message: { view: string }, buffers: DataView[]) => void): void;
+  on(event: string, listener: (message: { view: string; again: number }, buffers: DataView[]) => void): void;
+  off(event: string, listener: (message: { view: string; again: number }, buffers: DataView[]) => void): void;
 }

@@ -16,7 +16,10 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + idle
-    return psutil.virtual_memory().available
+    free = psutil.virtual_memory().available
+    if device.type == "mps":
+        return min(free, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+    return free
 
 
 def check_memory(cache: Cache, policy: Policy, more: int) -> None:

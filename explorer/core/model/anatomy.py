@@ -79,7 +79,19 @@ class Anatomy:
     def can_fuse(self) -> bool:
         """Whether PyTorch has a kernel for its attention that never holds the weights."""
         plain = not (self.learned_sink or self.caps_logits or self.slopes)
-        return plain and all(layer.device.type != "mps" for layer in self.layers)
+        devices = {layer.device for layer in self.layers}
+        return plain and all(_has_fused_kernel(device, self.dtype) for device in devices)
+
+
+def _has_fused_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """One that takes a mask. Before Ampere, CUDA has none for bfloat16."""
+    if device.type != "cuda":
+        return device.type != "mps"
+    vectors, cuda = torch.empty(1, 1, 8, 64, dtype=dtype, device=device), torch.backends.cuda
+    mask = vectors.new_empty(1, 1, 8, 8)
+    return cuda.can_use_efficient_attention(
+        cuda.SDPAParams(vectors, vectors, vectors, mask, 0.0, False, False)
+    )
 
 
 def setting(config: Any, *names: str) -> int | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from explorer.core.forward import Checkpoint, Outcome
 from explorer.core.model.guards import warn_of_plain_step
+from explorer.core.speed.agreement import agree
 from explorer.core.speed.rehearsal import Rehearsal
 from explorer.core.speed.step import FixedStep
 
@@ -69,6 +70,7 @@ class Graphs:
     def __init__(self, capture: Capture, weights: list[Tensor]) -> None:
         self._capture, self._weights, self._steps = capture, weights, 0
         self._addresses: list[int] = []
+        self._is_hopeless = False
         self._states: WeakKeyDictionary[FixedStep, _State] = WeakKeyDictionary()
 
     def __len__(self) -> int:
@@ -85,11 +87,12 @@ class Graphs:
         if state.replay is None:
             outcome = step.compute(index, checkpoint)
             state.steps += 1
-            if state.steps >= _PATIENCE and step.may_be_captured and self._make_room():
+            is_due = state.steps >= _PATIENCE and step.may_be_captured and not self._is_hopeless
+            if is_due and self._make_room():
                 try:
                     state.replay, state.is_checked = self._capture(step), False
                 except Exception as error:
-                    _give_up(step, state, error)
+                    self._give_up(step, error)
             return outcome
 
         if checkpoint:
@@ -97,14 +100,14 @@ class Graphs:
         try:
             outcome = state.replay()
         except Exception as error:
-            _give_up(step, state, error)
+            self._give_up(step, error)
             return step.compute(index, checkpoint)
         if state.is_checked:
             return outcome
         # The token and the index differ from the capture's, so neither can have been baked in.
         plain = step.compute(index, checkpoint)
-        if not all(map(torch.equal, _bits(outcome), _bits(plain))):
-            _give_up(step, state, ValueError("its first replay differs from the plain step"))
+        if not agree(outcome, plain):
+            self._give_up(step, ValueError("its first replay differs from the plain step"))
         state.is_checked = True
         return plain
 
@@ -118,15 +121,8 @@ class Graphs:
         idlest.replay, idlest.steps = None, 0
         return True
 
-
-def _bits(outcome: Outcome) -> list[Tensor]:
-    tables = [part for edit in outcome.edits for part in edit.contents if part is not None]
-    state = [] if outcome.state is None else outcome.state.tensors
-    assert outcome.report
-    tensors = [outcome.report.buffer, outcome.logits, outcome.states, *tables, *state]
-    return [each.flatten().contiguous().view(torch.uint8) for each in tensors]
-
-
-def _give_up(step: FixedStep, state: _State, error: Exception) -> None:
-    state.replay, step.may_be_captured = None, False
-    warn_of_plain_step("no CUDA graph", error)
+    def _give_up(self, step: FixedStep, error: Exception) -> None:
+        """Only built-in policies are captured, so a failure is the model's, and would recur."""
+        step.may_be_captured, self._states[step].replay = False, None
+        self._is_hopeless |= not isinstance(error, torch.OutOfMemoryError)
+        warn_of_plain_step("no CUDA graph", error)

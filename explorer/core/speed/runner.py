@@ -33,6 +33,8 @@ class Runner:
             obstacle = "the model has hooks, which must run at every step"
         elif has_users_modules(hf_model):
             obstacle = "the model has modules of your own, whose Python must run at every step"
+        elif any(type(module).__name__ == "Linear8bitLt" for module in hf_model.modules()):
+            obstacle = "bitsandbytes' 8-bit layers read values on the host"
         elif kind in graphs.CAPTURES:
             self.graphs = graphs.Graphs(graphs.CAPTURES[kind], list(hf_model.parameters()))
         elif self.anatomy.state_bytes:

@@ -1,0 +1,107 @@
+"""What only a simulated device can show here. test_gpu.py runs on one too."""
+
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import explorer as ex
+from explorer.core.attention import fused, single
+from explorer.core.eviction import stepwise
+from explorer.loading import precision
+from explorer.policies import Sink
+from tests import tiny
+from tests.device.simulated import simulating
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_the_simulation_objects_as_a_device_would(kind):
+    with simulating(kind) as copies:
+        there = torch.ones(2, 2).to(kind)[0] * 2
+        assert (there.device.type, there.cpu().device.type) == (kind, "cpu")
+        assert copies == {"in": 1, "out": 1}
+        with pytest.raises(RuntimeError, match="two devices"):
+            there + torch.ones(2)
+        with pytest.raises(TypeError, match="numpy"):
+            there.numpy()
+
+
+def test_a_step_on_the_device_has_one_copy_each_way(bare_folder):
+    with simulating("cuda") as copies:
+        stream = tiny.run(ex.load(bare_folder, compile=False), ex.H2O(4, 4), tiny.ids(20), [5])
+        copies.clear()
+        stream.feed([6])
+        assert +copies == {"in": 1, "out": 1}
+
+
+@pytest.mark.parametrize(
+    ("kind", "free", "capability", "scale", "dtype"),
+    [
+        ("cuda", 1e9, (7, 5), 1, "float32"),
+        ("mps", 1e9, (8, 0), 1, "float32"),
+        ("cuda", 2e5, (8, 0), 1, "float16"),
+        ("mps", 2e5, (8, 0), 1, "float16"),
+        ("cuda", 2e5, (8, 0), 1e3, "bfloat16"),  # float16 overflows
+        ("cuda", 2e5, (7, 5), 1e3, "float32"),
+        ("cuda", 2e5, (8, 0), 1e-3, "bfloat16"),  # float16 passes the self-check, but underflows
+    ],
+)
+def test_the_precision_that_auto_picks(tmp_path, monkeypatch, kind, free, capability, scale, dtype):
+    hf_model = tiny.build()
+    mlp = hf_model.model.layers[0].mlp
+    for name in ("gate_proj", "up_proj"):
+        mlp.get_submodule(name).weight.data *= scale * (0.1 if scale < 1 else 1)
+    mlp.down_proj.weight.data *= 1e4 if scale < 1 else 1
+    if scale < 1:  # so that what underflows matters
+        hf_model.model.embed_tokens.weight.data *= 1e-3
+        hf_model.model.layers[0].self_attn.o_proj.weight.data *= 1e-3
+    hf_model.save_pretrained(tmp_path)
+    monkeypatch.setattr(precision, "free_memory", lambda _: free)
+    with simulating(kind, capability=capability):
+        info = ex.Stream(ex.load(tmp_path)).trace.info
+    assert (info.device, info.dtype) == (f"{kind}:0", dtype)
+    assert any("float32 would take" in note for note in info.notes) == (dtype != "float32")
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "fuses"),
+    [((7, 5), "bfloat16", False), ((7, 5), "float16", True), ((8, 0), "bfloat16", True)],
+)
+def test_chunks_are_sized_by_the_kernel_that_runs(bare_folder, capability, dtype, fuses):
+    with simulating("cuda", capability=capability):
+        stream = ex.Stream(ex.load(bare_folder, dtype=dtype), ex.Dense(), memory_mb=0)
+        sizes = [len(each.tokens) for each in stream.chunks(tiny.ids(1100))]
+    assert sizes == ([1100] if fuses else [512, 512, 76])
+
+
+def without_masks(query, key, value, mask, **options):
+    return torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "words"),
+    [
+        (fused, "scaled_dot_product_attention", without_masks, "fused attention"),
+        (stepwise, "lowest", lambda scores, _: scores[:, :3].argmax(1, keepdim=True), "H2O"),
+        (Sink, "evicted_before", lambda _, index, origins: 0 * origins, "Sink"),
+        (single, "own", lambda _, x: x.flip(1) if x.shape[1] == 4 else x, "single attention"),
+    ],
+)
+def test_the_self_check_finds_a_faulty_device(monkeypatch, owner, name, fault, words, dtype):
+    monkeypatch.setattr(owner, name, fault)
+    with pytest.raises(ValueError, match=f"failed the self-check: .*{words}"):
+        ex.wrap(tiny.build().to(dtype))
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_changes_and_studies_on_the_device(bare_folder, kind):
+    ids, policy = tiny.ids(30), ex.Knockout(ex.Pinned(ex.H2O(3, 3), [2, 9]), [0, 4], heads=[0, 3])
+
+    def figures(model):
+        studies = ex.knockout_map(model, ids).divergence, ex.eviction_cost(model, ids, policy).kl
+        return *studies, tiny.run(model, policy, ids, [5], memory_mb=0).at(12).attention
+
+    with simulating(kind):
+        there = figures(ex.load(bare_folder))
+    for ours, theirs in zip(there, figures(tiny.model()), strict=True):
+        assert_allclose(ours, theirs, atol=1e-4)
