@@ -7,10 +7,9 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,8 +17,6 @@ from explorer.checks import known_keywords
 from explorer.words import over_limit
 
 TEXT_LIMIT = 10_000_000  # bytes of a file, and characters of a string; a long novel has 3 million
-ROWS_LIMIT = 500_000_000  # bytes of a JSON Lines file, which holds many texts
-Rows = Iterator[tuple[str, dict[str, Any]]]  # each with its place, such as "line 3"
 
 _JSON_FILES = (".jsonl", ".ndjson", ".json")
 # A few words with one accent fit many encodings about equally, and this one is far the commonest.
@@ -62,51 +59,28 @@ def read_file(path: str | os.PathLike[str], encoding: str | None = None) -> Deco
     return decode(data, str(path), encoding)
 
 
-def is_json(name: str) -> bool:
-    """Return whether a file of this name holds JSON or JSON Lines."""
-    return name.lower().endswith(_JSON_FILES)
-
-
 def read_json(path: str | os.PathLike[str]) -> Any:
-    return _parsed(read_text(path, encoding="utf-8"), str(path), 1)
+    return parse_json(read_text(path, encoding="utf-8"), str(path))
 
 
-def read_rows(path: str | os.PathLike[str], encoding: str | None = None) -> Rows:
-    """Yield the objects of a JSON Lines file one at a time, or those of one JSON array.
-
-    JSON is UTF-8, unless `encoding` says otherwise.
-    """
-    with _opened(path, ROWS_LIMIT) as file:
-        _refuse_other_formats(file.peek(), str(path))
-        yield from rows_in(_lines(file, str(path), encoding or "utf-8"), str(path))
-
-
-def rows_in(lines: Iterable[str], name: str) -> Rows:
-    # Files that were joined have a byte-order mark in the middle.
-    numbered = enumerate((line.lstrip("\ufeff") for line in lines), 1)
-    filled = ((number, line) for number, line in numbered if line.strip())
-    if (first := next(filled, None)) is None:
-        raise ValueError(f"{name} is empty, or holds only spaces")
-    found: Iterable[tuple[str, Any]]
-    if first[1].lstrip().startswith("["):
-        whole = _parsed("".join(line for _, line in chain([first], numbered)), name, first[0])
-        found = ((f"row {number}", row) for number, row in enumerate(whole or [None], 1))
-    else:
-        found = (
-            (f"line {n}", _parsed(line.rstrip(), name, n)) for n, line in chain([first], filled)
-        )
-    for place, row in found:
-        if not isinstance(row, dict):
-            raise ValueError(f"{name}, {place}: expected a JSON object")
-        yield place, row
-
-
-def _parsed(text: str, name: str, line: int) -> Any:
+def parse_json(text: str, name: str, first_line: int = 1) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        place = f"{name}, line {line + error.lineno - 1}"
+        place = f"{name}, line {first_line + error.lineno - 1}"
         raise ValueError(f"{place}: not valid JSON ({error.msg})") from error
+
+
+def is_json(name: str) -> bool:
+    """Return whether a file of this name holds JSON or JSON Lines. Editors like to add ".txt"."""
+    return name.lower().removesuffix(".txt").endswith(_JSON_FILES)
+
+
+def read_lines(path: str | os.PathLike[str], limit: int, encoding: str) -> Iterator[str]:
+    """Yield the lines of a file of up to `limit` bytes, one at a time."""
+    with _opened(path, limit) as file:
+        _refuse_other_formats(file.peek(), str(path))
+        yield from _lines(file, str(path), encoding)
 
 
 def read_numbers(path: str | os.PathLike[str]) -> list[list[float]]:

@@ -1,6 +1,6 @@
 """Sizes and names, as messages and lists spell them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count
 
 
@@ -21,3 +21,12 @@ def over_limit(name: str, size: int, limit: int) -> str:
 def numbered(name: str) -> Iterator[str]:
     """The name, and then others for things that have the same."""
     return (f"{name} ({n})" if n > 1 else name for n in count(1))
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

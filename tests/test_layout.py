@@ -23,7 +23,7 @@ def test_only_the_policies_ask_which_kind_a_policy_is():
     asked = [
         (path.name, node.lineno)
         for path in PACKAGE.rglob("*.py")
-        if path.parent.name != "policies" and path.name != "serving.py"
+        if path.parent.name not in ("policies", "serving")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         if isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "issubclass")
         if kinds & {getattr(part, "id", None) for part in ast.walk(node.args[1])}

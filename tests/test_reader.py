@@ -8,6 +8,7 @@ from PIL import Image
 import explorer as ex
 from explorer import reader
 from explorer.cli import main
+from explorer.rows import read_rows
 from tests import tiny
 
 WESTERN = "“Déjà vu,” said the café’s owner – it costs €5.\nA naïve façade, señor.\n" * 3
@@ -126,10 +127,10 @@ def test_too_long_a_string_is_refused_before_tokenizing(monkeypatch):
 def test_json_lines(tmp_path):
     path = tmp_path / "rows.jsonl"
     path.write_text('{"a": "x\u2028y"}\r\n\r\n  \r\n{"a": 2}\r\n', encoding="utf-8-sig")
-    assert list(reader.read_rows(path)) == [("line 1", {"a": "x\u2028y"}), ("line 4", {"a": 2})]
+    assert list(read_rows(path)) == [("line 1", {"a": "x\u2028y"}), ("line 4", {"a": 2})]
     path.write_text('{"a": 1}\n\n{"a": \n')
     with pytest.raises(ValueError, match=r"rows\.jsonl, line 3: not valid JSON"):
-        list(reader.read_rows(path))
+        list(read_rows(path))
 
 
 @pytest.mark.parametrize("plain_rows", [0, 1100], ids=["short", "late accent"])
@@ -139,17 +140,17 @@ def test_json_is_utf_8_unless_its_encoding_is_named(tmp_path, plain_rows):
     )
     (path := tmp_path / "rows.jsonl").write_bytes(data)
     for read in (
-        lambda: list(reader.read_rows(path)),
+        lambda: list(read_rows(path)),
         lambda: reader.read_json(path),
         lambda: reader.decode(data, "rows.jsonl"),  # as the page's uploads are
     ):
         with pytest.raises(ValueError, match=f"rows.jsonl, line {plain_rows + 2}: .*`encoding`"):
             read()
-    assert list(reader.read_rows(path, "cp1252"))[-1][1] == {"text": "Señor"}
+    assert list(read_rows(path, "cp1252"))[-1][1] == {"text": "Señor"}
 
 
 def test_json_lines_in_utf_16(tmp_path):
     (path := tmp_path / "rows.jsonl").write_text('{"text": "Señor"}\n', "utf-16")
-    assert list(reader.read_rows(path, "utf-16")) == [("line 1", {"text": "Señor"})]
+    assert list(read_rows(path, "utf-16")) == [("line 1", {"text": "Señor"})]
     with pytest.raises(ValueError, match=r"line 1: .*not utf-8"):
-        list(reader.read_rows(path))
+        list(read_rows(path))

@@ -9,6 +9,7 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import explorer as ex
+from explorer.core.engine import Engine
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 PYTHIA = "EleutherAI/pythia-70m"
@@ -193,3 +194,19 @@ def note_tokens(monkeypatch, model, note):
     network = model.runner.network
     run = network.run
     monkeypatch.setattr(network, "run", lambda ids, *rest: note(ids[0].tolist()) or run(ids, *rest))
+
+
+def script(monkeypatch, tokenizer, reply):
+    """Every reply is `reply`, whatever the weights say. Returns a list that gathers the prompts."""
+    generate, prompts = Engine.generate, []
+    ids = [*tokenizer(reply, add_special_tokens=False)["input_ids"], tokenizer.eos_token_id]
+
+    def scripted(engine, count, decoder, *_):
+        prompts.append(tokenizer.decode(engine.tokens.tolist()))
+        words = iter(ids)
+        return generate(
+            engine, count, decoder, lambda _, x: x.index_fill(0, torch.tensor(next(words)), 1e9)
+        )
+
+    monkeypatch.setattr(Engine, "generate", scripted)
+    return prompts

@@ -22,6 +22,8 @@ def report(groups: list[str], model: str, device: str, book: Path | None) -> Non
     measures: dict[str, Callable[[], Iterator[Row]]] = {
         "reading": partial(reading.texts, model, device),
         "knockouts": partial(studies.knockouts, model, device),
+        "choose": partial(studies.choosing, model, device),
+        "formats": partial(reading.formats, model, device),
         "step": partial(steps.plain, model, device),
         "compiled": partial(steps.compiled, model, device),
         "lookahead": partial(steps.lookahead, model, device),

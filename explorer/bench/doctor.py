@@ -45,7 +45,6 @@ def _llama(width: int, layers: int, vocabulary: int) -> dict[str, Any]:
 
 _SMALL = Sizes(_llama(512, 8, 8192), cache=1024, steps=250, prompt=2000)
 _LARGE = Sizes(_llama(2048, 16, 128_256), cache=1024, steps=250, prompt=4000)
-_FULL = {"steps": 5000, "prompt": 32_000}
 _PACKAGES = "torch transformers accelerate numpy ipython ipykernel ipywidgets anywidget voila"
 _WARM_UP, _ROUNDS = 16, 20  # steps; a graph is captured and checked within the first
 
@@ -54,7 +53,7 @@ def report(name: str | None, device: str, full: bool, sizes: Sizes | None = None
     """Print a Markdown table, and return whether every check passed. Speed is no check."""
     target = pick_device(device)
     sizes = sizes or (_SMALL if target.type == "cpu" else _LARGE)
-    sizes = sizes._replace(**_FULL) if full else sizes
+    sizes = sizes._replace(steps=5000, prompt=32_000) if full else sizes
     print(f"sink-explorer {__version__}, Python {platform.python_version()}, {platform.platform()}")
     print(", ".join(f"{each} {_version(each)}" for each in _PACKAGES.split()))
     print(f"{machine(target)}, {size_text(free_memory(target))} free\n")

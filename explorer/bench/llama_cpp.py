@@ -48,6 +48,7 @@ def write_llama(file: Any, hf_model: Any) -> None:
     for add in (file.add_key_length, file.add_value_length, file.add_rope_dimension_count):
         add(config.head_dim)
     file.add_layer_norm_rms_eps(config.rms_norm_eps)
+    file.add_rope_freq_base(config.rope_parameters["rope_theta"])
     names = get_tensor_name_map(MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in hf_model.state_dict().items():
         if "q_proj" in name or "k_proj" in name:  # it rotates neighbouring channels together

@@ -12,7 +12,9 @@ from explorer.core.checked_model import Model
 from explorer.core.model.network import input_device
 from explorer.core.stream import Stream
 from explorer.loading.load import load
-from explorer.policies import H2O, RKV, Policy, Sink, SnapKV
+from explorer.policies import H2O, RKV, Dense, Policy, Sink, SnapKV
+from explorer.policies.formats import FORMATS
+from explorer.policies.quantized import stored_in
 
 
 def texts(name: str, device: str) -> Iterator[Row]:
@@ -27,6 +29,18 @@ def texts(name: str, device: str) -> Iterator[Row]:
     yield ratio(works[1], "Sink's time", h2o, sink, 1.5)
     yield ratio(works[2], "Sink's time", rkv, sink, 1.25)
     yield snapkv_prompt(model, 4000, SnapKV(1024), 1.1)
+
+
+def formats(name: str, device: str) -> Iterator[Row]:
+    """Pairs of llama.cpp's formats are left out: they are made of the same parts."""
+    model = load(name, device, compile=False)
+    ids, names = token_ids(model, 1024), [each for each in FORMATS if "/" not in each]
+    for policy in (Dense(), Sink(4, 124)):
+        readings = (partial(_read, model, stored_in(policy, x), ids) for x in (None, *names))
+        plain, *rounded = interleaved(1, *readings)
+        slowest, which = max(zip(rounded, names, strict=True))
+        work = f"1,024 tokens, {policy.label} in the slowest format, {which}"
+        yield ratio(work, "unrounded", slowest, plain, 1.5)
 
 
 def _read(model: Model, policy: Policy, ids: list[int]) -> None:

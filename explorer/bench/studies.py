@@ -1,13 +1,21 @@
 """Studies, against reading their texts once."""
 
+import time
 from collections.abc import Iterator
 from functools import partial
 
-from explorer.bench.measure import Row, interleaved, ratio
+import numpy as np
+import torch
+
+from explorer.bench.measure import Row, interleaved, ratio, seconds
 from explorer.bench.steps import token_ids
+from explorer.bundle import SAMPLES, sample_text
+from explorer.core.engine import Engine
+from explorer.core.model.network import input_device
 from explorer.core.stream import Stream
 from explorer.loading.load import load
 from explorer.policies import Dense
+from explorer.studies.choosing.choice import choose
 from explorer.studies.knockouts import knockout_map
 
 
@@ -18,3 +26,21 @@ def knockouts(name: str, device: str) -> Iterator[Row]:
         2, partial(knockout_map, model, ids), lambda: Stream(model, Dense()).feed(ids)
     )
     yield ratio("The knock-out map by layer, 256 tokens", "one reading", ours, once, 20)
+
+
+def choosing(name: str, device: str) -> Iterator[Row]:
+    """The default `choose`, with a share of the bytes that the dense cache takes."""
+    model = load(name, device, compile=False)
+    ids = model.vocabulary.ids("\n\n".join(map(sample_text, SAMPLES)))
+    texts = [ids[at : at + 512] for at in np.linspace(0, len(ids) - 512, 8).astype(int)]
+    batches = torch.tensor(texts, device=input_device(model.hf_model))[:, None]
+    stock = torch.inference_mode()(lambda: [model.hf_model(x).logits[0, -1].cpu() for x in batches])
+    whole = Engine(model, Dense()).cache.forecast(512) / 1e6
+    for share in (0.3, 0.1):
+        [before], began = interleaved(1, stock), time.perf_counter()
+        count = len(choose(model, texts, share * whole).policies) - 1
+        ours, once = time.perf_counter() - began, (before + seconds(stock)) / 2
+        work = f"choose, 8 texts of 512 tokens, {count} candidates"
+        yield ratio(
+            f"{work} in {share:.0%} of the bytes", "one dense pass of stock", ours, once, 20
+        )

@@ -1,5 +1,6 @@
 """The `sink-explorer` command's options. commands.py does the work."""
 
+import json
 import sys
 import warnings
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
@@ -7,12 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from explorer.app.state.catalogue import FIELDS
 from explorer.app.state.setup import DTYPES, MODELS
 from explorer.cli import commands
 from explorer.cli.policy import KINDS, KNOBS, SPARSITY
-from explorer.policies.quantized import BITS
-from explorer.serving import engine_named
+from explorer.policies.formats import FORMATS, format_named
+from explorer.serving import ENGINES, engine_named
 
+_FORMATS = f"to store the cache in: {', '.join(FORMATS)}"
 # Commands may take these before or after their name.
 _SHARED: dict[str, dict[str, Any]] = {
     "model": {"default": MODELS[0], "help": "a name on huggingface.co, or a folder"},
@@ -72,8 +75,8 @@ def _parser() -> ArgumentParser:
     score.add_argument("--e", action="store_true", help="all files are of LongBench-E")
 
     bench = command(commands.bench, "measure speed and memory on this machine", "model", "device")
-    groups = "reading, knockouts, step, compiled, lookahead, book, endless, page; default: all"
-    bench.add_argument("groups", nargs="*", help=groups)
+    groups = "reading, knockouts, choose, formats, step, compiled, lookahead, book, endless, page"
+    bench.add_argument("groups", nargs="*", help=f"{groups}; default: all")
     bench.add_argument(
         "--text", dest="book", type=Path, metavar="FILE", help="a long one, for book"
     )
@@ -99,15 +102,26 @@ def _dashboard_options(parser: ArgumentParser) -> None:
     parser.add_argument("--no-browser", action="store_true")
 
 
-def _choose_options(parser: ArgumentParser) -> None:
-    def engine(name: str) -> str:
+def _name_by(find: Callable[[str], Any]) -> Callable[[str], str]:
+    def name(given: str) -> str:
         try:
-            return engine_named(name).name
+            return str(find(given).name)
         except ValueError as error:
             raise ArgumentTypeError(error) from error
 
+    return name
+
+
+def _asking_options(parser: ArgumentParser) -> None:
+    about = "the most that the model may write in a reply, with its thinking"
+    parser.add_argument("--reply-tokens", type=int, help=about)
+    about = """for the chat template, such as '{"enable_thinking": false}'"""
+    parser.add_argument("--template-options", type=json.loads, metavar="JSON", help=about)
+
+
+def _choose_options(parser: ArgumentParser) -> None:
     option = parser.add_argument
-    option("paths", type=Path, nargs="+", metavar="PATH", help="texts, folders or JSON Lines files")
+    option("paths", type=Path, nargs="+", metavar="PATH", help="texts, folders or files of rows")
     option("--budget-mb", type=float, nargs="+", required=True, metavar="MB")
     option(
         "--policies",
@@ -117,14 +131,15 @@ def _choose_options(parser: ArgumentParser) -> None:
         metavar="NAME",
         help=f"of {', '.join(KINDS)}; default: all but recompute",
     )
-    option("--bits", type=int, nargs="*", choices=BITS, default=BITS, help="also try these")
+    option("--formats", type=_name_by(format_named), nargs="*", metavar="NAME", help=_FORMATS)
+    option("--bits", type=int, nargs="*", choices=(8, 4), help="plain formats, or the engine's")
     option("--kv-dtype", choices=DTYPES[1:], help="count bytes in this (default: the model's)")
-    option(
-        "--engine", type=engine, help="only what llama.cpp, MLX-LM, vLLM, SGLang or kvpress runs"
-    )
-    option("--by", choices=("perplexity", "recall", "answers"), help="what to rank by")
+    option("--engine", type=_name_by(engine_named), help=f"one of {', '.join(ENGINES)}")
+    option("--by", choices=FIELDS["by"].options, help="what to rank by")
+    option("--no-race", dest="race", action="store_false", help="run all on every text")
     option("--max-tokens", type=int, help="of each text (default: the model's trained length)")
-    option("--new-tokens", type=int, default=128, help="scored at the end of each text")
+    option("--new-tokens", type=int, help="scored (default: a text's last 128, a chat's replies)")
+    _asking_options(parser)
     option("--csv", type=Path, metavar="FILE")
 
 
@@ -167,7 +182,8 @@ def _longbench_options(parser: ArgumentParser) -> None:
         help=f"the share of a pattern's heads that are not full (default: {SPARSITY})",
     )
     option("--shifted", action="store_true", help="number each head's keys from 0")
-    option("--bits", type=int, choices=BITS, help="store the cache quantized")
+    option("--format", "--bits", type=_name_by(format_named), metavar="NAME", help=_FORMATS)
+    _asking_options(parser)
     option("--snapkv-config", type=Path, metavar="FILE")
     option("--prompts", type=Path, metavar="FILE", help="LongBench's dataset2prompt.json")
     option("--own-prompts", action="store_true", help="ours, which give other scores")

@@ -12,7 +12,7 @@ from explorer.cli.outputs import model_files, refuse_overwriting
 from explorer.cli.policy import KINDS, PolicyOptions
 from explorer.policies import Sink
 from explorer.record.files import check_writable
-from explorer.studies.given import given_texts, only_one
+from explorer.studies.given import given_texts
 
 if TYPE_CHECKING:
     from explorer.core.checked_model import Model
@@ -45,14 +45,15 @@ def choose(options: Namespace) -> None:
     _check_csv(options, options.paths)
     from explorer.studies.choosing.choice import choose
 
-    names = ("budget_mb", "bits", "kv_dtype", "engine", "by", "max_tokens", "new_tokens")
+    names = ["budget_mb", "formats", "bits", "kv_dtype", "engine", "by", "race", "max_tokens"]
+    names += ["new_tokens", "reply_tokens", "template_options"]
     kinds = options.policies and [KINDS[name] for name in options.policies]
     given = {name: getattr(options, name) for name in names}
     _study(options, partial(choose, texts=texts, policies=kinds, **given))
 
 
 def sweep(options: Namespace) -> None:
-    text = only_one(given_texts(options.file, options.encoding))
+    text = list(given_texts(options.file, options.encoding))
     _check_csv(options, [options.file])
     from explorer.studies.sweep import sweep
 
@@ -78,9 +79,11 @@ def longbench(options: Namespace) -> None:
     scoring.read_result(options.out)  # one that cannot be added to is refused before the work
     with folder.claiming(options.out):
         from explorer.studies.longbench.run import run
+        from explorer.studies.replies import Asking
 
         policy = wanted.on(model := _load(options))
-        run(model, policy, rows, prompts, options.out, options.max_length)
+        asking = Asking.of(model, options.reply_tokens, options.template_options)
+        run(model, policy, rows, prompts, options.out, options.max_length, asking)
         report = scoring.score_tasks(options.out, rows.counts)
     print(f"{model.name}, {policy.label}\n{report}")
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from explorer import checks, reader
-from explorer.policies import POLICIES, DuoAttention, Policy, Quantized, Shifted
+from explorer.policies import POLICIES, DuoAttention, Policy, Shifted
 from explorer.policies.duo_pattern import Pattern, read_pattern
+from explorer.policies.quantized import stored_in
 
 if TYPE_CHECKING:
     from explorer.core.checked_model import Model
@@ -28,7 +29,7 @@ class PolicyOptions:
         self.files: list[Path] = []
         if calibration := fields.get("calibration"):
             self.files, fields["calibration"] = [calibration], reader.read_text(calibration)
-        self._bits, self._shifted = options.bits, options.shifted
+        self._format, self._shifted = options.format, options.shifted
         self._by_pattern: tuple[Pattern, DuoAttention] | None = None
         self._policy: Policy
         if options.snapkv_config:
@@ -60,4 +61,4 @@ class PolicyOptions:
             pattern, duo = self._by_pattern
             policy = replace(duo, full_heads=heads_of_pattern(model, pattern).top(self._full_share))
         policy = Shifted(policy) if self._shifted else policy
-        return as_run(model, Quantized(policy, self._bits) if self._bits else policy)
+        return as_run(model, stored_in(policy, self._format))

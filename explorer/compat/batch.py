@@ -137,7 +137,7 @@ def take_cache(options: dict[str, Any], model: Model) -> tuple[Any, Rows]:
     if not isinstance(past, Cache) or past.get_seq_length():
         raise ValueError("past_key_values must be a cache that this model has filled, or empty")
     if "Quantized" in type(past).__name__:
-        raise ValueError("a QuantizedCache is not supported; use policy=Quantized(Sink(), bits)")
+        raise ValueError("a QuantizedCache is not supported; use policy=Quantized(Sink())")
     past.layers = [Rows()] * model.config.num_hidden_layers
     return past, past.layers[0]
 

@@ -49,7 +49,7 @@ class Request:
         merged = _set_in(model_config) | self._asked
         known = {*vars(hf.GenerationConfig()), "synced_gpus"}
         if merged.get("cache_implementation") == "quantized":
-            raise ValueError("for a quantized cache, use policy=Quantized(Sink(), bits)")
+            raise ValueError("for a quantized cache, use policy=Quantized(Sink())")
         for name, value in merged.items():
             if name in _DEFAULTS or name in _IRRELEVANT or name.startswith("_"):
                 continue

@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from explorer import checks
+from explorer.core import limits
 from explorer.core.engine import Engine
 from explorer.core.model.anatomy import Anatomy, UnsupportedModelError
 from explorer.core.model.changes import Change, Snapshot
@@ -29,6 +30,7 @@ from explorer.core.probes.copying import copying_scores
 from explorer.core.speed.runner import Runner
 from explorer.policies import Dense
 from explorer.policies.base import Head, ScoreBasedPolicy
+from explorer.policies.formats import Format
 from explorer.text.vocabulary import Vocabulary
 
 
@@ -109,6 +111,9 @@ class Model:
         return self.copying_by_head.reshape(len(self.anatomy.layers), self.anatomy.groups, -1).max(
             -1
         )
+
+    def check_format(self, stored: Format) -> None:
+        limits.check_format(self.anatomy, self.hf_model.config, stored)
 
     def calibration(self, scorer: ScoreBasedPolicy) -> Sequence[Tensor]:
         """By row, the totals of a scorer's calibration text. A built-in scorer's last are kept."""

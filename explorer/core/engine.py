@@ -9,6 +9,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -21,7 +22,7 @@ from explorer.core.cache.columns import Arrivals
 from explorer.core.cache.hidden import HiddenStates
 from explorer.core.cache.schedule import Schedule
 from explorer.core.eviction.cuts import recent_after, selection_of
-from explorer.core.forward import Checkpoint, Pass, forward
+from explorer.core.forward import Checkpoint, Pass, Run, forward
 from explorer.core.model.anatomy import stretched
 from explorer.core.model.guards import TENSOR_LOCK, on_device, uninterrupted, without_autocast
 from explorer.core.model.state_cache import StateCache
@@ -31,6 +32,7 @@ from explorer.core.speed.step import FixedStep
 from explorer.decoders.base import Adjust, Decoder
 from explorer.policies import Policy
 from explorer.policies.base import ENDLESS, ModelHeads, ScoreBasedPolicy
+from explorer.policies.formats import Format
 from explorer.policies.pinned import with_prompt
 from explorer.record.detail import Selection
 
@@ -48,6 +50,7 @@ class Runnable(ModelHeads, Protocol):
     @property
     def config(self) -> Any: ...
     def refresh(self) -> None: ...
+    def check_format(self, stored: Format) -> None: ...
     def revision(self) -> tuple[int, int]: ...
     def calibration(self, scorer: ScoreBasedPolicy) -> Sequence[Tensor]: ...
 
@@ -81,6 +84,7 @@ class Engine:
         self.logits = _NO_LOGITS  # [vocabulary], for the next token, on the device
         self.recorder: Recorder | None = None
         self.checkpoint: Checkpoint = None
+        self.instead_of_model: Run | None = None  # for chunks; it is given the model's own first
         self.hidden: HiddenStates | None = None  # until a decoder asks for them
         self._expected = 0  # tokens, if the caller has said
         self.fitted = 0  # the length for which the frequencies were chosen
@@ -101,7 +105,9 @@ class Engine:
             if (window := self.rules.rereads) and len(self) - window > self.cache.start:
                 self._reread(len(self) - window, self.hidden is not None)
             plan = Plan(self.past, Arrivals(len(self), torch.tensor(tokens), parents), needs)
-            outcome = forward(self._runner.network.run, plan, self.logits, self.checkpoint)
+            run: Run = self._runner.network.run
+            run = partial(self.instead_of_model, run) if self.instead_of_model else run
+            outcome = forward(run, plan, self.logits, self.checkpoint)
         return Pass(len(self), outcome, parents)
 
     def step(self, token: int | Tensor, plainly: bool = False) -> Pass:
@@ -250,6 +256,8 @@ class Engine:
         self.policy = policy.as_run(shiftable=not self.anatomy.learned_positions)
         self.rules = rules = self.policy.rules
         self.notes = limits.review(self.anatomy, policy, self.policy)
+        if rules.format:
+            self.model.check_format(rules.format)
         text = rules.scorer and rules.scorer.calibration_text()
         if isinstance(text, str) and not self.model.tokenizer:
             raise ValueError(
@@ -317,9 +325,8 @@ class Engine:
         if length != self.schedule.prompt:
             shares = allowances(self.rules, self.anatomy, length)
             longer = replace(self.schedule, allowances=shares, prompt=length)
-            if self.tokens and min(each.first_voter for each in (longer, self.schedule)) < len(
-                self
-            ):
+            first_voter = min(each.first_voter for each in (longer, self.schedule))
+            if self.tokens and first_voter < len(self):
                 self._require_whole_prompt()
             self.schedule = longer
 

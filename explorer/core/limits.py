@@ -1,11 +1,13 @@
 """What a model cannot do with a policy: refusals before any work, and notes."""
 
 import warnings
+from typing import Any
 
 from explorer.core.cache.cache import allowances
 from explorer.core.model.anatomy import Anatomy
 from explorer.policies import Policy
 from explorer.policies.base import ENDLESS
+from explorer.policies.formats import Format
 from explorer.policies.tokens import indices_text
 from explorer.words import size_text
 
@@ -43,6 +45,25 @@ def review(anatomy: Anatomy, asked: Policy, run: Policy) -> list[str]:
                 "are dropped whatever the policy, sinks and pinned tokens included."
             )
     return notes + describe(anatomy)
+
+
+def check_format(anatomy: Anatomy, config: Any, stored: Format) -> None:
+    """Refuse a format in which no engine would hold this model's cache as we would."""
+    widths = {(x.key_channels, x.value_channels) for x in anatomy.layers}
+    misfits = (
+        f"needs heads whose size is {wanted}, and these have {width} channels"
+        for pair in widths
+        for code, width in zip((stored.keys, stored.values), pair, strict=True)
+        if (wanted := code.misfit(width))
+    )
+    reason, saved = next(misfits, ""), getattr(config, "quantization_config", None) or {}
+    saved = saved if isinstance(saved, dict) else saved.to_dict()
+    if stored.engines and anatomy.latent_bytes:
+        reason = "rounds this model's latents in an engine, and here they are held expanded"
+    if stored.name == "fp8_e4m3" and any(x.startswith("kv_cache") and saved[x] for x in saved):
+        reason = "takes this checkpoint's own scales in an engine, which are not read here"
+    if reason:
+        raise ValueError(f"the format {stored.name} {reason}; bits=8 or bits=4 fits any model")
 
 
 def describe(anatomy: Anatomy) -> list[str]:

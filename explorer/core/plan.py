@@ -32,6 +32,7 @@ class LayerResult(NamedTuple):
     queries: Tensor  # [groups, heads of a group, tokens, channels], unrotated
     keys: Tensor  # [groups, tokens, width], rotated, as stored
     values: Tensor  # [groups, tokens, width], as stored
+    unrounded: tuple[Tensor, ...]  # the same two before they were stored, if that is recorded
     # The rest is by segment. A model's learned sink comes after the columns.
     logits: tuple[Tensor, ...] = ()  # [groups, heads of a group, attended tokens, columns]
     voters: tuple[Tensor, ...] = ()  # like `logits`, of the tokens that may vote in a cut
@@ -42,7 +43,8 @@ class LayerResult(NamedTuple):
         queries, keys, values = (each[..., one, :] for each in self[:3])
         summaries = tuple((a[..., one], b[..., one], c[..., one]) for a, b, c in self.summaries)
         logits = tuple(each[:, :, one] for each in self.logits)
-        return LayerResult(queries, keys, values, logits, (), summaries)
+        unrounded = tuple(each[:, one] for each in self.unrounded)
+        return LayerResult(queries, keys, values, unrounded, logits, (), summaries)
 
 
 class Past(NamedTuple):

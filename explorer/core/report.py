@@ -49,6 +49,9 @@ def records(
     for_keys, for_values = zip(*(layer[0][1].storages for layer in plan.layers), strict=True)
     report["key_norm"] = _norms([each.keys for each in results], for_keys, device)
     report["value_norm"] = _norms([each.values for each in results], for_values, device)
+    if plan.rules.format:
+        pairs = zip(results, (layer[0][1].storages for layer in plan.layers), strict=True)
+        report["rounding_error"] = [_rounding_error(*pair)[None].to(device) for pair in pairs]
     for number, columns in enumerate(plan.columns):
         attention: Sequence[Any]
         if stacks:  # a single token's layers leave this to be done for all of them at once
@@ -94,6 +97,16 @@ def _predictions(tokens: Tensor, logits: Tensor, before: Tensor) -> Report:
     best = logits.topk(LIKELIEST)
     chances = (best.values - totals).exp()
     return {"loss": losses, "likeliest_ids": best.indices, "likeliest_probabilities": chances}
+
+
+def _rounding_error(result: LayerResult, storages: Sequence[Storage]) -> Tensor:
+    """[2, tokens]: of a layer's keys and of its values, over their length."""
+    errors = []
+    for part, stored in enumerate((result.keys, result.values)):
+        rounded = storages[part].unpack(stored).float()
+        exact = result.unrounded[part].float() if result.unrounded else rounded
+        errors.append((rounded - exact).norm(dim=(0, 2)) / exact.norm(dim=(0, 2)).clamp(min=1e-30))
+    return torch.stack(errors)
 
 
 def _norms(stored: list[Tensor], storages: Sequence[Storage], device: torch.device) -> Tensor:

@@ -1,5 +1,6 @@
 """The figure of `choose`. Every point has its policy's label as the first of its `customdata`."""
 
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from plotly.graph_objects import Figure
 from explorer.plots import style
 
 _TITLES = {
+    "divergence": "Divergence from dense (nats)",
     "excess": "Perplexity above dense",
     "recall": "Planted facts recalled",
     "answers": "Answers' score",
@@ -18,12 +20,11 @@ _STANDINGS = {
     "best": ("best", style.ACCENT),
     "tie": ("a tie with it", style.GREEN),
     "": ("others", style.GREY),
+    "dropped": ("dropped early", style.EVICTED),
 }
-_LOOKS = {
-    "": ("solid", "circle"),
-    ", 8 bits": ("dash", "diamond"),
-    ", 4 bits": ("dot", "triangle-up"),
-}
+_SYMBOLS = {"diamond": "◆", "triangle-up": "▲", "square": "■", "triangle-down": "▼", "star": "★"}
+_SYMBOLS |= {"cross": "✚", "x": "✖", "triangle-left": "◀", "triangle-right": "▶"}
+_NATS = 1e-5, 20  # the ends of the divergence's axis, at most
 _ROW_PIXELS = 22
 
 
@@ -53,7 +54,8 @@ def _by_policy(figure: Figure, table: pd.DataFrame, measure: str, col: int) -> N
     for standing, (name, colour) in _STANDINGS.items():
         rows = table[table["standing"] == standing]
         values, errors, about = _points(table, rows, measure)
-        marker = {"color": colour, "size": 10 if standing else 8}
+        marker = {"color": colour, "size": 10 if standing in ("best", "tie") else 8}
+        marker["symbol"] = "circle-open" if standing == "dropped" else "circle"
         legend = {"name": name, "legendgroup": name, "showlegend": col == 1}
         figure.add_scatter(
             x=values,
@@ -70,14 +72,19 @@ def _by_policy(figure: Figure, table: pd.DataFrame, measure: str, col: int) -> N
 
 
 def _by_depth(figure: Figure, table: pd.DataFrame, facts: pd.DataFrame, col: int) -> None:
-    grid = facts.pivot_table("recalled", "policy", "depth").loc[table["policy"]]
+    grid = facts.pivot_table("recalled", "policy", "depth").reindex(table["policy"])
     distances = facts.groupby("depth")["distance"].median()
     figure.add_heatmap(
         x=[f"{depth:.0%}<br>{distance:,.0f}" for depth, distance in distances.items()],
         y=table.index,
         z=grid.to_numpy().tolist(),
         customdata=[[[label]] * grid.shape[1] for label in grid.index],
-        texttemplate="%{z:.0%}",
+        text=grid.map(lambda share: f"{share:.0%}", na_action="ignore")
+        .fillna("")
+        .to_numpy()
+        .tolist(),
+        texttemplate="%{text}",
+        hoverongaps=False,
         hovertemplate="%{z:.0%} recalled<extra></extra>",
         colorscale=[[0, "#F1F2F5"], [1, "#5CC8A4"]],
         zmin=0,
@@ -93,14 +100,13 @@ def _by_depth(figure: Figure, table: pd.DataFrame, facts: pd.DataFrame, col: int
 
 
 def _against_bytes(figure: Figure, table: pd.DataFrame, measure: str, col: int) -> None:
-    kinds = table["family"].str.replace(r", \d bits$", "", regex=True)
-    colours = style.colours(list(kinds.unique()))
-    for kind, of_kind in table.groupby(kinds, sort=False):
-        families = of_kind.groupby("family", sort=False)
-        for number, (family, rows) in enumerate(families):
+    colours = style.colours(list(table["kind"].unique()))
+    symbols = dict(zip(filter(None, table["format"].unique()), cycle(_SYMBOLS), strict=False))
+    for kind, of_kind in table.groupby("kind", sort=False):
+        for number, (stored, rows) in enumerate(of_kind.groupby("format", sort=False)):
             rows = rows.sort_values("cache_bytes")
             values, errors, about = _points(table, rows, measure)
-            dash, symbol = _LOOKS[str(family).removeprefix(str(kind))]
+            dash, symbol = "dot" if stored else "solid", symbols.get(stored, "circle")
             figure.add_scatter(
                 x=rows["cache_bytes"] / 1e6,
                 y=values,
@@ -115,7 +121,9 @@ def _against_bytes(figure: Figure, table: pd.DataFrame, measure: str, col: int) 
                 row=1,
                 col=col,
             )
-    title = "cache (MB)" + "; ◆ 8 bits, ▲ 4 bits" * bool((kinds != table["family"]).any())
+    title = "cache (MB)" + "".join(f"  {_SYMBOLS[x]} {name}" for name, x in symbols.items()) * (
+        col == 1
+    )
     figure.update_xaxes(
         title_text=title, type="log", dtick="D2", minorloglabels="complete", row=1, col=col
     )
@@ -126,21 +134,34 @@ def _points(
     table: pd.DataFrame, rows: pd.DataFrame, measure: str
 ) -> tuple[np.ndarray, dict[str, Any], dict[str, Any]]:
     """Where the points lie, their error bars, and what they say of themselves."""
-    if measure == "excess":
+    shown = rows[measure]
+    if measure == "divergence":
+        low, value, high = (
+            rows[f"{measure}{x}"].clip(*_NATS).to_numpy() for x in ("_low", "", "_high")
+        )
+    elif measure == "excess":
         low, value, high = (_spread(rows[f"excess{end}"]) for end in ("_low", "", "_high"))
     else:  # the interval is of the gap to Dense, which is the first row
         gaps = (rows[f"{measure}_gap{end}"] for end in ("_low", "", "_high"))
         low, value, high = ((table[measure][0] + gap).clip(0, 1).to_numpy() for gap in gaps)
-    errors = {"array": high - value, "arrayminus": value - low, "thickness": 1, "width": 0}
+        shown = pd.Series(value, rows.index)
+    has_bar = (rows["standing"] != "dropped").to_numpy()  # theirs would fill the panel
+    errors = {"array": (high - value) * has_bar, "arrayminus": (value - low) * has_bar}
     about = {
-        "customdata": rows[["policy", measure]].to_numpy().tolist(),
+        "customdata": [[*pair] for pair in zip(rows["policy"], shown, strict=True)],
         "text": [*map(style.literal, rows["policy"])],
-        "hovertemplate": "%{text}<br>%{customdata[1]:.1%}<extra></extra>",
+        "hovertemplate": "%{text}<br>%{customdata[1]:"
+        + (".2r" if measure == "divergence" else ".1%")
+        + "}<extra></extra>",
     }
-    return value, errors, about
+    if measure == "divergence":  # Dense has no place on a logarithmic axis
+        value = np.where(rows.index > 0, value, np.nan)
+    return value, errors | {"thickness": 1, "width": 0}, about
 
 
 def _axis(measure: str) -> dict[str, Any]:
+    if measure == "divergence":
+        return {"type": "log", "exponentformat": "none", "minorloglabels": "complete"}
     if measure != "excess":
         return {"tickformat": ".0%", "range": [-0.05, 1.05]}
     return {"tickvals": _spread(_TICKS), "ticktext": [f"{x:+,.0%}" if x else "0" for x in _TICKS]}

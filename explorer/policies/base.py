@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from explorer.policies.formats import Format
 from explorer.policies.tokens import Indices, Tokens
 from explorer.policies.view import View
 from explorer.settings import Settings
@@ -155,7 +156,7 @@ class Rules:
     positions: str | None = None  # which of Sink's schemes, whose ids cost nothing
     sinks: int = 0
     rereads: int | None = None  # how many tokens are read afresh for every query
-    bits: int | None = None
+    format: Format | None = None
     scorer: "ScoreBasedPolicy | None" = None
     # By layer, given their number, and the prompt's length if that is being cut.
     allowances: Callable[[int, int | None], list[Allowance]] = lambda layers, prompt: []

@@ -10,7 +10,7 @@ from explorer.record.info import PolicyFacts
 
 
 def facts_of(policy: Policy, shiftable: bool, full: FullHeads | None = None) -> PolicyFacts:
-    scorer, inner = policy.rules.scorer, policy.unwrapped
+    scorer, stored, inner = policy.rules.scorer, policy.rules.format, policy.unwrapped
     told = Window() if type(inner) is Sink and not inner.sinks else inner
     return PolicyFacts(
         label=policy.label,
@@ -25,6 +25,7 @@ def facts_of(policy: Policy, shiftable: bool, full: FullHeads | None = None) -> 
         by_votes=bool(scorer and scorer.by_votes),
         full_heads=None if full is None else full.places,
         head_scores=None if full is None or full.scores is None else full.scores.tolist(),
+        format=stored and f"{stored.name}: {stored.summary}",
         pins=_spans(policy.rules.pins),
         knockouts=[
             knock._asdict()

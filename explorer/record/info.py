@@ -38,6 +38,7 @@ class PolicyFacts:
     by_votes: bool = False
     full_heads: list[list[int]] | None = None  # their places in an array of [layers, groups]
     head_scores: list[list[float]] | None = None  # [layers, groups], if those were chosen by them
+    format: str | None = None  # its name and what it does, if keys and values are rounded
     # Sets of numbers are lists of [the first of a stretch, the one after its last].
     pins: list[list[int]] = field(default_factory=list)
     knockouts: list[dict[str, Any]] = field(default_factory=list)  # the fields of each
@@ -95,6 +96,7 @@ class RunInfo:
 
     def number_type(self) -> np.dtype:
         """One token's numbers, which are kept for the whole run."""
+        is_rounded = bool(self.policy_facts and self.policy_facts.format)
         return np.dtype(
             [
                 ("token_id", "<i4"),
@@ -110,6 +112,7 @@ class RunInfo:
                 ("sink_mass", "<f4", (self.layers, self.heads)),
                 ("key_norm", "<f4", (self.layers, self.groups)),
                 ("value_norm", "<f4", (self.layers, self.groups)),
+                *[("rounding_error", "<f4", (2, self.layers))] * is_rounded,
             ],
             align=True,
         )

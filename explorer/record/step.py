@@ -51,6 +51,12 @@ class Step:
         return list(zip(labels, own["likeliest_probabilities"].tolist(), strict=True))
 
     @property
+    def rounding_error(self) -> np.ndarray | None:
+        """[2, layers]: of this token's keys and of its values, over their length, if rounded."""
+        is_rounded = "rounding_error" in (self._numbers.dtype.names or ())
+        return self._numbers[-1]["rounding_error"].copy() if is_rounded else None
+
+    @property
     def has_attention(self) -> bool:
         return self._kept is not None
 

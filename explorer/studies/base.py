@@ -41,7 +41,8 @@ class Result(ABC):
         for name in frame.columns:
             if f"{name}_low" in frame:
                 parts = frame[[name, f"{name}_low", f"{name}_high"]].itertuples(index=False)
-                shown[name] = [interval_text(*each) for each in parts]
+                words = divergence_text if name == "divergence" else interval_text
+                shown[name] = [words(*each) for each in parts]
             elif not name.endswith(("_low", "_high")):
                 shown[name] = [_cell(name, value) for value in frame[name].tolist()]
         return pd.DataFrame(shown).rename(columns=lambda name: name.replace("_", " "))
@@ -59,6 +60,15 @@ def interval_text(mean: float, low: float, high: float) -> str:
     if low == high:
         return f"{mean:+.1%}"
     return f"{mean:+.1%} ({low:+.1%} to {f'{high:+.1%}' if high < 100 else 'over 100×'})"
+
+
+def divergence_text(mean: float, low: float, high: float) -> str:
+    def digits(value: float) -> str:
+        return np.format_float_positional(value, 2, fractional=False, trim="-")
+
+    if mean < 1e-6:
+        return "0"
+    return f"{digits(mean)} ({digits(low)} to {digits(high) if high < 100 else 'over 100'})"
 
 
 def _cell(column: str, value: Any) -> str:

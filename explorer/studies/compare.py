@@ -13,7 +13,7 @@ from explorer import checks
 from explorer.core.checked_model import Model
 from explorer.plots.compare import comparison_figure
 from explorer.policies import Dense, Policy, Recompute, Sink, Window
-from explorer.studies import base, intervals, texts, trials
+from explorer.studies import base, copies, intervals, texts, trials
 from explorer.studies.given import Text, Texts, one_or_more
 from explorer.studies.texts import Tokenized
 from explorer.studies.trials import Outcome, Trial
@@ -55,18 +55,23 @@ def compare(
     """Score all policies on the same tokens: those after the latest of their first evictions.
 
     `text` may also be a list of texts, or the path of a file or a folder.
+    Of a chat, only the replies are scored.
     `excess` is measured only on tokens that the yardstick predicts within the trained length.
     Recompute scores `recompute_samples` evenly spaced tokens of each text. Its `perplexity` is then
     NaN, and `perplexity_on_sample` has every policy's on just those tokens.
     """
     given = texts.tokenized(model, one_or_more(text), max_tokens)
-    documents = [same[0] for same in texts.grouped(given)]
+    documents = [same[0] for same in copies.grouped(model, given)]
     policies = base.require_policies(model, policies)
     checks.whole("recompute_samples", recompute_samples, 1)
     named = dict(zip(base.labels_of(policies), policies, strict=True))
     tokens, starts = _measure(model, named, documents, recompute_samples, executor, progress)
 
     scored = tokens[tokens.pop("scored")]
+    if scored.empty:
+        raise ValueError(
+            "no token can be scored: of a chat, only the replies are, and none was read"
+        )
     losses = scored.pivot(index=["document", "token"], columns="policy", values="loss")
     yardstick = next((x for x, policy in named.items() if policy == Dense()), next(iter(named)))
     sound = _within_trained_length(model, named[yardstick], losses)
@@ -93,6 +98,7 @@ def compare(
         *_excess_method(yardstick, losses, sound, model.trained_length),
         base.stale_note(model, policies),
         *_method(named, starts, losses),
+        *copies.notes(given, documents),
     )
     if len(sound) == len(losses):
         table = table.drop(columns="excess_tokens")
@@ -126,15 +132,18 @@ def _measure(
     frames = []
     for label, policy in policies.items():
         for at, (document, start) in enumerate(zip(documents, latest, strict=True)):
+            counted = document.scored(start + 1)
             if label in windows:
-                places = np.linspace(start + 1, len(document.ids) - 1, samples).round()
-                sample = np.unique(places).astype(int).tolist()
+                places = np.linspace(0, len(counted) - 1, samples).round().astype(int)
+                sample = np.unique(counted[places]).tolist() if len(counted) else []
+                if not sample:
+                    continue
                 job = policy, [_window_before(document.ids, x, windows[label]) for x in sample]
                 frame = _sampled_rows(sample, trials.run(model, [job], meter, executor)[0])
             else:
                 frame = _rows(outcomes[label][at])
             # Where other texts see evictions, one that sees none would only water them down.
-            scored = (frame["token"] > start) & bool(start or not any(latest))
+            scored = frame["token"].isin(counted) & bool(start or not any(latest))
             frames.append(frame.assign(policy=label, document=document.name, scored=scored))
     return pd.concat(frames, ignore_index=True), starts
 

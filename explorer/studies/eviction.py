@@ -126,7 +126,7 @@ def eviction_cost(
     )
     first = trials.first_eviction(bounded)
     summary = f"{policy.label} evicts nothing from {len(ids):,} tokens of this text."
-    if policy.rules.bits or policy.rules.knocks:
+    if policy.rules.format or policy.rules.knocks:
         cause = "Its knock-outs change" if policy.rules.knocks else "Its rounding changes"
         summary += f" {cause} the predictions by {kl[prompt:].mean():.2g} nats (KL divergence)."
     if first:

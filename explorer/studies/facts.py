@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from explorer.studies.trials import Outcome, Trial
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from explorer.studies.trials import Trial
 from explorer.text.vocabulary import Vocabulary
 
 WORDS = ("walnut", "lantern", "violet", "falcon", "marble", "pepper", "saddle", "thimble")
@@ -17,6 +20,7 @@ _QUESTIONS = (
     "On the sealed box they wrote",
 )
 _OPENING = 16  # tokens before any fact, so that none is among the sinks
+_ROLE = 3  # tokens after a special one, which may name the speaker
 
 
 class Fact(NamedTuple):
@@ -46,9 +50,10 @@ class Probe:
     asked: int
     length: int
 
-    def succeeds(self, outcome: Outcome) -> bool:
-        """Whether greedy decoding would have given the answer."""
-        return bool(outcome.guessed[self.asked - 1 : self.asked - 1 + self.length].all())
+    @property
+    def tokens(self) -> range:
+        """Those of the answer, where it is asked for."""
+        return range(self.asked, self.asked + self.length)
 
 
 def quiz(vocabulary: Vocabulary, ids: list[int], number: int) -> tuple[Trial, list[Probe]] | None:
@@ -65,10 +70,15 @@ def quiz(vocabulary: Vocabulary, ids: list[int], number: int) -> tuple[Trial, li
     prompt = len(ids) - sum(len(fact.statement) for fact in facts)
     if prompt < 2 * (len(ids) - prompt) + _OPENING:
         return None
-    planted, stated = ids[:prompt], []
+    planted, stated, is_taken = ids[:prompt], [], _of_the_template(vocabulary, ids[:prompt])
     for fact, depth in zip(facts, DEPTHS, strict=True):
-        start = _OPENING + round(depth * (prompt - _OPENING - len(fact.statement)))
-        planted[start : start + len(fact.statement)] = fact.statement
+        size = len(fact.statement)
+        wanted = _OPENING + round(depth * (prompt - _OPENING - size))
+        free = _OPENING + np.flatnonzero(~sliding_window_view(is_taken[_OPENING:], size).any(1))
+        if not len(free):
+            return None
+        start = int(free[np.abs(free - wanted).argmin()])
+        planted[start : start + size], is_taken[start : start + size] = fact.statement, True
         stated.append(start + len(fact.question))
     probes = {}
     for turn in range(len(facts)):
@@ -77,3 +87,11 @@ def quiz(vocabulary: Vocabulary, ids: list[int], number: int) -> tuple[Trial, li
         probes[at] = Probe(stated[at], len(planted) + len(fact.question), len(fact.answer))
         planted += fact.statement
     return Trial(planted, prompt), [probes[at] for at in range(len(facts))]
+
+
+def _of_the_template(vocabulary: Vocabulary, ids: list[int]) -> np.ndarray:
+    """Whether each token may belong to a chat's template, so that no fact may replace it."""
+    tokenizer = vocabulary.tokenizer
+    added = (token for text, token in tokenizer.get_added_vocab().items() if text.strip())
+    is_special = np.isin(ids, [*added, *tokenizer.all_special_ids])
+    return np.convolve(is_special, np.ones(1 + _ROLE, bool))[: len(ids)]

@@ -3,16 +3,18 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from explorer import reader
+from explorer import reader, rows
+from explorer.studies.layouts import GivenText, from_row
 
 Texts = str | os.PathLike[str] | Iterable[Any]
 
 _LONGEST_PATH = 1024
+# What systems and editors leave in a folder.
+_HIDDEN = re.compile(r"\..*|~\$.*|.*~|desktop\.ini|thumbs\.db|__macosx|icon\r", re.IGNORECASE)
 _PATH_SHAPES = re.compile(
     r"""
       [-\w~:]{1,40}                                        # one word
@@ -23,16 +25,6 @@ _PATH_SHAPES = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
-
-
-@dataclass(frozen=True)
-class GivenText:
-    """One text. Its `text` is studied as it is, and is never taken for a path."""
-
-    name: str
-    text: Any = field(repr=False)
-    question: str = ""
-    answers: tuple[str, ...] = ()
 
 
 Text = str | os.PathLike[str] | Iterable[int] | GivenText
@@ -71,9 +63,7 @@ def given_texts(texts: Texts, encoding: str | None = None) -> Iterator[GivenText
         yield from _from_item("text", texts, encoding)
         return
     if isinstance(texts, Mapping) or not isinstance(texts, Iterable) or hasattr(texts, "columns"):
-        raise ValueError(
-            f"texts must be a list, a folder or a JSON Lines file, not a {type(texts).__name__}"
-        )
+        raise ValueError(f"texts must be a list, a folder or a file, not a {type(texts).__name__}")
     for at, item in enumerate(texts):
         yield from _from_item(f"texts[{at}]", item, encoding)
 
@@ -82,7 +72,7 @@ def _from_item(name: str, item: Any, encoding: str | None) -> Iterator[GivenText
     if is_path(item):
         yield from _from_path(item, encoding)
     elif isinstance(item, Mapping) and "input_ids" not in item:
-        yield _from_row(name, item)
+        yield from_row(name, rows.with_plain_keys(item, name))
     else:
         yield item if isinstance(item, GivenText) else GivenText(name, item)
 
@@ -92,14 +82,14 @@ def _from_path(path: str | os.PathLike[str], encoding: str | None) -> Iterator[G
         hint = '. To study the string itself, give {"text": …}' if isinstance(path, str) else ""
         raise ValueError(f"there is no file or folder {str(path)[:200]!r}{hint}")
     for file in files_in(Path(path)):
-        if reader.is_json(file.name):
-            yield from from_rows(str(file), reader.read_rows(file, encoding))
+        if rows.holds_rows(file.name):
+            yield from from_rows(str(file), rows.read_rows(file, encoding))
         else:
             yield GivenText(str(file), reader.read_text(file, encoding=encoding))
 
 
-def from_rows(name: str, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> Iterator[GivenText]:
-    return (_from_row(f"{name}, {place}", row) for place, row in rows)
+def from_rows(name: str, found: rows.Rows) -> Iterator[GivenText]:
+    return (from_row(f"{name}, {place}", row) for place, row in found)
 
 
 def files_in(path: Path) -> list[Path]:
@@ -107,27 +97,7 @@ def files_in(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     inside = (each for each in path.rglob("*") if each.is_file())
-    files = [x for x in inside if not any(p.startswith(".") for p in x.relative_to(path).parts)]
+    files = [x for x in inside if not any(map(_HIDDEN.fullmatch, x.relative_to(path).parts))]
     if not files:
         raise ValueError(f"{path} holds no files")
     return sorted(files)
-
-
-def _from_row(name: str, row: Mapping[str, Any]) -> GivenText:
-    """The second name of the text and of the question is LongBench's."""
-    text, question, answers = (
-        next((row[key] for key in keys if row.get(key) not in (None, "", [])), None)
-        for keys in (("text", "context"), ("question", "input"), ("answers", "answer"))
-    )
-    if not isinstance(text, str):
-        filled = [key for key, value in row.items() if value]
-        raise ValueError(f'{name} needs a string as its "text"; it has {filled}')
-    text = reader.clean(text, name)
-    if question is None and (answers is None or "input" in row):  # LongBench's summaries have none
-        return GivenText(name, text)
-    listed = answers if isinstance(answers, list | tuple) else [answers]
-    if not isinstance(question, str) or not all(type(x) in (str, int, float) for x in listed):
-        raise ValueError(
-            f'{name} needs both a "question", as a string, and "answers", as one string or a list'
-        )
-    return GivenText(name, text, question, tuple(map(str, listed)))

@@ -1,13 +1,15 @@
-"""Intervals of a mean, from paired differences."""
+"""Intervals of a mean, from values that come in texts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
 
 FEWEST_TOKENS = 200  # with fewer, there are too few blocks for an interval to be trusted
-_ROUNDING = 1e-4  # passes of different shapes differ by less, and that is no difference
+ROUNDING = 1e-4  # passes of different shapes differ by less, and that is no difference
+_TINY = 1e-6  # keeps the logarithm of a divergence finite
+ByText = Sequence[np.ndarray]
 
 
 class Estimate(NamedTuple):
@@ -16,43 +18,52 @@ class Estimate(NamedTuple):
     high: float
 
 
-def estimate(by_document: Sequence[np.ndarray], tail: float = 0.025) -> Estimate:
-    """The mean of all values, with an interval that misses by `tail` on each side.
+class Spread(NamedTuple):
+    """A figure with its standard error, and the degrees of freedom of that."""
 
-    Values of one document are alike, so documents are the units: this is Student's interval with
-    the jackknife's standard error. A lone document of n values is cut into √n blocks instead.
+    mean: float
+    error: float
+    freedom: float
+
+    def interval(self, tail: float = 0.025) -> Estimate:
+        """Student's, which misses by `tail` on each side."""
+        half = float(stdtrit(self.freedom, 1 - tail) * self.error) if self.freedom else np.inf
+        return Estimate(self.mean, self.mean - half, self.mean + half)
+
+
+def estimate(values: ByText, tail: float = 0.025) -> Estimate:
+    return _jackknife(lambda mean: mean, values).interval(tail)
+
+
+def positive_estimate(values: ByText, tail: float = 0.025) -> Estimate:
+    """For values that are never negative and have a long tail: by the logarithm of their mean.
+
+    A few texts often lack the rare costly one, and then also show too little spread. So the upper
+    side is widened by a factor that was found by simulation, and tends to 1 with more texts.
     """
-    units = [values for values in by_document if len(values)]
-    if not units:
-        return Estimate(np.nan, np.nan, np.nan)
-    if len(units) == 1:
-        units = np.array_split(units[0], round(len(units[0]) ** 0.5))
-    sums = np.array([values.sum(dtype=np.float64) for values in units])
-    counts = np.array([len(values) for values in units])
-    mean = float(sums.sum() / counts.sum())
-    if len(units) < 2:
-        return Estimate(mean, -np.inf, np.inf)
-    without_each = (sums.sum() - sums) / (counts.sum() - counts)
-    error = np.sqrt((len(units) - 1) * without_each.var())
-    half = float(stdtrit(len(units) - 1, 1 - tail) * error)
-    return Estimate(mean, mean - half, mean + half)
+    spread = _jackknife(lambda mean: np.log(mean + _TINY), values)
+    mean, low, high = spread.interval(tail)
+    logs = mean, low, mean + (high - mean) * (1 + 2 * spread.error)
+    with np.errstate(over="ignore"):
+        return Estimate(*(np.exp(logs) - _TINY).clip(min=0).tolist())
 
 
-def difference(
-    ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray], tail: float = 0.025
-) -> Estimate:
-    return estimate([a - b for a, b in zip(ours, theirs, strict=True)], tail)
+def difference(ours: ByText, theirs: ByText, tail: float = 0.025) -> Estimate:
+    return _jackknife(np.subtract, ours, theirs).interval(tail)
 
 
-def share_difference(
-    ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray], tail: float = 0.025
-) -> Estimate:
+def log_ratio(ours: ByText, theirs: ByText) -> Spread:
+    """Of two divergences. Those that lie within rounding of each other are alike."""
+    return _jackknife(lambda a, b: np.log((a + ROUNDING) / (b + ROUNDING)), ours, theirs)
+
+
+def share_difference(ours: ByText, theirs: ByText, tail: float = 0.025) -> Estimate:
     """For scores from 0 to 1, a few of which may well agree by chance and show no spread.
 
     What has not happened in n tries may still happen in a share −ln(tail) / n of them.
     """
     mean, low, high = difference(ours, theirs, tail)
-    least = -float(np.log(tail)) / sum(map(len, ours))
+    least = -float(np.log(tail)) / max(1, sum(map(len, ours)))
     return Estimate(mean, max(-1, min(low, mean - least)), min(1, max(high, mean + least)))
 
 
@@ -62,7 +73,7 @@ def rival_tail(contenders: int) -> float:
 
 
 def excludes_zero(gap: Estimate) -> bool:
-    return gap.low > _ROUNDING or gap.high < -_ROUNDING
+    return gap.low > ROUNDING or gap.high < -ROUNDING
 
 
 def excess_columns(loss_gap: Estimate) -> dict[str, float]:
@@ -73,3 +84,25 @@ def excess_columns(loss_gap: Estimate) -> dict[str, float]:
 
 def columns(name: str, value: Estimate) -> dict[str, float]:
     return dict(zip((name, f"{name}_low", f"{name}_high"), value, strict=True))
+
+
+def _jackknife(figure: Callable[..., np.ndarray], *series: ByText) -> Spread:
+    """A `figure` of the means of all values of each series, which have the same shapes.
+
+    Values of one text are alike, so texts are the units, and a lone text of n values is cut into
+    √n blocks. Where a few long texts outweigh the rest, they count as about that few.
+    """
+    units = [[values for values in each if len(values)] for each in series]
+    if not units[0]:
+        return Spread(np.nan, np.nan, 0)
+    if len(units[0]) == 1:
+        units = [np.array_split(only, round(len(only) ** 0.5)) for [only] in units]
+    sums = np.array([[values.sum(dtype=np.float64) for values in each] for each in units])
+    counts, totals = np.array([len(values) for values in units[0]]), sums.sum(1, keepdims=True)
+    mean = figure(*totals / counts.sum()).item()
+    if len(counts) < 2:
+        return Spread(mean, np.inf, 0)
+    without_each = figure(*(totals - sums) / (counts.sum() - counts))
+    effective = counts.sum() ** 2 / (counts**2).sum()  # Kish's number of units
+    error = np.sqrt((len(counts) - 1) * without_each.var())
+    return Spread(mean, float(error), max(1, float(effective) - 1))

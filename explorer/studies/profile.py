@@ -55,7 +55,7 @@ def sink_profile(
     policy = base.as_run(model, policy)
     size, sinks = policy.size or 0, policy.rules.sinks
     start = size + 1
-    ids = texts.tokens_of(model, text, max_tokens, least=max(start + 2, _RATE_QUERIES))
+    ids, unused = texts.tokens_of(model, text, max_tokens, least=max(start + 2, _RATE_QUERIES))
     line_break = model.vocabulary.encode("\n", starts_stream=False)[0][-1]
     meter = trials.TokenMeter(progress, 3 * len(ids) + _RATE_QUERIES)
 
@@ -89,5 +89,5 @@ def sink_profile(
         + "."
     )
     line_breaks = pd.DataFrame(list(scores.items()), columns=["first_tokens", "perplexity"])
-    summary = base.paragraph(summary, base.stale_note(model, [policy]))
+    summary = base.paragraph(summary, unused, base.stale_note(model, [policy]))
     return SinkProfile(summary, float(is_sink_head.mean()), line_breaks, table, policy.label)

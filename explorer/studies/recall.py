@@ -50,7 +50,7 @@ def recall(
     policies = base.require_policies(model, policies)
     distances = checks.wholes("distances", distances, _FLUENCY)
     checks.whole("trials", trials, 1)
-    essay = texts.tokens_of(model, sample_text("essay"), None)
+    essay, _ = texts.tokens_of(model, sample_text("essay"), None)
     cases = list(product(distances, range(trials)))
     planted, probes, quiet = zip(*(_plant(model, essay, *case) for case in cases), strict=True)
     jobs = [(policy, planted) for policy in policies]
@@ -63,7 +63,8 @@ def recall(
                 outcome.losses[: end - 1][-_FLUENCY:].mean(),
                 outcome.cache_bytes[probe.asked - 1],
             )
-            rows.append((label, distance, probe.succeeds(outcome), loss, size))
+            succeeds = bool(outcome.guessed[np.subtract(probe.tokens, 1)].all())
+            rows.append((label, distance, succeeds, loss, size))
     frame = pd.DataFrame(
         rows, columns=["policy", "distance", "success", "filler_loss", "cache_bytes"]
     )

@@ -14,8 +14,8 @@ from explorer import checks
 from explorer.core.checked_model import Model
 from explorer.plots.sweep import sweep_figure
 from explorer.policies import Dense, Sink
-from explorer.studies import base, intervals, texts, trials
-from explorer.studies.given import Text
+from explorer.studies import base, copies, intervals, texts, trials
+from explorer.studies.given import Text, Texts, one_or_more
 from explorer.words import size_text
 
 
@@ -40,7 +40,7 @@ class Sweep(base.Result):
 @checks.known_keywords
 def sweep(
     model: Model,
-    text: Text,
+    text: Text | Texts,
     sinks: Sequence[int] = (0, 1, 4),
     windows: Sequence[int] = (32, 64, 128, 256),
     *,
@@ -52,46 +52,63 @@ def sweep(
     """Score every pair of `sinks` and `windows` on the tokens after the largest has evicted.
 
     A cache is good enough if its whole interval lies within `tolerance` of dense perplexity
-    (0.05 is 5%). The text is read up to the model's trained length. With an `executor`, each cell
-    is one task.
+    (0.05 is 5%). Each text is read up to the model's trained length. With an `executor`, each
+    cell is one task.
     """
     checks.number("tolerance", tolerance, 0)
     sizes = checks.wholes("sinks", sinks, 0), checks.wholes("windows", windows, 1)
     cells: list[Any] = [base.as_run(model, Sink(*size)) for size in product(*sizes)]
     start = max(cell.budget for cell in cells) + 1
-    ids, cut = texts.tokens_for_dense(model, text, max_tokens)
-    if len(ids) < start + 2 and cut:
-        raise ValueError(
-            f"windows must be smaller: the largest cache holds {start - 1:,} tokens, and Dense is "
-            f"a yardstick only within the model's trained length of {len(ids):,}"
-        )
-    if len(ids) < start + 2:
-        raise ValueError(
-            f"text is too short to tell: its {len(ids)} tokens fit in the largest cache, which "
-            f"holds {start - 1}; use a longer text or smaller windows"
-        )
-    jobs = [(policy, [trials.Trial(ids, 0)]) for policy in (Dense(), *cells)]
-    meter = trials.TokenMeter(progress, trials.tokens_in(jobs))
-    yardstick, *outcomes = (each for [each] in trials.run(model, jobs, meter, executor))
-    dense = yardstick.losses[start:]
+    given, cut = texts.for_dense(model, one_or_more(text), max_tokens)
+    distinct = [same[0] for same in copies.grouped(model, given)]
+    # One from which the largest cache evicts nothing would only water the others down.
+    documents = [each for each in distinct if len(each.scored(start + 1))]
+    if not documents:
+        raise _too_short(max(len(each.ids) for each in distinct), start - 1, bool(cut))
+    jobs = [(x, [trials.Trial(each.ids, 0) for each in documents]) for x in (Dense(), *cells)]
+    outcomes = trials.run(
+        model, jobs, trials.TokenMeter(progress, trials.tokens_in(jobs)), executor
+    )
+    dense, *losses = (
+        [each.losses[x.scored(start + 1) - 1] for each, x in zip(own, documents, strict=True)]
+        for own in outcomes
+    )
     table = pd.DataFrame(
         {
             "sinks": cell.sinks,
             "window": cell.window,
-            "cache_bytes": outcome.cache_bytes[-1],
-            "perplexity": base.perplexity(outcome.losses[start:]),
-            **intervals.excess_columns(intervals.difference([outcome.losses[start:]], [dense])),
+            "cache_bytes": own[0].cache_bytes[-1],
+            "perplexity": base.perplexity(np.concatenate(scored)),
+            **intervals.excess_columns(intervals.difference(scored, dense)),
         }
-        for cell, outcome in zip(cells, outcomes, strict=True)
+        for cell, own, scored in zip(cells, outcomes[1:], losses, strict=True)
     )
     if stale := base.stale_note(model, cells):
         table.insert(2, "positions", "stale")
     by_size = table.sort_values(["cache_bytes", "perplexity"])["perplexity"]
     table["best_trade_off"] = by_size < by_size.cummin().shift(fill_value=np.inf)
-    smallest, verdict = _verdict(table.loc[by_size.index], tolerance, len(dense))
-    dense_score = f"Dense scores {base.perplexity(dense):.1f} on the {len(dense):,} tokens."
-    summary = base.paragraph(verdict, dense_score, cut, stale)
-    return Sweep(summary, smallest, base.perplexity(dense), table, tolerance)
+    count, yardstick = sum(map(len, dense)), base.perplexity(np.concatenate(dense))
+    smallest, verdict = _verdict(table.loc[by_size.index], tolerance, count)
+    scope = f" of {len(documents)} of the {len(distinct)} texts" * (len(distinct) > 1)
+    dense_score = f"Dense scores {yardstick:.1f} on the {count:,} tokens{scope}."
+    summary = base.paragraph(verdict, dense_score, cut, stale, *copies.notes(given, distinct))
+    return Sweep(summary, smallest, yardstick, table, tolerance)
+
+
+def _too_short(length: int, held: int, is_cut: bool) -> ValueError:
+    if length > held + 2:
+        return ValueError(
+            f"text is too short to tell: no reply follows the {held} tokens of the largest cache"
+        )
+    if is_cut:
+        return ValueError(
+            f"windows must be smaller: the largest cache holds {held:,} tokens, and Dense is a "
+            f"yardstick only within the model's trained length of {length:,}"
+        )
+    return ValueError(
+        f"text is too short to tell: its {length} tokens fit in the largest cache, which holds "
+        f"{held}; use a longer text or smaller windows"
+    )
 
 
 def _verdict(by_size: pd.DataFrame, tolerance: float, scored: int) -> tuple[Sink | None, str]:

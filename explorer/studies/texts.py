@@ -1,67 +1,131 @@
 """A study's texts as token ids."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from explorer import checks
 from explorer.core.checked_model import Model, require_model
-from explorer.studies.given import GivenText, Text, one_or_more, only_one
-from explorer.words import numbered
+from explorer.studies.given import Text, one_or_more, only_one
+from explorer.studies.layouts import GivenText
+from explorer.text import chat
+from explorer.text.transcript import transcript
+from explorer.words import listed, numbered
+
+_SHORT_ANSWER = "Question: {}\nAnswer:"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tokenized:
     name: str
     ids: list[int]
     is_cut: bool
-    question: str
-    answers: tuple[str, ...]
+    given: GivenText
+    text: Any = field(repr=False)  # all of it; a chat's is in the template
+    replies: np.ndarray | None = None  # of a chat: the indices of their tokens
+    system: int = 0  # the tokens up to the end of a chat's system prompt
+    awaits_reply: bool = False
+
+    def scored(self, first: int) -> np.ndarray:
+        """The indices, from `first` on, of the tokens whose predictions count."""
+        counted = np.arange(len(self.ids)) if self.replies is None else self.replies
+        return counted[counted >= first]
 
 
-def tokens_of(model: Model, text: Text, max_tokens: int | None, least: int = 2) -> list[int]:
-    """Return the token ids of a study that takes one text."""
+def tokens_of(
+    model: Model, text: Text, max_tokens: int | None, least: int = 2
+) -> tuple[list[int], str]:
+    """Return the token ids of a study that takes one text, and what must be said of them."""
     [only] = tokenized(model, [only_one(one_or_more(text))], max_tokens, least)
-    return only.ids
+    return only.ids, unused_note([only])
 
 
 def tokens_for_dense(model: Model, text: Text, max_tokens: int | None) -> tuple[list[int], str]:
-    """Return the ids on which Dense is a yardstick, and a sentence if the text was cut to them."""
+    """Like `tokens_of`, but only those on which Dense is a yardstick."""
+    [only], cut = for_dense(model, [only_one(one_or_more(text))], max_tokens)
+    return only.ids, " ".join(filter(None, [cut, unused_note([only])]))
+
+
+def for_dense(
+    model: Model, texts: Iterable[GivenText], max_tokens: int | None
+) -> tuple[list[Tokenized], str]:
+    """Return the texts within the model's trained length, and a sentence if any was cut to it."""
     trained = require_model(model).trained_length
     if max_tokens is not None:
         checks.whole("max_tokens", max_tokens, 2)
-    if trained is None:
-        return tokens_of(model, text, max_tokens), ""
-    ids = tokens_of(model, text, min(max_tokens or trained + 1, trained + 1))
+    if trained is None or (max_tokens and max_tokens <= trained):
+        return tokenized(model, texts, max_tokens), ""
+    found = tokenized(model, texts, trained)
     cut = (
         f"Only the first {trained:,} tokens are measured: past the model's trained length, Dense "
         "itself fails."
     )
-    return ids[:trained], cut if len(ids) > trained else ""
+    return found, cut * any(each.is_cut for each in found)
 
 
 def tokenized(
-    model: Model, texts: Iterable[GivenText], max_tokens: int | None, least: int = 2
+    model: Model,
+    texts: Iterable[GivenText],
+    max_tokens: int | None,
+    least: int = 2,
+    template_options: Mapping[str, Any] | None = None,
 ) -> list[Tokenized]:
     """The first `max_tokens` of each text, under names that differ."""
     if max_tokens is not None:
         checks.whole("max_tokens", max_tokens, least)
-    vocabulary, found = require_model(model).vocabulary, {}
+    vocabulary, found = require_model(model).vocabulary, dict[str, Tokenized]()
     for given in texts:
+        name = next(x for x in numbered(given.name) if x not in found)
+        if given.messages or (given.question and not given.text):
+            found[name] = _chat(model, given, name, max_tokens, template_options or {})
+            continue
         ids = vocabulary.ids(given.text, given.name, max_tokens and max_tokens + 1)
         if len(ids) < least:
             raise ValueError(
                 f"{given.name} is too short: it has {len(ids)} tokens, and this needs {least}"
             )
-        name, kept = next(x for x in numbered(given.name) if x not in found), ids[:max_tokens]
-        found[name] = Tokenized(name, kept, len(kept) < len(ids), given.question, given.answers)
+        kept = ids[:max_tokens]
+        found[name] = Tokenized(name, kept, len(kept) < len(ids), given, given.text)
     if not found:
         raise ValueError("texts holds no text")
     return list(found.values())
 
 
-def grouped(texts: Iterable[Tokenized]) -> list[list[Tokenized]]:
-    """Equal texts together. One that comes again, as with another question, is no new evidence."""
-    groups: dict[tuple[int, ...], list[Tokenized]] = {}
-    for text in texts:
-        groups.setdefault(tuple(text.ids), []).append(text)
-    return list(groups.values())
+def unused_note(texts: Sequence[Tokenized]) -> str:
+    keys = list(dict.fromkeys(key for text in texts for key in text.given.unused))
+    return f"These keys of the rows are not used: {listed(keys, 12)}." if keys else ""
+
+
+def _chat(
+    model: Model, given: GivenText, name: str, most: int | None, options: Mapping[str, Any]
+) -> Tokenized:
+    """A question that has no text is a chat's first turn."""
+    messages = given.messages or ({"role": "user", "content": given.question},)
+    if is_templated := chat.has_template(model.tokenizer):
+        try:
+            text, spans, system = transcript(model.tokenizer, messages, **options)
+        except ValueError as error:
+            raise ValueError(f"{given.name}: {error}") from None
+    elif given.messages:
+        raise ValueError(
+            f"{given.name} is a chat, but {model.name} has no chat template. Take a model that "
+            "has one, such as its Instruct version"
+        )
+    else:
+        text, spans, system = _SHORT_ANSWER.format(given.question), [], 0
+    ids, pieces = model.vocabulary.encode(text, starts_stream=not is_templated)
+    ends = np.cumsum([len(piece) for piece in pieces])
+
+    def token_at(character: int) -> int:
+        """The first of those that spell it: one that holds only a part of it has no piece."""
+        last = int(np.searchsorted(ends, character, "right"))
+        return int(np.searchsorted(ends, ends[last - 1])) + 1 if last else 0
+
+    kept = ids[:most]
+    in_replies = (range(token_at(a), int(np.searchsorted(ends, b)) + 1) for a, b in spans)
+    replies = np.array([at for span in in_replies for at in span if 0 < at < len(kept)], int)
+    is_cut, has_reply = len(kept) < len(ids), any(x["role"] == "assistant" for x in messages[1:])
+    pinned = min(len(kept), token_at(system - 1) + 1) if system else 0
+    return Tokenized(name, kept, is_cut, given, text, replies, pinned, not (has_reply or is_cut))

@@ -12,7 +12,6 @@ from explorer import checks
 from explorer.core.checked_model import Model
 from explorer.core.stream import Stream
 from explorer.policies import Policy
-from explorer.text import chat
 
 T = TypeVar("T")
 # Called with the share of the work that is done. To cancel the study, raise from it.
@@ -23,16 +22,11 @@ Progress = Callable[[float], None] | None
 class Trial:
     ids: list[int]
     prompt: int  # how many of them are the prompt, under a policy that cuts one
-    reply_tokens: int = 0  # at most so many are then written, up to the end of a line
     next_id: int | None = None  # a token that is scored after them, but never read
 
     @classmethod
     def halved(cls, ids: list[int]) -> "Trial":
         return cls(ids, len(ids) // 2)
-
-    @property
-    def length(self) -> int:
-        return len(self.ids) + self.reply_tokens
 
 
 @dataclass(frozen=True)
@@ -41,10 +35,9 @@ class Outcome:
 
     losses: np.ndarray
     guessed: np.ndarray  # whether that token was the likeliest
-    cache_bytes: np.ndarray  # with the last step too, and the reply's
+    cache_bytes: np.ndarray  # with the last step too
     seconds: np.ndarray  # likewise
     first_eviction: int | None
-    reply: str
 
 
 PolicyTrials = tuple[Policy, Sequence[Trial]]
@@ -55,12 +48,17 @@ class TokenMeter:
 
     def __init__(self, progress: Progress, total: int) -> None:
         checks.callback("progress", progress)
-        self._progress, self._total, self._done = progress, total, 0
+        self._progress, self._total, self._done, self._share = progress, total, 0, 0.0
 
     def add(self, tokens: int) -> None:
         self._done += tokens
         if self._progress:
-            self._progress(min(1.0, self._done / self._total))
+            self._share = max(self._share, min(1.0, self._done / self._total))
+            self._progress(self._share)
+
+    def expect(self, tokens: int) -> None:
+        """Say anew how many are still to come."""
+        self._total = max(1, self._done + tokens)
 
     def feed(self, stream: Stream, ids: list[int]) -> Stream:
         for tried in stream.chunks(ids):
@@ -69,15 +67,13 @@ class TokenMeter:
 
     def read(self, model: Model, policy: Policy, trial: Trial) -> Stream:
         """Keeps the per-token numbers only."""
-        stream, prompt = (
-            stream_for(model, policy, trial.length),
-            trial.prompt * policy.rules.needs_prompt,
-        )
+        stream = stream_for(model, policy, len(trial.ids))
+        prompt = trial.prompt * policy.rules.needs_prompt
         return self.feed(self.feed(stream, trial.ids[:prompt]), trial.ids[prompt:])
 
 
 def tokens_in(jobs: Sequence[PolicyTrials]) -> int:
-    return sum(trial.length for _, trials in jobs for trial in trials)
+    return sum(len(trial.ids) for _, trials in jobs for trial in trials)
 
 
 def run(
@@ -86,7 +82,7 @@ def run(
     """For each job, the outcomes of its trials. On an executor, a job is one task."""
     if executor is None:
         for policy, trials in jobs:  # an executor's workers may have more memory
-            check_fit(model, policy, max(trial.length for trial in trials))
+            check_fit(model, policy, max(len(trial.ids) for trial in trials))
         return [_outcomes(model, job, meter) for job in jobs]
     tasks = [partial(_outcomes, model, job, TokenMeter(None, 0)) for job in jobs]
     found = {}
@@ -134,7 +130,6 @@ def _outcomes(model: Model, job: PolicyTrials, meter: TokenMeter) -> list[Outcom
 
 def _outcome(model: Model, policy: Policy, trial: Trial, meter: TokenMeter) -> Outcome:
     stream = meter.read(model, policy, trial)
-    reply = _reply(stream, trial.reply_tokens, meter) if trial.reply_tokens else ""
     numbers, steps = stream.trace.records.numbers, len(trial.ids) - 1
     losses = stream.nll[:steps].astype(np.float64)
     if trial.next_id is not None:
@@ -146,16 +141,4 @@ def _outcome(model: Model, policy: Policy, trial: Trial, meter: TokenMeter) -> O
         cache_bytes=numbers["cache_bytes"].copy(),
         seconds=numbers["seconds"].copy(),
         first_eviction=first_eviction(stream),
-        reply=reply,
     )
-
-
-def _reply(stream: Stream, most: int, meter: TokenMeter) -> str:
-    stops, text = chat.stop_tokens(stream.model.hf_model, stream.model.tokenizer), ""
-    for step in stream.generate(most):
-        most -= 1
-        meter.add(1)
-        if step.token_id in stops or "\n" in (text := (text + step.text).lstrip()):
-            break
-    meter.add(most)
-    return text.partition("\n")[0]

@@ -1,9 +1,12 @@
 """The text that a chat template adds for one more turn, so that a chat can share one cache."""
 
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
+Message = Mapping[str, Any]  # with a "role" and a "content"
 _REPLY, _MESSAGE, _SYSTEM = (f"\ufffc{name}\ufffc" for name in ("reply", "message", "system"))
 
 
@@ -17,12 +20,29 @@ def has_template(tokenizer: Any) -> bool:
     return bool(getattr(tokenizer, "chat_template", None))
 
 
-def turn(tokenizer: Any, message: str, first: bool = True, system: str = "") -> ChatTurn:
+def check_options(tokenizer: Any, options: Any) -> dict[str, Any]:
+    """Refuse options of which the template knows nothing, since it would ignore them."""
+    if options is None:
+        return {}
+    if not isinstance(options, Mapping):
+        raise ValueError(
+            f'template options must be such as {{"enable_thinking": false}}, not {options!r}'
+        )
+    template = tokenizer.get_chat_template() if has_template(tokenizer) else ""
+    for name in options:
+        if not re.search(rf"\b{re.escape(str(name))}\b", template):
+            raise ValueError(f"this model has no chat template with the option {name!r}")
+    return dict(options)
+
+
+def turn(
+    tokenizer: Any, message: str, first: bool = True, system: str = "", **options: Any
+) -> ChatTurn:
     """The text up to the next reply: from the chat's start, or from the last reply's `closing`.
 
     The whole chat is not rendered again, because a cache cannot take back what it has read.
     """
-    text, marked = (_added(tokenizer, said, first, system) for said in (message, _MESSAGE))
+    text, marked = (_added(tokenizer, said, first, system, options) for said in (message, _MESSAGE))
     before, _, after = marked.partition(_MESSAGE)
     return ChatTurn(text, len(before), len(text) - len(after))
 
@@ -39,10 +59,10 @@ def opening(tokenizer: Any, system: str) -> ChatTurn:
     return ChatTurn(text, len(before), len(first.text) - len(after))
 
 
-def _added(tokenizer: Any, message: str, first: bool, system: str) -> str:
+def _added(tokenizer: Any, message: str, first: bool, system: str, options: dict[str, Any]) -> str:
     if first:
-        return _render(tokenizer, message, system=system)
-    return _after_reply(tokenizer, message).removeprefix(closing(tokenizer))
+        return _render(tokenizer, message, system=system, **options)
+    return _after_reply(tokenizer, message, **options).removeprefix(closing(tokenizer))
 
 
 def closing(tokenizer: Any) -> str:
@@ -52,8 +72,8 @@ def closing(tokenizer: Any) -> str:
     return "".join(after.partition(max(tokens, key=len))[:2]) if tokens else ""
 
 
-def _after_reply(tokenizer: Any, message: str) -> str:
-    return _render(tokenizer, "Hello", _REPLY, message).partition(_REPLY)[2]
+def _after_reply(tokenizer: Any, message: str, **options: Any) -> str:
+    return _render(tokenizer, "Hello", _REPLY, message, **options).partition(_REPLY)[2]
 
 
 def stop_tokens(hf_model: Any, tokenizer: Any) -> set[int]:
@@ -61,18 +81,19 @@ def stop_tokens(hf_model: Any, tokenizer: Any) -> set[int]:
     return {*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id} - {None}
 
 
-def rendered(tokenizer: Any, messages: list[dict[str, str]], **options: Any) -> str:
-    """A chat in the model's template, up to where its next reply begins."""
+def rendered(tokenizer: Any, messages: Sequence[Message], **options: Any) -> str:
+    """A chat in the model's template, by default up to where its next reply begins."""
     try:
         options = {"tokenize": False, "add_generation_prompt": True, **options}
-        return str(tokenizer.apply_chat_template(messages, **options))
-    except TemplateError as error:
+        return str(tokenizer.apply_chat_template(list(messages), **options))
+    except (TemplateError, TypeError) as error:
         raise ValueError(f"this model's chat template refuses the chat: {error}") from error
 
 
-def _render(tokenizer: Any, *turns: str, system: str = "") -> str:
+def _render(tokenizer: Any, *turns: str, system: str = "", **options: Any) -> str:
     messages = [
         {"role": "assistant" if number % 2 else "user", "content": content}
         for number, content in enumerate(turns)
     ]
-    return rendered(tokenizer, [{"role": "system", "content": system}] * bool(system) + messages)
+    first = [{"role": "system", "content": system}] * bool(system)
+    return rendered(tokenizer, first + messages, **options)

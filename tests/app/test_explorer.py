@@ -333,7 +333,7 @@ def test_a_random_walk_over_all_controls(seed, monkeypatch):
         (
             3,
             lambda view: use(
-                view, "tabs", "gallery", "studies", "texts", "policies", "bits", "study"
+                view, "tabs", "gallery", "studies", "texts", "policies", "formats", "study"
             ),
         ),
         (6, lambda view: view.do(*chance.choice([["reset"], ["step", 1], ["play", True]]))),

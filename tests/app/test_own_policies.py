@@ -33,9 +33,9 @@ def test_an_own_policy_runs_live_with_controls_from_its_fields(show):
 def test_bits_and_sharing_stand_beside_any_policy(show):
     view = show(own.Loud(24, 2))
     plain = view.parts["step"]["cacheBytes"]
-    view.use("More").use("Bits", "4").use("Share", "between heads").use("Safeguard", 0.5).use(
-        "Less"
-    )
+    view.use("More").use("Format", "4 bits").use("Share", "between heads").use(
+        "Safeguard", 0.5
+    ).use("Less")
     stream = view.assert_equals_fresh_run(tiny.speaker())
     assert stream.policy == ex.Quantized(ex.Adaptive(own.Loud(24, 2), 0.5), 4)
     assert view.parts["step"]["cacheBytes"] == plain * 6 // 32

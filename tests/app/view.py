@@ -134,7 +134,7 @@ class View(Lane):
         policy, sharing = kind(**given), SHARING.get(shown.get("share"))
         policy = sharing(policy, **values(sharing)) if sharing else policy
         policy = ex.Shifted(policy) if shown.get("shift") else policy
-        return ex.Quantized(policy, bits) if (bits := int(shown.get("bits", 0))) else policy
+        return ex.Quantized(policy, format=shown["format"]) if shown.get("format") else policy
 
     def assert_equals_fresh_run(self, model):
         """The frames must agree with new Streams under the settings that the controls show."""

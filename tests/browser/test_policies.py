@@ -108,7 +108,7 @@ def test_full_heads_are_marked(lab):
 
     plain = read(page, "s.step.cacheBytes")
     press(page, "More")
-    choose(page, "Bits", "8")
+    choose(page, "Format", "8 bits")
     settled(page, "s.run.policy.startsWith('Quantized(DuoAttention(10%')")
     assert read(page, "s.step.cacheBytes") == plain * 34 // 128
     press(page, "Step")
@@ -227,3 +227,21 @@ def test_periodic_policies_show_their_last_cut_and_a_saw_tooth(lab):
     set_slider(page, "Every", 10)
     settled(page, "s.run.period === 10")
     screen.assert_shows(page, fresh(page, ex.Knorm(64, 0, 10)))
+
+
+def test_a_format_shows_its_error_by_layer_beside_the_unrounded_cache(lab):
+    page = lab.show("policy=ex.Sink(2, 20)")
+    expect(panel(page, "rounding")).to_be_hidden()
+    press(page, "More")
+    choose(page, "Format", "4 bits")
+    page.get_by_role("button", name="Beside unrounded").click()
+    set_slider(page, "Window", 30)
+    settled(
+        page,
+        "s.run.policy === 'Quantized(Sink(2, 30), 4)' && s.beside?.run.policy === 'Sink(2, 30)'",
+    )
+    rounded = fresh(page, ex.Quantized(ex.Sink(2, 30), 4))
+    screen.assert_shows(page, fresh(page, ex.Sink(2, 30)), second=True)
+    errors = np.mean([step.rounding_error for step in rounded], 0)
+    assert read(page, "[...s.step.rounding]") == pytest.approx(errors.ravel(), rel=0.02)
+    assert "layer" in screen.written(page, "rounding")

@@ -1,3 +1,5 @@
+import json
+
 import pandas as pd
 import pytest
 from playwright.sync_api import expect
@@ -5,7 +7,8 @@ from playwright.sync_api import expect
 import explorer as ex
 from explorer.bench.driver import choose, number_of, press, set_slider, settled, until
 from tests import tiny
-from tests.browser.screen import download, opacity, open_study, read, run_study
+from tests.browser.screen import download, fresh, opacity, open_study, read, run_study, upload
+from tests.studies.test_chats import chat
 
 OVERPRINTED = """(plot) => {
     const boxes = [...plot.querySelectorAll(".main-svg text")]
@@ -83,7 +86,7 @@ def test_from_two_uploaded_files_to_a_verdict_and_its_policy_live(lab):
         ]
     )
     expect(page.get_by_role("checkbox", name="b.txt", exact=True)).to_be_checked()
-    for box in page.locator(".sx-row-policies, .sx-row-bits").get_by_role("checkbox").all():
+    for box in page.locator(".sx-row-policies, .sx-row-formats").get_by_role("checkbox").all():
         box.set_checked(box.get_attribute("aria-label") in ("Sink", "H2O"))
     type_in(page, "Budgets in MB", "0.01, 0.02")
     run_study(page)
@@ -103,6 +106,36 @@ def test_from_two_uploaded_files_to_a_verdict_and_its_policy_live(lab):
     expect(page.locator(".sx-outdated")).to_have_count(0)
     page.get_by_role("button", name="Dense", exact=True).press("Enter")
     settled(page, "s.status.tab === 'Live' && s.run.policy === 'Dense'")
+
+
+def test_from_an_uploaded_chat_log_to_a_verdict_and_its_winner_live(lab):
+    page, chats = lab.show(), [chat(number) for number in range(6)]
+    open_study(page, "Choose")
+    upload(page, "log.jsonl", "\n".join(json.dumps({"messages": x}) for x in chats).encode())
+    expect(page.get_by_role("checkbox", name="log.jsonl", exact=True)).to_be_checked()
+    for box in page.locator(".sx-row-policies, .sx-row-formats").get_by_role("checkbox").all():
+        box.set_checked(box.get_attribute("aria-label") in ("Sink", "SnapKV"))
+    type_in(page, "Budgets in MB", "0.025")
+    run_study(page)
+    model, rows = tiny.speaker(), [{"messages": x} for x in chats]
+    expected = ex.choose(model, rows, 0.025, policies=[ex.Sink, ex.SnapKV], formats=[])
+    expect(page.locator(".sx-finding p")).to_have_text(expected.summary.split("\n"))
+    expect(page.locator(".sx-study td:first-child")).to_have_text(list(expected.policies))
+
+    texts = [model.tokenizer.apply_chat_template(x, tokenize=False) for x in chats]
+    text = max(texts, key=lambda each: len(model.tokenizer(each)["input_ids"]))
+    ids = model.tokenizer(text)["input_ids"]
+    prompt = len(model.tokenizer(text.partition("assistant\n")[0] + "assistant")["input_ids"])
+    pinned = next(x for x in expected.policies if x.startswith("Pinned(Sink"))
+    for label in (expected.best.label, pinned):
+        open_study(page, "Choose")
+        page.get_by_role("button", name=label, exact=True).click()
+        settled(page, f"s.run.policy === '{label}' && s.step.index === {len(ids) - 1}")
+        policy = expected.policies[label]
+        trace = fresh(page, policy, prompt=prompt * policy.rules.needs_prompt, text=text)
+        assert read(page, "[...s.step.sinkMass]") == pytest.approx(
+            trace[-1].sink_mass.ravel(), abs=1e-3
+        )
 
 
 def test_a_result_belongs_to_its_inputs(lab):

@@ -159,7 +159,7 @@ def test_compare_has_the_true_dense_cache_and_fades_when_its_size_changes(lab):
     assert table["policy"].tolist() == expected["policy"].tolist()
     assert table["excess"].tolist() == pytest.approx(expected["excess"].tolist(), abs=1e-4)
 
-    choose(page, "Bits", "all")
+    choose(page, "Format", "unrounded")
     choose(page, "Policy", "Dense")
     run_study(page)
     caption = page.locator(".sx-caption")
@@ -179,7 +179,7 @@ def test_a_winner_of_choose_opens_as_it_was_studied(lab):
     press(page, "Generate")
     choose(page, "Decoder", "Contrastive")
     open_study(page, "Choose")
-    for box in page.locator(".sx-row-policies, .sx-row-bits").get_by_role("checkbox").all():
+    for box in page.locator(".sx-row-policies, .sx-row-formats").get_by_role("checkbox").all():
         box.set_checked(box.get_attribute("aria-label") == "SnapKV")
     for box in page.locator(".sx-row-texts").get_by_role("checkbox").all():
         box.set_checked(box.get_attribute("aria-label").startswith("How a canal"))

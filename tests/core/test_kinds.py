@@ -76,7 +76,7 @@ def test_how_the_text_is_cut_and_replayed_changes_nothing(kind, policy):
     model, ids = tiny.model(kind), np.random.default_rng(0).permutation(90)[:32].tolist()
     at_once = tiny.run(model, policy, ids)
     singly = tiny.run(model, policy, *([token] for token in ids), memory_mb=0)
-    assert_allclose(singly.nll, at_once.nll, atol=2e-2 if policy.rules.bits else 5e-4)
+    assert_allclose(singly.nll, at_once.nll, atol=2e-2 if policy.rules.format else 5e-4)
     assert [x.cache_bytes for x in singly.trace] == [x.cache_bytes for x in at_once.trace]
     assert_array_equal(singly.at(29).origins, at_once.trace[29].origins)
 

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 
 import explorer as ex
 from explorer.core.cache.storage import PackedStorage
+from explorer.policies.formats import format_named
 from tests import heads, naive, tiny
 from tests.core.test_policies import pieces
 
@@ -169,7 +170,7 @@ def test_quantized(policy, evict, channels, bits, monkeypatch):
 @pytest.mark.parametrize("bits", [8, 4])
 def test_the_rounding_itself_is_exact(bits):
     vectors = torch.randn(100, 80, generator=torch.Generator().manual_seed(0))
-    storage = PackedStorage(80, torch.float32, bits)
+    storage = PackedStorage(80, torch.float32, format_named(bits).keys)
     expected = torch.stack([heads.rounded(vector, bits) for vector in vectors])
     assert torch.equal(storage.unpack(storage.pack(vectors)), expected)
 
@@ -212,7 +213,7 @@ def test_a_ragged_cache_really_takes_less_memory(policy):
     stream = tiny.run(wide, policy, tiny.ids(1200), [5], memory_mb=0)
     allocated, last = tensor_bytes() - before, stream.last
     held = (last.origins[0, ::2] >= 0).sum(-1)
-    key = 2 * (144 if policy.rules.bits else 1024)
+    key = 2 * (144 if policy.rules.format else 1024)
     assert held.max() - held.min() > 4 * 64  # so padding could not hide in the blocks
     assert last.cache_bytes == pytest.approx(held.sum() * key, abs=2 * key)
     bookkeeping = 20 * (held.sum() + 2 * 64) + 100

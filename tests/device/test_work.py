@@ -155,7 +155,7 @@ def test_fused_attention_gives_the_same_figures(family, policy):
         tiny.run(tiny.model(family), policy, *pieces[policy.rules.cuts_prompt :], memory_mb=size)
         for size in (0, 512)
     )
-    tolerance = 0.02 if policy.rules.bits else 2e-4  # a channel may round the other way
+    tolerance = 0.02 if policy.rules.format else 2e-4  # a channel may round the other way
     assert_allclose(fused.nll, plain.nll, atol=tolerance)
     assert_allclose(fused.trace.sink_mass, plain.trace.sink_mass, atol=tolerance)
     for index in (5, -1):

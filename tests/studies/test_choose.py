@@ -1,10 +1,11 @@
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import explorer as ex
 from explorer.cli import main
@@ -28,7 +29,7 @@ class Strided(ex.Policy):
 
 
 def choose(budget_tokens=20, model=None, **options):
-    options = {"new_tokens": 8, "bits": []} | options
+    options = {"new_tokens": 8, "bits": [], "race": False} | options
     budget = np.multiply(budget_tokens, TOKEN / 1e6).tolist()
     return ex.choose(model or tiny.model(), TEXTS, budget, **options)
 
@@ -51,7 +52,7 @@ def test_every_kind_fills_the_budget_and_none_exceeds_it_in_a_real_run():
     measured = {type(policy.unwrapped) for policy in result.policies.values()}
     assert measured == {*KINDS, Loud, Strided} - {ex.TriAttention}
     assert "no tokenizer" in result.left_out["TriAttention"]
-    assert {policy.rules.bits for policy in result.policies.values()} == {None, 8, 4}
+    assert {getattr(policy, "bits", None) for policy in result.policies.values()} == {None, 8, 4}
     for label, policy in result.policies.items():
         most = max(held(tiny.model(), policy, ids) for ids in TEXTS[::2])
         assert most == table["cache_bytes"][label]
@@ -75,7 +76,7 @@ def test_no_candidate_exceeds_the_budget_on_other_kinds_of_model(family):
     assert 0.85 * budget < max(sizes) <= budget
 
 
-def test_perplexity_is_naives_on_the_same_tokens():
+def test_perplexity_and_divergence_are_naives_on_the_same_tokens():
     stock, table = tiny.model().hf_model, everything().to_frame().set_index("policy")
     runs = {
         "Dense": lambda ids: naive.sink(stock, ids, 0, 99),
@@ -91,7 +92,17 @@ def test_perplexity_is_naives_on_the_same_tokens():
     assert table["perplexity"][list(runs)].to_dict() == pytest.approx(expected, rel=1e-3)
     excess = expected["H2O(8, 8)"] / expected["Dense"] - 1
     assert table["excess"]["H2O(8, 8)"] == pytest.approx(excess, abs=1e-3)
-    assert everything().best == everything().policies[table["perplexity"][1:].idxmin()]
+    logs = {
+        x: torch.cat([torch.stack(run(ids).logits[-9:-1]) for ids in TEXTS]).log_softmax(-1)
+        for x, run in runs.items()
+    }
+    dense = logs["Dense"]
+    expected = {x: float((dense.exp() * (dense - own)).sum(-1).mean()) for x, own in logs.items()}
+    assert table["divergence"][list(runs)].to_dict() == pytest.approx(expected, rel=1e-3)
+    assert everything().best == everything().policies[table["divergence"][1:].idxmin()]
+    kinds = [ex.Sink, ex.H2O, ex.Knorm]
+    result = choose(policies=kinds, by="perplexity")
+    assert result.to_frame()["perplexity"][1:].is_monotonic_increasing
 
 
 def test_bytes_are_counted_in_the_precision_of_serving():
@@ -130,12 +141,12 @@ def test_the_verdict_on_a_real_model():
     rows[0] = {"text": "The door of the lighthouse is green. " + rows[0]["text"], **question}
     kinds = [ex.Sink, ex.Window]
     result = ex.choose(
-        model, rows, 4.5, policies=kinds, bits=[], by="perplexity", max_tokens=220, new_tokens=48
+        model, rows, 4.5, policies=kinds, bits=[], by="divergence", max_tokens=220, new_tokens=48
     )
     table = result.to_frame().set_index("policy")
     assert result.best == ex.Sink(4, 93)
-    assert table["standing"]["Window(97)"] == ""
-    assert table["excess_low"]["Window(97)"] > 1 > 0.3 > table["excess_high"]["Sink(4, 93)"]
+    assert table["standing"]["Window(97)"] == "dropped"
+    assert table["excess"]["Window(97)"] > 1 > 0.3 > table["excess_high"]["Sink(4, 93)"]
     facts = result.facts.set_index("policy")
     assert facts["recalled"]["Dense"].mean() > 0.7
     gone = facts.loc["Sink(4, 93)"].query("distance > 93")
@@ -184,20 +195,6 @@ def test_a_function_is_sized_and_a_policy_that_outgrows_its_word_is_never_chosen
     assert result.left_out == {"Greedy": "it grew to 17.9 kB as it ran"}
 
 
-def test_only_what_an_engine_runs():
-    model, texts = tiny.speaker(), [ex.sample_text()]
-    options = {"policies": KINDS, "bits": [], "max_tokens": 600, "new_tokens": 16}
-    result = ex.choose(model, texts, 513 * TOKEN / 1e6, engine="llama.cpp", **options)
-    assert set(result.policies) == {"Dense", "Sink(4, 506)", "Window(510)"}
-    assert "-c 512 -np 1 --context-shift" in result.summary
-    assert "llama.cpp cannot run H2O" in result.left_out["H2O"]
-    result = ex.choose(model, texts, 511 * TOKEN / 1e6, engine="llama.cpp", **options)
-    assert set(result.policies) == {"Dense", "Sink(4, 250)", "Window(254)"}
-    result = choose(policies=[ex.SnapKV, ex.AdaKV, ex.SnapKV(9, 2), ex.Sink], engine="kvpress")
-    assert list(result.left_out) == ["AdaKV", "SnapKV(9, 2, 7)", "Sink"]
-    assert result.best == replace(ex.SnapKV.sized(11), pooling="avg")
-
-
 def test_a_list_a_folder_a_file_and_the_command_give_one_result(model_folder, tmp_path, capsys):
     (folder := tmp_path / "texts").mkdir()
     for number, (text, encoding) in enumerate(
@@ -224,12 +221,17 @@ def test_a_list_a_folder_a_file_and_the_command_give_one_result(model_folder, tm
     [
         ({"texts": []}, "holds no text"),
         ({"texts": ["Two words"]}, r"texts\[0\] is too short"),
-        ({"texts": [{"body": "x"}]}, r"""needs a string as its "text"; it has \['body'\]"""),
+        ({"texts": [{"body": "x"}]}, r"""needs a "text", .*; it has \['body'\]"""),
         ({"texts": [{"text": "x", "question": "y"}]}, 'both a "question"'),
         ({"budget_mb": "200"}, "budget_mb must be a number"),
         ({"budget_mb": 1e-4}, r"no policy can run within budget_mb: Sink\(0, 1\) needs 256 bytes"),
         ({"policies": ["Sink"]}, "policies must be a list of policy classes"),
         ({"bits": 8}, "bits must be a list"),
+        ({"formats": ["q3"]}, "each of formats must be one of"),
+        ({"formats": ["q8_0"], "engine": "vllm"}, "vLLM has no format q8_0; it has fp8_e4m3"),
+        ({"kv_dtype": "float32", "engine": "vllm"}, "vLLM holds half precision"),
+        ({"reply_tokens": 9}, "reply_tokens applies only where a reply is written"),
+        ({"template_options": {"enable_thinking": False}}, "no chat template with the option"),
         ({"kv_dtype": "fp8"}, "kv_dtype must be one of"),
         ({"engine": "ollama"}, "engine must be one of"),
         ({"engine": "vllm"}, "vLLM cannot run Sink"),

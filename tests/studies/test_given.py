@@ -1,5 +1,6 @@
 """One rule for what a study takes as its text."""
 
+import json
 from functools import partial
 from pathlib import Path
 
@@ -57,4 +58,55 @@ def test_a_study_of_one_text_refuses_several(tmp_path):
     for name in "ab":
         (tmp_path / name).write_text(TEXT)
     with pytest.raises(ValueError, match=r"text must be one text, but .*a is followed by .*b"):
-        ex.sweep(tiny.speaker(), tmp_path)
+        ex.eviction_cost(tiny.speaker(), tmp_path)
+
+
+ROW = {
+    "text": 'A "door", of oak;\nit is green.',
+    "question": "Its colour?",
+    "answers": ["green", "vert"],
+}
+CELLS = '"A ""door"", of oak;\nit is green."', "Its colour?", "\"['green', 'vert']\""
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("rows.csv", "Text,Question,Answers\r\n" + ",".join(CELLS)),
+        ("rows.CSV", "\ufefftext;question;answers\n" + ";".join(CELLS) + "\n;;\n"),
+        ("rows.tsv", "text\tquery\ttarget\n" + "\t".join(CELLS)),
+        ("pandas.csv", pd.DataFrame([ROW]).to_csv()),
+        ("rows.jsonl.txt", json.dumps({key.title(): value for key, value in ROW.items()})),
+        ("one.json", json.dumps(ROW, indent=2)),
+        ("list.json", json.dumps([ROW], indent=2)),
+    ],
+)
+def test_rows_as_people_save_them(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content.encode())
+    for litter in ("desktop.ini", "Thumbs.db", "~$notes.docx"):
+        (tmp_path / litter).write_text("[.ShellClassInfo]")
+    [read] = given_texts(tmp_path)
+    assert (read.text, read.question, list(read.answers), read.unused) == (*ROW.values(), ())
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("text\nOne, and two", "needs quotes around it"),
+        ("text,question\nOne, and two,Why?", "line 2: 3 cells under 2 headings"),
+        ('id,text\n1,"Open\n2,Next', "line 2: a quote is out of place"),
+        ("Text,text\na,b", "has the key 'text' twice"),
+        ("text,id", "holds no rows"),
+        ("It was a dark night\nand stormy", 'needs a "text"'),
+    ],
+)
+def test_a_table_that_is_ambiguous_is_refused(content, words, tmp_path):
+    (tmp_path / "rows.csv").write_text(content)
+    with pytest.raises(ValueError, match=words):
+        list(given_texts(tmp_path / "rows.csv"))
+
+
+@pytest.mark.parametrize("study", STUDIES.values(), ids=STUDIES)
+def test_every_study_names_the_keys_that_it_does_not_use(study):
+    summary = study(tiny.speaker(), [{"text": TEXT, "Frage": "Warum?", "id": 7}]).summary
+    assert "These keys of the rows are not used: frage, id." in summary

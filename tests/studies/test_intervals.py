@@ -49,3 +49,25 @@ def test_a_few_scores_that_agree_by_chance_prove_nothing():
     ours, theirs = np.array([1.0, 1, 0, 0, 0]), np.array([1.0, 0, 0, 0, 0])
     assert not intervals.excludes_zero(intervals.share_difference([ours] * 2, [theirs] * 2))
     assert intervals.excludes_zero(intervals.share_difference([ours] * 20, [theirs] * 20))
+
+
+@pytest.mark.parametrize(("between", "within"), [(0.05, 0.2), (0.1, 0.02)])
+def test_two_long_texts_among_eight_short_ones(between, within):
+    rng, lengths = np.random.default_rng(0), [128] * 2 + [8] * 8
+    found = [
+        intervals.estimate([rng.normal(rng.normal(0, between), within, n) for n in lengths])
+        for _ in range(ROUNDS)
+    ]
+    assert 0.94 < np.mean([each.low < 0 < each.high for each in found]) < 0.98
+
+
+@pytest.mark.parametrize("spread", [0.3, 1])
+@pytest.mark.parametrize("lengths", [[32] * 3, [32] * 8, [128] * 2 + [8] * 8])
+def test_a_divergences_interval_covers_the_truth_although_some_texts_cost_far_more(spread, lengths):
+    rng = np.random.default_rng(0)
+
+    def text(length):
+        return rng.lognormal(-(spread**2) / 2, spread) * rng.lognormal(-0.5, 1, length)
+
+    found = [intervals.positive_estimate([*map(text, lengths)]) for _ in range(ROUNDS)]
+    assert 0.935 < np.mean([each.low < 1 < each.high for each in found]) < 0.985

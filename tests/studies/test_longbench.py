@@ -11,6 +11,7 @@ from explorer.cli import main
 from explorer.studies.longbench import folder, inputs, run
 from explorer.studies.longbench.prompting import fitted_prompt
 from explorer.studies.longbench.tasks import TASKS
+from explorer.studies.replies import Limits
 from tests import tiny
 
 
@@ -63,6 +64,10 @@ def test_scores_worked_out_by_formula(task, prediction, answers, score):
     assert TASKS[task].score(row) == pytest.approx(score)
 
 
+def predicted(model, task, ids):
+    return run.predict(model, ex.Dense(), TASKS[task], ids, Limits(TASKS[task].new_tokens)).answer
+
+
 @pytest.mark.parametrize("task", ["hotpotqa", "lcc"])
 def test_a_prediction_equals_stock_on_a_prompt_without_its_middle(task):
     model, words = (
@@ -80,7 +85,7 @@ def test_a_prediction_equals_stock_on_a_prompt_without_its_middle(task):
     ]
     fitted = fitted_prompt(model, "".join(words), 32, TASKS[task].chat, max_length=8)
     assert fitted.tokens_cut == 22
-    got = run.predict(model, ex.Dense(), TASKS[task], fitted.ids)
+    got = predicted(model, task, fitted.ids)
     assert got == model.tokenizer.decode(expected, skip_special_tokens=True)
 
 
@@ -351,5 +356,5 @@ def test_samsum_stops_at_a_line_break_but_never_at_once():
     bias[line_break], bias[word] = 200, 100
     hf_model.lm_head.bias = torch.nn.Parameter(bias)
     model = ex.wrap(hf_model, tiny.speaker().tokenizer, compile=False)
-    assert run.predict(model, ex.Dense(), TASKS["samsum"], word) == " cat"
-    assert run.predict(model, ex.Dense(), TASKS["triviaqa"], word) == "\n" * 32
+    assert predicted(model, "samsum", word) == " cat"
+    assert predicted(model, "triviaqa", word) == "\n" * 32

@@ -1,130 +1,155 @@
-import json
-import shutil
-import socket
-import subprocess
-import time
-import urllib.request
-from contextlib import contextmanager, suppress
+"""Flags for serving engines, and verdicts that describe them. test_llama_cpp.py runs one."""
 
-import gguf
-import numpy as np
+import re
+from dataclasses import replace
+from functools import cache
+
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from transformers import PreTrainedTokenizerFast
 
 import explorer as ex
-from explorer.bench.llama_cpp import write_llama
 from tests import tiny
 
-WORDS = ["<unk>", "<s>", "</s>", "<0x0A>", *(f"w{n}" for n in range(4, tiny.VOCABULARY))]
+TOKEN = 2 * 2 * 2 * 64 * 2  # bytes in half precision: layers, heads, key and value, channels
+
+
+def stored(name, policy=None):
+    return ex.Quantized(policy or ex.Dense(), format=name)
+
+
+@cache
+def wide(family="llama"):
+    return ex.wrap(tiny.build(family, head_dim=64, max_position_embeddings=1024), compile=False)
+
+
+def choose(length, tokens, engine, model=None, **options):
+    """The budget is that of so many tokens in half precision."""
+    budgets = [each * TOKEN / 1e6 for each in tokens]
+    options = {"policies": [ex.Sink, ex.H2O], "formats": [], "new_tokens": 8} | options
+    return ex.choose(model or wide(), [tiny.ids(length)], budgets, engine=engine, **options)
 
 
 @pytest.mark.parametrize(
-    ("policy", "engine", "flags", "runs"),
+    ("policy", "engine", "flags"),
     [
-        (ex.Sink(4, 250), "llama.cpp", "-c 256 -np 1 --context-shift --keep 4", None),
-        (ex.Sink(4, 1020), "llamacpp", "-c 1024 -np 1 --context-shift --keep 4", ex.Sink(4, 1018)),
-        (ex.Quantized(ex.Dense(), 4), "llama.cpp", "-ctk q4_0 -ctv q4_0", None),
-        (ex.Sink(4, 95, "original"), "MLX-LM", "--max-kv-size 100", None),
-        (ex.Sink(1, 98), "mlx_lm", "--max-kv-size 100", ex.Sink(4, 95, "original")),
-        (ex.Quantized(ex.Dense()), "MLX-LM", "--kv-bits 8 --quantized-kv-start 0", None),
-        (ex.Quantized(ex.Dense()), "vllm", "--kv-cache-dtype fp8_e4m3", None),
-        (ex.Dense(), "SGLang", "", None),
-        (ex.Knorm(64), "kvpress", "KnormPress(compression_ratio=max(0, 1 - 64 / n))", None),
+        (ex.Sink(4, 250), "llama.cpp", "-c 256 -np 1 --context-shift --keep 4"),
         (
-            ex.AdaKV(64, 8, 5),
-            "kvpress",
-            "AdaKVPress(SnapKVPress(compression_ratio=max(0, 1 - 64 / n), window_size=8, "
-            "kernel_size=5), alpha_safeguard=0.2)",
-            ex.AdaKV(64, 8, 5, "avg"),
+            ex.Pinned(ex.Sink(4, 470), range(40)),
+            "llamacpp",
+            "-c 512 -np 1 --context-shift --keep 40",
         ),
+        (stored("q8_0/q4_0"), "llama.cpp", "-ctk q8_0 -ctv q4_0"),
+        (ex.Sink(4, 95, "original"), "MLX-LM", "--max-kv-size 100 --prefill-step-size 1"),
+        (stored("mlx_8bit"), "mlx_lm", "--kv-bits 8 --quantized-kv-start 0"),
+        (stored("fp8_e4m3"), "SGLang", "--kv-cache-dtype fp8_e4m3"),
+        (stored("turboquant_k8v4"), "vllm", "--kv-cache-dtype turboquant_k8v4"),
+        (ex.Dense(), "SGLang", ""),
+        (ex.Knorm(64), "kvpress", "KnormPress(compression_ratio=max(0, 1 - 64 / n))"),
     ],
 )
-def test_flags_and_what_they_really_run(policy, engine, flags, runs):
+def test_flags(policy, engine, flags):
     options = ex.serving_options(policy, engine)
-    assert (" ".join(options.flags), options.policy) == (flags, runs or policy)
-    assert ("exactly" in str(options)) == bool(runs)
+    assert (" ".join(options.flags), options.policy) == (flags, policy)
+    assert options.version in str(options)
+
+
+def test_triattention_on_tensorrt():
+    options = ex.serving_options(ex.Pinned(ex.TriAttention(512, 128), "prompt"), "TensorRT-LLM")
+    assert "budget=512, beta=128" in str(options)
 
 
 @pytest.mark.parametrize(
-    ("policy", "engine", "words"),
+    ("policy", "engine", "nearest"),
     [
-        (ex.H2O(), "llama.cpp", "can only keep everything, or sinks"),
-        (ex.Sink(4, 250, "stale"), "llama.cpp", "shifted positions"),
-        (ex.Sink(), "vLLM", "can only keep everything"),
-        (ex.Quantized(ex.Dense(), 4), "SGLang", "in 8 bits"),
-        (ex.Quantized(ex.Sink()), "MLX-LM", "does not combine"),
-        (ex.Sink(), "MLX-LM", "ignores --max-kv-size"),
-        (ex.Knorm(when="step"), "kvpress", "cut a prompt once"),
-        (ex.Pyramid(ex.Knorm()), "kvpress", "one capacity"),
-        (type("Sink", (ex.Sink,), {})(), "llama.cpp", "can only"),
+        (ex.Sink(4, 1020), "llama.cpp", ex.Sink(4, 1018)),
+        (ex.Quantized(ex.Dense(), 4), "llama.cpp", stored("q4_0")),
+        (ex.Quantized(ex.Dense()), "vLLM", stored("fp8_e4m3")),
+        (stored("turboquant_3bit_nc"), "SGLang", stored("fp8_e4m3")),
+        (ex.Sink(1, 98), "MLX-LM", ex.Sink(4, 95, "original")),
+        (ex.AdaKV(64, 8, 5), "kvpress", ex.AdaKV(64, 8, 5, "avg")),
+        (ex.TriAttention(300), "TensorRT-LLM", ex.Pinned(ex.TriAttention(256), "prompt")),
     ],
 )
-def test_what_an_engine_cannot_run_is_refused(policy, engine, words):
+def test_a_policy_that_is_only_near_is_refused_and_the_nearest_named(policy, engine, nearest):
+    with pytest.raises(ValueError, match=re.escape(f"the nearest that it runs is {nearest.label}")):
+        ex.serving_options(policy, engine)
+    assert ex.serving_options(nearest, engine).policy == nearest
+
+
+@pytest.mark.parametrize(
+    ("policy", "engine", "family", "words"),
+    [
+        (ex.H2O(), "llama.cpp", "llama", "can only keep everything, or the first tokens"),
+        (ex.Sink(4, 250, "stale"), "llama.cpp", "llama", "shifted positions"),
+        (type("Sink", (ex.Sink,), {})(), "llama.cpp", "llama", "can only"),
+        (stored("q8_0", ex.Sink(4, 250)), "llama.cpp", "llama", "rounds the window's keys again"),
+        (ex.Sink(4, 250), "llama.cpp", "lfm2", "turns --context-shift off for a hybrid"),
+        (ex.Sink(), "vLLM", "llama", "can only keep everything"),
+        (stored("mlx_8bit"), "MLX-LM", "gemma3", "raises an error on the rotating cache"),
+        (ex.Sink(4, 9, "original"), "MLX-LM", "llama", "ignores --max-kv-size"),
+        (ex.Knorm(when="step"), "kvpress", "llama", "cut a prompt once"),
+        (ex.Pyramid(ex.Knorm()), "kvpress", "llama", "one capacity"),
+    ],
+)
+def test_what_an_engine_cannot_run_is_refused(policy, engine, family, words):
     with pytest.raises(ValueError, match=f"{engine} cannot run .*{words}"):
-        ex.serving_options(policy, engine, tiny.model())
+        ex.serving_options(policy, engine, tiny.model(family))
 
 
-def small_llama(adds_start):
-    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<unk>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    if adds_start:
-        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 1)])
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>")
-    hf_model = tiny.build(head_dim=64, max_position_embeddings=1024, tie_word_embeddings=False)
-    return ex.wrap(hf_model, tokenizer, compile=False)
+def test_llama_cpp_holds_half_precision_and_whole_contexts():
+    result = choose(404, [520], "llama.cpp")
+    assert result.best == ex.Dense()
+    assert result.to_frame()["cache_bytes"].tolist() == [512 * TOKEN]
+    assert "-c 512 -np 1." in result.summary
+    assert choose(404, [520], None).best != ex.Dense()
 
 
-def write_gguf(hf_model, adds_start, path):
-    file = gguf.GGUFWriter(path, "llama")
-    file.add_tokenizer_model("llama")
-    file.add_token_list(WORDS)
-    file.add_token_types([2, 3, 3, 6] + [1] * (len(WORDS) - 4))
-    file.add_add_bos_token(adds_start)
-    write_llama(file, hf_model)
+def test_a_context_that_would_refuse_the_prompts_is_left_out():
+    result = choose(480, [300], "llama.cpp", formats=["q8_0"], new_tokens=128)
+    assert result.best == stored("q8_0")
+    assert "with -c 256 it would refuse a prompt of 351 tokens" in result.left_out["Sink"]
+    assert "llama.cpp cannot run H2O" in result.left_out["H2O"]
+    result = choose(480, [300], "llama.cpp", new_tokens=240)
+    assert result.best == ex.Sink(4, 250)
+    assert result.to_frame()["cache_bytes"][1] == 256 * TOKEN
 
 
-@contextmanager
-def llama_server(path, flags):
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def complete(**fields):
-        for _ in range(300):
-            assert server.poll() is None
-            with suppress(OSError), opener.open(f"http://127.0.0.1:{port}/health"):
-                break
-            time.sleep(0.1)
-        with opener.open(f"http://127.0.0.1:{port}/completion", json.dumps(fields).encode()) as got:
-            return json.load(got)["completion_probabilities"]
-
-    address = ["--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(["llama-server", "-m", path, "-t", "1", *address, *flags]) as server:
-        try:
-            yield complete
-        finally:
-            server.kill()
+def test_every_budgets_winner_has_its_own_flags_in_the_engines_own_formats():
+    result = choose(200, [75, 140, 260], "llama.cpp", formats=None)
+    lines = result.summary.split("\n")
+    assert "q4_0)" in lines[0] and "-c 256 -np 1 -ctk q4_0 -ctv q4_0." in lines[1]
+    assert "q8_0)" in lines[2] and "-ctk q8_0 -ctv q8_0." in lines[3]
+    assert "run Dense" in lines[4] and lines[5].endswith("-c 256 -np 1.")
+    assert len(result.policies) == 10
+    assert choose(60, [40], "vLLM", formats=None, bits=[8]).best == stored("fp8_e4m3")
 
 
-@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp")
-@pytest.mark.parametrize(("adds_start", "bits"), [(False, None), (True, None), (False, 8)])
-def test_the_real_llama_server_runs_the_policy_that_we_say(adds_start, bits, tmp_path):
-    model, prompt = small_llama(adds_start), [1, *tiny.ids(239)]
-    policy = ex.Quantized(ex.Sink(4, 250), bits) if bits else ex.Sink(4, 250)
-    options = ex.serving_options(policy, "llama.cpp", model)
-    write_gguf(model.hf_model, adds_start, tmp_path / "model.gguf")
-    with llama_server(tmp_path / "model.gguf", options.flags) as complete:
-        sampling = {"n_predict": 76, "n_probs": 1, "seed": 0, "ignore_eos": True}
-        written = complete(prompt=prompt, **sampling, **options.request)
-    ids = prompt + [each["id"] for each in written]
-    theirs = -np.array([each["logprob"] for each in written])
+def test_an_engine_holds_latents():
+    result = ex.choose(tiny.model("deepseek"), [tiny.ids(200)], 0.02, engine="vLLM")
+    assert result.best == ex.Dense()
+    assert result.to_frame()["cache_bytes"][0] == 200 * 2 * (8 + 4) * 2
 
-    def error(policy):
-        return np.abs(tiny.run(model, policy, ids).nll[-76:] - theirs).mean()
 
-    near = [ex.Sink(4, 249), ex.Sink(4, 251), ex.Sink(3, 251), ex.Sink(5, 249)]
-    ours, *others = (error(ex.Quantized(x, bits) if bits else x) for x in (policy.unwrapped, *near))
-    # Its cache is in float16, or is rounded again at every shift.
-    assert ours < (0.06 if bits else 0.015)
-    assert ours < (0.8 if bits else 0.3) * min(others)
+def test_with_no_engine_the_verdict_says_which_can_run_the_winner():
+    assert (
+        "served by vLLM, SGLang;" in choose(60, [40], None, policies=[stored("fp8_e4m3")]).summary
+    )
+    assert "No serving engine runs just this" in choose(60, [40], None, policies=[ex.H2O]).summary
+
+
+def test_kvpress():
+    kinds = [ex.SnapKV, ex.AdaKV, ex.SnapKV(9, 2), ex.Sink]
+    result = choose(70, [40], "kvpress", policies=kinds)
+    assert list(result.left_out) == ["AdaKV", "SnapKV(9, 2, 7)", "Sink"]
+    assert result.best == replace(ex.SnapKV.sized(11), pooling="avg")
+    assert "kvpress 0.5.5 needs transformers below 5.3" in result.summary
+
+
+def test_tensorrts_bytes_count_the_pinned_prompt():
+    hf_model = tiny.build(head_dim=64, num_key_value_heads=1)
+    model, policy = (
+        ex.wrap(hf_model, compile=False),
+        ex.TriAttention(8, 4, calibration=tiny.ids(20)),
+    )
+    options = {"policies": [ex.Pinned(policy, "prompt")], "new_tokens": 30}
+    result = choose(80, [35], "TensorRT-LLM", model, **options)
+    assert result.to_frame()["cache_bytes"][1] == (49 + 11) * TOKEN // 2

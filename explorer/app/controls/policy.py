@@ -14,10 +14,11 @@ from explorer.app.state.page_state import LIVE
 from explorer.app.state.session import Session
 from explorer.policies import Policy, Shifted, name_of
 from explorer.policies.changes import changes_in, with_changes
+from explorer.policies.formats import FORMATS
+from explorer.policies.quantized import stored_in
 from explorer.settings import Knob
 
 _PROMPT = Knob("Tokens that are read as the prompt", least=8, slider=2048)
-_BITS = {0: "all", 8: "8", 4: "4"}
 
 
 def policy_controls(session: Session) -> Iterator[Control]:
@@ -34,12 +35,15 @@ def policy_controls(session: Session) -> Iterator[Control]:
         act = partial(_set_prompt, session)
         yield replace(slider("prompt", "Prompt", _PROMPT, setup.prompt_tokens, act), look="short")
     fold = partial(setattr, page_state, "more", not page_state.more)
-    about = "Store the cache in fewer bits, share it out, or shift its positions"
+    about = "Store the cache in another format, share it out, or shift its positions"
     yield replace(
         button("Less" if page_state.more else "More", fold, help=about, look="quiet"), id="More"
     )
     if page_state.tab == LIVE and setup.mode != "Chat" and setup.rival is None:
         yield _rival_picker(session)
+        if setup.policy.rules.format:
+            beside = partial(session.change, rival=stored_in(setup.policy, None))
+            yield button("Beside unrounded", beside, look="quiet", heir="rival.against")
         if setup.policy.rules.positions and setup.mode == "Read":
             tip = "Try it: drag Sinks to 0" if setup.policy.rules.sinks else "Now drag Sinks back"
             yield Control("label", "tip", "", value=tip, look="tip")
@@ -131,9 +135,15 @@ def _controls(session: Session, field: str, whole: Policy) -> Iterator[Control]:
             rules.renumbers,
             help=about,
         )
-    if (bits := policy.rules.bits or 0) or session.page_state.more:
-        store, about = partial(choices.with_bits, policy), "Round keys and values to so many bits"
+    if (stored := rules.format) or session.page_state.more:
         yield choice(
-            "select", f"{field}.bits", "Bits", _BITS, bits, lambda x: use(store(x)), help=about
+            "select",
+            f"{field}.format",
+            "Format",
+            {"": "unrounded", **named(FORMATS)},
+            stored.name if stored else "",
+            lambda name: use(stored_in(policy, name)),
+            {name: ", ".join(each.engines) or "No engine" for name, each in FORMATS.items()},
+            help=stored.summary if stored else "Round keys and values as a serving engine does",
         )
     yield from chips(session, field, whole)

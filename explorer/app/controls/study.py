@@ -11,7 +11,7 @@ from explorer.app.state.session import Session
 from explorer.settings import Knob
 
 _TOKENS = Knob("How much of a text is studied", least=2, slider=8192, step=2)
-_TICKS = {"texts": "Texts", "policies": "Policies", "bits": "Also stored in"}
+_TICKS = {"texts": "Texts", "policies": "Policies", "formats": "Also stored in"}
 
 
 def study_rows(session: Session) -> dict[str, list[Control]]:
@@ -25,8 +25,9 @@ def study_rows(session: Session) -> dict[str, list[Control]]:
 
 
 def _ticks(session: Session, field: str) -> Iterator[Control]:
-    yield Control("label", f"ticks.{field}", "", value=_TICKS[field])
-    for name, ticked in session.studies.ticks(field, session.setup).items():
+    if ticks := session.studies.ticks(field, session.setup):
+        yield Control("label", f"ticks.{field}", "", value=_TICKS[field])
+    for name, ticked in ticks.items():
         act = partial(session.studies.tick, field, name)
         yield Control("tick", f"{field}.{name}", name, act, ticked)
 

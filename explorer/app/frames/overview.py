@@ -46,6 +46,7 @@ class RunRecord(TypedDict):
     byVotes: bool
     fullHeads: list[list[int]] | None
     headScores: list[list[float]] | None
+    format: str | None
     pins: list[list[int]]
     knockouts: list[dict[str, Any]]
     notes: list[str]
@@ -85,6 +86,7 @@ def run_record(shown: Playback) -> RunRecord:
         "byVotes": facts.by_votes,
         "fullHeads": facts.full_heads,
         "headScores": facts.head_scores,
+        "format": facts.format,
         "pins": facts.pins,
         "knockouts": facts.knockouts,
         "notes": [*info.notes, *shown.notes, *filter(None, [shown.unrepeatable])],
@@ -107,6 +109,7 @@ class StepRecord(TypedDict):
     cacheTokens: int
     cacheBytes: int
     ragged: bool  # heads hold different numbers of keys
+    rounding: np.ndarray | None  # [2, layers]: the mean error of keys and of values
     rate: float
     generated: bool
     lookahead: LookaheadRecord | None
@@ -154,6 +157,7 @@ def step_record(shown: Playback, index: int, first: int) -> StepRecord:
         "cacheTokens": here.cache_tokens,
         "cacheBytes": here.cache_bytes,
         "ragged": detail is not None and EMPTY in detail.origins[..., 0],
+        "rounding": numbers["rounding_error"][: index + 1].mean(0) if shown.facts.format else None,
         "rate": float(1 / recent["seconds"][recent["generated"] == writing].mean()),
         "generated": writing,
         "lookahead": lookahead_record(shown, index),

@@ -4,10 +4,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from explorer.app.state.setup import DTYPES
-from explorer.policies import quantized
 from explorer.serving import ENGINES
 
-BITS = {f"{bits} bits": bits for bits in quantized.BITS}
 KNOCKOUT_MAP = "Knock-out map"
 
 
@@ -15,7 +13,7 @@ KNOCKOUT_MAP = "Knock-out map"
 class Study:
     function: str  # its public name
     question: str
-    fields: tuple[str, ...]  # of the form; "texts", "policies" and "bits" are sets of ticks
+    fields: tuple[str, ...]  # of the form; "texts", "policies" and "formats" are sets of ticks
     ticked: tuple[str, ...] = ()  # policies
     uses_policy: bool = True
 
@@ -30,9 +28,9 @@ STUDIES = {
     "Choose": Study(
         "choose",
         "Which policy is best within your budget for the cache? Each policy is sized to fit, and "
-        "scored on the texts and on facts planted in them. Open file adds your own, several at a "
-        "time. Click a policy to watch it.",
-        ("texts", "policies", "bits", "budget_mb", "kv_dtype", "engine", "by", "max_tokens"),
+        "scored on the texts and on facts planted in them. Open file adds your own texts or chat "
+        "logs, several at a time. Click a policy to watch it.",
+        ("texts", "policies", "formats", "budget_mb", "kv_dtype", "engine", "by", "max_tokens"),
         ("Sink", "H2O", "SnapKV", "DuoAttention"),
         uses_policy=False,
     ),
@@ -72,7 +70,7 @@ FIELDS = {
     "budget_mb": Field("Budgets in MB", "8"),
     "kv_dtype": Field("Count bytes in", "the model's type", DTYPES[1:]),
     "engine": Field("Serve with", "anything", tuple(ENGINES)),
-    "by": Field("Rank by", "automatic", ("perplexity", "recall", "answers")),
+    "by": Field("Rank by", "automatic", ("divergence", "perplexity", "recall", "answers")),
     "sinks": Field("Sink counts", "0, 1, 4"),
     "windows": Field("Window sizes", "32, 64, 128"),
     "tolerance": Field("Within % of dense", "10"),

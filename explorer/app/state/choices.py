@@ -5,8 +5,9 @@ from dataclasses import fields, replace
 from typing import Any
 
 from explorer import policies
-from explorer.policies import Adaptive, Policy, Pyramid, Quantized, Shifted, name_of
+from explorer.policies import Adaptive, Policy, Pyramid, Shifted, name_of
 from explorer.policies.base import DEFINED
+from explorer.policies.quantized import stored_in
 from explorer.policies.wrapper import Sharing, Wrapper, wrapped, wrappers
 
 SHARING: dict[str, type[Sharing]] = {"between layers": Pyramid, "between heads": Adaptive}
@@ -45,7 +46,7 @@ class PolicyChoices:
                 last = kind.sized(size)
             except TypeError as error:
                 raise ValueError(f"{name} needs a default for every field: {error}") from error
-        return with_bits(last, current.rules.bits)
+        return stored_as(last, current)
 
     def offer(self, policy: Policy) -> None:
         """List the class of a policy that was given from code."""
@@ -94,19 +95,18 @@ def adjusted(policy: Policy, kind: Any, values: dict[str, Any]) -> Policy:
     return wrapped(turned(policy.unwrapped), list(map(turned, wrappers(policy))))
 
 
-def with_bits(policy: Policy, bits: int | None) -> Policy:
-    bare = wrapped(policy.unwrapped, [x for x in wrappers(policy) if type(x) is not Quantized])
-    return Quantized(bare, bits) if bits else bare
+def stored_as(policy: Policy, other: Policy) -> Policy:
+    return stored_in(policy, other.rules.format and other.rules.format.name)
 
 
 def with_shifting(policy: Policy, on: bool) -> Policy:
     bare = wrapped(policy.unwrapped, sharings(policy))
-    return with_bits(Shifted(bare) if on else bare, policy.rules.bits)
+    return stored_as(Shifted(bare) if on else bare, policy)
 
 
 def with_sharing(policy: Policy, name: str) -> Policy:
     shared = SHARING[name](policy.unwrapped) if name else policy.unwrapped
-    return with_shifting(with_bits(shared, policy.rules.bits), policy.rules.renumbers)
+    return with_shifting(stored_as(shared, policy), policy.rules.renumbers)
 
 
 def sharings(policy: Policy) -> list[Wrapper]:

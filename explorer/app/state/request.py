@@ -1,26 +1,25 @@
 """How a study's form becomes its arguments, and its result a finding."""
 
 import inspect
-import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from explorer import checks, reader
+from explorer import checks, rows
 from explorer.app.state import typed
-from explorer.app.state.catalogue import BITS, FIELDS, STUDIES
+from explorer.app.state.catalogue import FIELDS, STUDIES
 from explorer.app.state.choices import PolicyChoices
 from explorer.app.state.setup import Document, Setup, is_own
 from explorer.policies import Dense, Policy, Sink, name_of
-from explorer.studies.given import GivenText, from_rows
+from explorer.studies.given import from_rows
+from explorer.studies.layouts import GivenText
 
 if TYPE_CHECKING:
     from explorer.core.checked_model import Model
 
 _KEYWORDS = {"each": "by"}  # where a field has another name than its argument
-_SCORED = 128  # tokens at the end of each of Choose's texts
 
 
 @dataclass(frozen=True)
@@ -39,20 +38,17 @@ class StudyRequest:
         """`show` is given the finding, and before that any that the study has so far."""
         study = getattr(import_module("explorer"), STUDIES[self.name].function)
         arguments, caption, advice = dict(self.arguments), self.caption, ""
-        most = arguments["max_tokens"]
+        most = min(arguments["max_tokens"], model.trained_length or arguments["max_tokens"])
+        documents = arguments.get("texts") or [arguments["text"]]
+        texts = list(_given(documents))  # a visitor's text is never taken for the name of a file
+        reading, is_cut = _longest_reading(model, documents, texts, most, "texts" in arguments)
         if "texts" in arguments:
-            documents, most = arguments["texts"], min(most, model.trained_length or most)
-            texts = list(_given(documents))
-            arguments |= {"texts": texts, "max_tokens": most, "new_tokens": _SCORED}
-            reading = _longest_reading(model, documents, texts, most)
-        else:  # a visitor's text is never taken for the name of a file
-            document = arguments["text"]
-            arguments["text"] = GivenText("text", document.text)
-            if (length := len(model.vocabulary.ids(document.text, most=most + 1))) > most:
+            arguments |= {"texts": texts, "max_tokens": most}
+        else:
+            arguments["text"], most = texts, arguments["max_tokens"]
+            if is_cut and reading.length == most:
                 caption += f", its first {most:,} tokens"
                 advice = f" The Tokens control cut it to the first {most:,} tokens: raise that."
-            length = min(length, most, model.trained_length or most)
-            reading = Reading(document, length // 2, length)
 
         def explained(words: str) -> str:
             return f"{words.rstrip('.')}.{advice}" if "too short" in words else words
@@ -134,17 +130,16 @@ def _compared(policy: Policy, names: list[str], choices: PolicyChoices, size: in
 
 
 def _longest_reading(
-    model: "Model", documents: list[Document], texts: list[GivenText], most: int
-) -> Reading:
-    """The longest text is the one from which a policy evicts most."""
-    from explorer.studies.choosing.workload import prompt_length  # which imports torch
+    model: "Model", documents: list[Document], texts: list[GivenText], most: int, is_choice: bool
+) -> tuple[Reading, bool]:
+    """The longest text is the one from which a policy evicts most. Also whether it was cut."""
+    from explorer.studies.choosing.workload import reading_of  # these import torch
+    from explorer.studies.texts import tokenized
 
-    lengths = [len(model.vocabulary.ids(each.text, each.name, most)) for each in texts]
-    length = max(lengths)
-    text = texts[lengths.index(length)]
+    text = max(tokenized(model, texts, most), key=lambda each: len(each.ids))
     whole = (each for each in documents if (each.name, each.text) == (text.name, text.text))
-    document = next(whole, Document(text.name, str(text.text)))
-    return Reading(document, prompt_length(length, _SCORED), length)
+    prompt = reading_of(text).prompt if is_choice else len(text.ids) // 2
+    return Reading(next(whole, Document(text.name, text.text)), prompt, len(text.ids)), text.is_cut
 
 
 def _argument(name: str, value: Any) -> Any:
@@ -158,8 +153,6 @@ def _argument(name: str, value: Any) -> Any:
             return checks.number(FIELDS[name].label, share, 0) / 100
         case "tokens":
             return typed.indices(FIELDS[name].label, value)
-        case "bits":
-            return [BITS[each] for each in value]
         case "kv_dtype" | "engine" | "by":
             return value if value in FIELDS[name].options else None
     return value
@@ -167,7 +160,7 @@ def _argument(name: str, value: Any) -> Any:
 
 def _given(documents: list[Document]) -> Iterator[GivenText]:
     for each in documents:
-        if reader.is_json(re.sub(r" \(\d+\)$", "", each.name)):  # see `numbered`
-            yield from from_rows(each.name, reader.rows_in(io.StringIO(each.text), each.name))
+        if rows.holds_rows(name := re.sub(r" \(\d+\)$", "", each.name)):  # see `numbered`
+            yield from from_rows(each.name, rows.rows_in(each.text, name))
         else:
             yield GivenText(each.name, each.text)

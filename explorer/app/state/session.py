@@ -20,6 +20,7 @@ from explorer.app.state.setup import MODELS, SAMPLING, Document, Fingerprint, Se
 from explorer.app.state.studies import Studies
 from explorer.decoders import Greedy
 from explorer.policies import Policy, Sink
+from explorer.policies.quantized import stored_in
 from explorer.policies.wrapper import wrapped
 from explorer.record.trace import Trace
 
@@ -155,7 +156,7 @@ class Session:
     def _watch(self, finding: Finding, policy: Policy, rival: Policy | None) -> None:
         """At the end of a text that was studied."""
         document, prompt, length = finding.reading
-        if document not in self.page_state.documents.values():  # one row of a JSON Lines file
+        if document not in self.page_state.documents.values():  # one row of a file
             document = self.page_state.file(document)
             self.studies.tick("texts", document.name, False)
         self.change(
@@ -266,8 +267,11 @@ class Session:
 
 def _consistent(setup: Setup, before: Setup) -> Setup:
     """With what follows from a change: a control that is hidden must not stand in the way."""
-    if before.changes and setup.rival is before.rival:  # they follow the policy's sliders
-        setup = replace(setup, rival=wrapped(setup.policy, before.changes))
+    if setup.rival is before.rival:  # a changed or an unrounded twin follows the policy's sliders
+        if before.changes:
+            setup = replace(setup, rival=wrapped(setup.policy, before.changes))
+        elif before.rival == stored_in(before.policy, None) != before.policy:
+            setup = replace(setup, rival=stored_in(setup.policy, None))
     if setup.mode == "Chat" != before.mode:
         instruct = f"{setup.model}-Instruct"
         setup = replace(setup, rival=None, model=instruct if instruct in MODELS else setup.model)

@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from explorer.app.state.catalogue import BITS, FIELDS, STUDIES
+from explorer.app.state.catalogue import FIELDS, STUDIES
 from explorer.app.state.choices import PolicyChoices
 from explorer.app.state.page_state import PageState
 from explorer.app.state.request import Finding, StudyRequest, request
 from explorer.app.state.setup import Setup
 from explorer.bundle import SAMPLES
 from explorer.policies import is_slow, name_of
+from explorer.policies.formats import USUAL
+from explorer.serving import ENGINES
 
 
 class Studies:
@@ -22,13 +24,15 @@ class Studies:
         self.ticked: dict[tuple[str, str, str], bool] = {}  # by study, field and name
 
     def ticks(self, field: str, setup: Setup) -> dict[str, bool]:
-        """The texts, policies or bits that the chosen study offers, and whether each takes part."""
+        """The texts, policies or formats that the study offers, and whether each takes part."""
         study, kinds = STUDIES[self.chosen], self._choices.kinds
         if field == "texts":
             offered = list(self._page_state.documents)
             usual = [name for name in offered if name not in SAMPLES.values()] or offered
-        elif field == "bits":
-            offered, usual = list(BITS), ["8 bits"]
+        elif field == "formats":
+            engine = ENGINES.get(self.values["engine"])
+            offered = engine.formats if engine else [*USUAL, "fp8_e4m3", "8 bits", "4 bits"]
+            usual = offered if engine else offered[:1]
         elif study.uses_policy:
             offered, usual = list(kinds), [*study.ticked, name_of(type(setup.policy.unwrapped))]
         else:
@@ -61,12 +65,12 @@ class Studies:
         return request(self.chosen, setup, self._choices, size, self._form(setup))
 
     def _form(self, setup: Setup) -> dict[str, Any]:
-        texts, policies, bits = (
+        texts, policies, formats = (
             [name for name, on in self.ticks(field, setup).items() if on]
-            for field in ("texts", "policies", "bits")
+            for field in ("texts", "policies", "formats")
         )
         return self.values | {
             "texts": [self._page_state.documents[name] for name in texts],
             "policies": policies,
-            "bits": bits,
+            "formats": formats,
         }

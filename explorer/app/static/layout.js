@@ -14,6 +14,7 @@ import { savePicture } from "./picture.js";
 import { positionsPanel } from "./positions.js";
 import { reasonsPanel } from "./reasons.js";
 import { retentionPanel } from "./retention.js";
+import { roundingPanel } from "./rounding.js";
 import { sinksPanel } from "./sinks.js";
 import { studyPanel } from "./study.js";
 import { textPanel } from "./text.js";
@@ -46,6 +47,7 @@ export function layOut(page, footer) {
     add(x),
     add(x, page.store.beside),
   ]);
+  const rounding = [add(roundingPanel), add(roundingPanel, page.store.beside)];
   const [heads, lookahead, gallery, sinks] = [headsPanel, lookaheadPanel, galleryPanel, sinksPanel].map((x) => add(x));
   const [text, text2, tiles, tiles2] = [textPanel, tilesPanel].flatMap((x) => [add(x), add(x, page.store.beside)]);
   const ofOnePolicy = panels.filter(({ element }) => element.heading);
@@ -73,7 +75,7 @@ export function layOut(page, footer) {
   const { row } = page;
   const header = el(".line.header", el("span.title", "Sink Explorer"), row("tabs"), row("source"));
   const bar = el("fieldset.bar", header, ...["name", "paste", "system", "say", "policy", "rival"].map(row), timeline);
-  const upper = [text, text2, tiles, tiles2, lookahead, map, map2, heads, charts];
+  const upper = [text, text2, tiles, tiles2, lookahead, ...rounding, map, map2, heads, charts];
   const live = el(".live", ...upper, cache, cache2, positions, positions2, ...rest);
   const body = el(".body", waiting, live, gallery, sinks, study, el(".tools.footer", ...footer));
   return { element: el(".root.page", bar, notices, body), panels: [naming, ...panels], body, bar };

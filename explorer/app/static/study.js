@@ -12,7 +12,7 @@ export function studyPanel(page) {
   const [bar, state, finding, extra, plot, table] = [el("progress"), el("span"), el(".finding"), el(), el(), el(".table")];
   const [caption, question, form] = [el("p.hint.caption"), el("p"), el("fieldset")];
   const result = el(".result", caption, finding, extra, plot, table, el(".tools", button("Download the table", () => send("fetch", "study"))));
-  form.append(row("studies"), question, row("texts"), row("policies"), row("bits"), row("study"));
+  form.append(row("studies"), question, row("texts"), row("policies"), row("formats"), row("study"));
   const element = card("study", "", form, el(".state", bar, state), result);
   let drawn = [];
   new ResizeObserver(() => {

@@ -64,10 +64,11 @@ export interface Store {
     massTokens: number;
     live: boolean;
     recomputes: boolean;
+    format: string | null;
     pins: Spans;
     knockouts: Knockout[];
   };
-  step: { index: number };
+  step: { index: number; rounding: Float32Array | null };
   tokens: Map<number, { label: string }>;
   /** Whether the next token to be pressed ends a span. */
   extending?: boolean;
@@ -130,7 +131,7 @@ export interface Ramp {
   pixels: Uint32Array;
 }
 
-export type Palette = Record<"ink" | "muted" | "line" | "sink" | "window" | "evicted", string> &
+export type Palette = Record<"ink" | "muted" | "line" | "sink" | "window" | "evicted" | "accent" | "good", string> &
   Record<"attention" | "ratio", Ramp> & { stripes: CanvasPattern };
 
 /** An ipywidgets model. */

@@ -36,7 +36,7 @@ class Fused(Weights):
         votes = tuple(logits_of(part, slice(-voters, None)) for part in parts if voters)
         pairs = zip(logits, masses, strict=True)
         summaries = tuple((x.amax(-1), x.softmax(-1).amax(-1), mass) for x, mass in pairs)
-        return self.output(outputs), LayerResult(*new[:3], logits, votes, summaries)
+        return self.output(outputs), LayerResult(*new[:4], logits, votes, summaries)
 
     def _mix(self, part: Operands, scaling: float) -> tuple[Tensor, Tensor]:
         """The output [groups, heads of a group, tokens, channels], and the sinks' mass."""

@@ -44,8 +44,8 @@ class Single(NamedTuple):
         """Unrotated [heads or groups, 1, channels] → output [1, heads, channels]."""
         groups, _, channels = key.shape
         query = query.reshape(groups, -1, channels)
-        key = self.key_storage.pack(cast(cast(key) @ self.key_turn, value.dtype))
-        value = self.value_storage.pack(value)
+        unrounded = cast(cast(key) @ self.key_turn, value.dtype), value
+        key, value = self.key_storage.pack(unrounded[0]), self.value_storage.pack(value)
         turned = (cast(query) @ self.query_turns).mul_(scaling)
         if shifted := turned.shape[-1] > channels:
             turned = turned.view(groups, -1, channels)
@@ -64,8 +64,9 @@ class Single(NamedTuple):
             shares = shares if learned is None else shares[..., :-1]
             outputs.append(mixed(shares, self.value_storage.unpack(values)))
         output = joined([segment.picks for segment in self.segments], outputs)
-        both = tuple(logits)
-        return output.view(1, -1, output.shape[-1]), LayerResult(query, key, value, both, both)
+        both, noted = tuple(logits), () if key is unrounded[0] else unrounded
+        result = LayerResult(query, key, value, noted, both, both)
+        return output.view(1, -1, output.shape[-1]), result
 
 
 def single_layers(plan: Plan) -> list[Single]:

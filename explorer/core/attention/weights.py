@@ -90,7 +90,7 @@ class Weights:
         is_all = attended == slice(0, len(self.plan.arrivals))  # a view would keep the rest alive
         kept = logits if is_all else [each[:, :, attended].clone() for each in logits]
         votes = tuple(each[:, :, -voters:].clone() for each in logits if voters)
-        return self.output(outputs), LayerResult(*new[:3], tuple(kept), votes, tuple(summaries))
+        return self.output(outputs), LayerResult(*new[:4], tuple(kept), votes, tuple(summaries))
 
     def operands(
         self, query: Tensor, key: Tensor, value: Tensor, scaling: float
@@ -102,10 +102,8 @@ class Weights:
             query.unflatten(0, (len(key), -1)),
         )
         own = rotations._replace(cos=rotations.cos[0, 0], sin=rotations.sin[0, 0])
-        key, value = (
-            storages[0].pack(own.apply(key.float()).to(value.dtype)),
-            storages[1].pack(value),
-        )
+        unrounded = own.apply(key.float()).to(value.dtype), value
+        key, value = (how.pack(each) for how, each in zip(storages, unrounded, strict=True))
         turned, parts = rotations.apply(query.float() * scaling), []
         for columns, segment in self.parts:
             stored = zip(storages, columns.vectors(segment, key, value), strict=True)
@@ -122,7 +120,8 @@ class Weights:
                 is_behind, evicted = columns.standing()
                 standing = is_behind, layer.rotary.rotation(-evicted).apply(keys.float())
             parts.append(Operands(columns, segment, queries, keys, values, standing))
-        return LayerResult(query, key, value), parts
+        is_noted = self.plan.rules.format and self.plan.past.recording
+        return LayerResult(query, key, value, unrounded if is_noted else ()), parts
 
     def output(self, by_segment: Sequence[Tensor]) -> Tensor:
         picks = [segment.picks for _, segment in self.parts]

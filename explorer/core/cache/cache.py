@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from explorer.core.cache.edit import Edit, placed, write
-from explorer.core.cache.storage import PackedStorage, Storage
+from explorer.core.cache.storage import HalvedStorage, PackedStorage, Storage
 from explorer.core.cache.table import Segment, Table, block, in_order, repacked
 from explorer.core.model.anatomy import Anatomy, Layer
 from explorer.core.model.state_cache import StateCache
 from explorer.policies import Dense
 from explorer.policies.base import Allowance, Head, Rules
+from explorer.policies.formats import Format
 from explorer.record.info import EMPTY
 
 SIZES = np.dtype([("cache_tokens", "<i4"), ("cache_bytes", "<i8"), ("evicted", "?")])
@@ -150,12 +151,9 @@ class Cache:
                 self.layers[row].append((number, segment))
 
     def _empty_segment(self, row: int) -> Segment:
-        anatomy, bits = self.anatomy, self.rules.bits
+        anatomy = self.anatomy
         layer, slopes = anatomy.layers[row], None
-        for_keys, for_values = (
-            PackedStorage(width, anatomy.dtype, bits) if bits else Storage(width, anatomy.dtype)
-            for width in (layer.key_channels, layer.value_channels)
-        )
+        for_keys, for_values = _storages(anatomy, layer, self.rules.format)
         keys, values = (each.empty(layer.groups, layer.device) for each in (for_keys, for_values))
         if anatomy.slopes:
             slopes = torch.tensor(anatomy.slopes, device=layer.device).view(layer.groups, -1, 1, 1)
@@ -178,6 +176,18 @@ class Cache:
         contents, held = in_order(origins, origins.float() if share else None), np.zeros(rows, int)
         alike = not rules.scores_each_token
         return Table(rules, window, self.start, share, limit, segments, contents, held, alike)
+
+
+def _storages(anatomy: Anatomy, layer: Layer, stored: Format | None) -> list[Storage]:
+    widths, dtype = (layer.key_channels, layer.value_channels), anatomy.dtype
+    if stored is None:
+        return [Storage(width, dtype) for width in widths]
+    count = len(anatomy.layers)
+    depth = min(layer.number, count - 1 - layer.number)
+    if stored.spares_ends and not anatomy.state_bytes and depth < min(2, count // 2):
+        return [(HalvedStorage if dtype.itemsize > 2 else Storage)(x, dtype) for x in widths]
+    codes = stored.keys, stored.values
+    return [PackedStorage(x, dtype, code) for x, code in zip(widths, codes, strict=True)]
 
 
 def _rules_of(rules: Rules, keeps_all: bool) -> Rules:

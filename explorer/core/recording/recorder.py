@@ -28,6 +28,8 @@ def record(info: RunInfo, tried: Pass) -> tuple[np.ndarray, dict[int, Detail]]:
         numbers[name] = report[name]
     for name in ("key_norm", "value_norm"):
         numbers[name] = report[name].transpose(2, 0, 1)
+    if "rounding_error" in report:
+        numbers["rounding_error"] = report["rounding_error"].transpose(2, 1, 0)
     sizes = plan.cache.sizes(tried.index, tried.held)
     numbers[list(sizes.dtype.names or ())] = sizes
 

@@ -46,4 +46,4 @@ def _are_close(ours: np.ndarray, theirs: np.ndarray, limit: float) -> bool:
     if not np.array_equal(ours[~is_finite], theirs[~is_finite], equal_nan=True):
         return False
     ours, theirs = ours[is_finite].astype(float), theirs[is_finite].astype(float)
-    return bool(np.linalg.norm(ours - theirs) <= limit * max(np.linalg.norm(theirs), 1))
+    return bool(np.linalg.norm(ours - theirs) <= limit * max(float(np.linalg.norm(theirs)), 1))

@@ -220,7 +220,9 @@ def _uniform(inputs: Sequence[Single]) -> list[Single]:
 
 def _fits(inputs: Single) -> bool:
     keys = inputs.segments[0].keys
-    return len(inputs.segments) == 1 and keys.is_floating_point() and keys.is_contiguous()
+    return (
+        len(inputs.segments) == 1 and type(inputs.key_storage) is Storage and keys.is_contiguous()
+    )
 
 
 def _layers(network: Network) -> nn.ModuleList:

@@ -1,6 +1,6 @@
 """`choose`: every kind of policy, sized to a budget and scored on the user's own texts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from numbers import Real
@@ -15,17 +15,26 @@ from explorer.core import limits
 from explorer.core.checked_model import Model, require_model
 from explorer.plots.choice import choice_figure
 from explorer.policies import Dense, Policy
-from explorer.policies.quantized import BITS
 from explorer.studies import base, trials
 from explorer.studies.choosing import ranking, tables, verdict
-from explorer.studies.choosing.ranking import Measured
-from explorer.studies.choosing.sizing import Candidate, PolicySpec, Sizer, specs_from
-from explorer.studies.choosing.workload import Workload
+from explorer.studies.choosing.candidates import (
+    Candidate,
+    Finder,
+    PolicySpec,
+    formats_from,
+    specs_from,
+)
+from explorer.studies.choosing.race import Race
+from explorer.studies.choosing.ranking import Entry
+from explorer.studies.choosing.sizing import Sizer
+from explorer.studies.choosing.workload import Case, Workload
 from explorer.studies.given import Texts, given_texts
+from explorer.studies.replies import Asking
 from explorer.studies.texts import Tokenized, tokenized
-from explorer.words import size_text
+from explorer.words import listed, size_text
 
 _SHORTEST = 16  # tokens of a text
+_MOST_NAMED = 8  # of those left out
 
 
 @dataclass(repr=False, eq=False)
@@ -36,16 +45,17 @@ class Choice(base.Result):
     policies: dict[str, Policy]  # all that were measured, by their label in the table
     left_out: dict[str, str]  # why a kind was not
     facts: pd.DataFrame  # policy, document, depth, distance, recalled
-    replies: pd.DataFrame  # policy, document, reply, score
+    replies: pd.DataFrame  # policy, document, reply, score, cut_off
     _table: pd.DataFrame
-    _families: list[str]
+    _kinds: list[str]
 
     def to_frame(self) -> pd.DataFrame:
         """One row per policy: Dense first, then by budget, the best first."""
         return self._table.copy()
 
     def figure(self) -> Figure:
-        table = self._table.assign(family=self._families)
+        stored = (policy.rules.format for policy in self.policies.values())
+        table = self._table.assign(kind=self._kinds, format=[x.name if x else "" for x in stored])
         return choice_figure(table, self.facts, several=len(self.best_by_budget) > 1)
 
 
@@ -56,126 +66,184 @@ def choose(
     budget_mb: float | Sequence[float],
     *,
     policies: Sequence[PolicySpec] | None = None,
-    bits: Sequence[int] = BITS,
+    formats: Sequence[str] | None = None,
+    bits: Sequence[int] | None = None,
     kv_dtype: str | None = None,
     engine: str | None = None,
     by: str | None = None,
+    race: bool = True,
     max_tokens: int | None = None,
-    new_tokens: int = 128,
+    new_tokens: int | None = None,
+    reply_tokens: int | None = None,
+    template_options: Mapping[str, Any] | None = None,
     executor: Executor | None = None,
     progress: trials.Progress = None,
+    on_result: Callable[[Choice], object] | None = None,
 ) -> Choice:
     """Find the policy to run on texts like these, with `budget_mb` for the cache.
 
-    texts: a list, or the path of a folder, a text, or a JSON Lines file whose rows have "text",
-        and may have "question" and "answers".
-    policies: classes, or functions of a size in tokens, are sized to the budget, and tried at each
-        of `bits` too. A policy object runs as it is. By default all classes, your own included.
-    kv_dtype: the precision in which an unquantized cache's bytes are counted.
-    engine: try only what this serving engine runs; see `serving_options`.
-    by: rank by "perplexity", "recall" or "answers". By default answers, if there are questions.
+    texts: a list, or the path of a folder, a text, or a file of rows: texts, questions or chats.
+    policies: classes, or functions of a size in tokens, are sized to the budget, and tried in each
+        of `formats` too. A policy object runs as it is. By default all classes, your own included.
+    bits: 8 and 4 name formats too: plain ones, or the engine's nearest.
+    kv_dtype: the precision in which an unrounded cache's bytes are counted.
+    engine: try only what this serving engine runs, and count bytes as it does.
+    by: "divergence", "perplexity", "recall" or "answers". By default answers, if there are any.
+    race: drop a candidate as soon as it is clearly behind.
     max_tokens: each text is cut to so many; by default to the model's trained length.
-    new_tokens: the end of each text, which is scored. What comes before it is the prompt.
+    new_tokens: how many are scored: by default a text's last 128, and all of a chat's replies.
+    reply_tokens: the most that the model may write in one reply, with its thinking.
+    template_options: for the chat template, such as {"enable_thinking": False}.
+    on_result: called with the result so far, as the race goes.
     """
-    budgets, specs, widths = _budgets(budget_mb), specs_from(policies), _widths(bits)
-    checks.whole("new_tokens", new_tokens, 1)
+    budgets, specs = _budgets(budget_mb), specs_from(policies)
+    server = None if engine is None else serving.engine_named(engine)
+    stored = formats_from(require_model(model), formats, bits, server)
+    checks.callback("on_result", on_result)
+    checks.one_of("race", race, (True, False))
+    if new_tokens is not None:
+        checks.whole("new_tokens", new_tokens, 1)
     if by is not None:
         checks.one_of("by", by, ranking.MEASURES)
-    workload = Workload(model, _documents(model, texts, max_tokens), new_tokens)
-    by = by or ("answers" if workload.asked else "perplexity")
+    asking = Asking.of(model, reply_tokens, template_options)
+    documents = _documents(model, texts, max_tokens, asking)
+    workload = Workload(model, documents, new_tokens, asking)
+    by = by or ("answers" if "answers" in workload.measures else "divergence")
     if by not in workload.measures:
         lack = "no text has a question" if by == "answers" else "the texts have no room for facts"
         raise ValueError(f"policies cannot be ranked by {by}: {lack}")
 
-    sizer = Sizer(model, workload.trials, kv_dtype, engine)
-    sized = [x for size in budgets.values() for x in sizer.candidates(specs, widths, size)]
+    sizer = Sizer(model, workload.tasks(), kv_dtype, server)
+    finder = Finder(model, sizer, workload.system)
+    sized = [x for size in budgets.values() for x in finder.within(size, specs, stored)]
     if not sized:
-        raise _nothing_fits(sizer.left_out)
-    dense, *_ = entries = _measure(model, sized, sizer, workload, executor, progress)
-    fitting = {mb: [x for x in entries if x.cache_bytes <= size] for mb, size in budgets.items()}
-    best = {mb: ranking.leader(pool, by) for mb, pool in fitting.items() if pool}
-    left_out = {x: why for x, why in sizer.left_out.items() if all(x != c.family for c in sized)}
-    for entry in entries[1:]:
-        if entry.cache_bytes > max(budgets.values()):
-            left_out[entry.label] = f"it grew to {size_text(entry.cache_bytes)} as it ran"
-    if not best:
-        raise _nothing_fits(left_out)
+        raise _nothing_fits(finder.left_out)
+    entries = _entries(model, sized, sizer)
+    cases = _evidence(workload.cases, entries, sizer, by)
+    contest = _Contest(model, budgets, by, entries, cases, workload, sizer, finder.left_out)
+    for done in Race(model, entries, cases, sizer, executor, progress).run(
+        [*budgets.values()], by, race
+    ):
+        if on_result and contest.has_winner:
+            on_result(contest.result(done))
+    return contest.result()
 
-    winner = best[max(best)].policy
-    findings = [verdict.at_budget(budgets[x], fitting[x], dense, by, workload) for x in budgets]
-    method = [*verdict.method(by, workload, sizer.kv_dtype, model.dtype)]
-    if missing := [name for name in left_out if name != dense.label]:
-        method.append(f"Left out, as too large or unable to run: {'; '.join(missing)}.")
-    stale = base.stale_note(model, (entry.policy for entry in entries))
-    paragraphs = [
-        *findings,
-        " ".join(verdict.doubts(dense, by, workload)),
-        str(serving.serving_options(winner, engine, model)) if engine else "",
-        base.paragraph(*method, stale, *limits.describe(model.anatomy)),
-    ]
-    rows = tables.policy_rows(dense, fitting, by, workload.measures)
-    return Choice(
-        summary="\n".join(filter(None, paragraphs)),
-        best=winner,
-        best_by_budget={mb: entry.policy for mb, entry in best.items()},
-        policies={entry.label: entry.policy for entry in rows},
-        left_out=left_out,
-        facts=tables.facts(list(rows), workload),
-        replies=tables.replies(list(rows), workload),
-        _table=pd.DataFrame(rows.values()),
-        _families=[entry.family for entry in rows],
-    )
+
+@dataclass
+class _Contest:
+    model: Model
+    budgets: dict[float, int]
+    by: str
+    entries: list[Entry]
+    cases: list[Case]
+    workload: Workload
+    sizer: Sizer
+    left_out: dict[str, str]
+
+    @property
+    def has_winner(self) -> bool:
+        return any(entry.cache_bytes <= max(self.budgets.values()) for entry in self.entries)
+
+    def result(self, done: int | None = None) -> Choice:
+        """`done` is the number of cases so far, or None at the end."""
+        dense, left_out, budgets = self.entries[0], dict(self.left_out), self.budgets
+        for entry in self.entries[1:]:
+            if entry.cache_bytes > max(budgets.values()):
+                left_out[entry.label] = f"it grew to {size_text(entry.cache_bytes)} as it ran"
+        if not self.has_winner:
+            raise _nothing_fits(left_out)
+        fitting = {mb: [x for x in self.entries if x.cache_bytes <= budgets[mb]] for mb in budgets}
+        best = {mb: ranking.leader(pool, self.by) for mb, pool in fitting.items() if pool}
+        if done is None:
+            summary = "\n".join(filter(None, self._paragraphs(fitting, left_out)))
+        else:
+            leading = ", ".join(dict.fromkeys(entry.label for entry in best.values()))
+            summary = (
+                f"So far, after {done:,} of {len(self.cases):,} texts, the lead is with {leading}."
+            )
+        rows = tables.policy_rows(dense, fitting, self.by)
+        return Choice(
+            summary=summary,
+            best=best[max(best)].policy,
+            best_by_budget={mb: entry.policy for mb, entry in best.items()},
+            policies={entry.label: entry.policy for entry in rows},
+            left_out=left_out,
+            facts=tables.facts(list(rows), self.cases),
+            replies=tables.replies(list(rows)),
+            _table=pd.DataFrame(rows.values()),
+            _kinds=[entry.kind for entry in rows],
+        )
+
+    def _paragraphs(self, fitting: dict[float, list[Entry]], left_out: dict[str, str]) -> list[str]:
+        model, entries, by, sizer, found = self.model, self.entries, self.by, self.sizer, []
+        for mb, pool in fitting.items():
+            finding = verdict.at_budget(self.budgets[mb], pool, entries[0], by, sizer)
+            served = verdict.serving(ranking.leader(pool, by).policy, model, sizer) if pool else ""
+            found += [finding, served] if sizer.engine else [base.paragraph(finding, served)]
+        idle = len(self.workload.cases) - len(self.cases)
+        method = [*verdict.method(entries, by, self.cases), *self.workload.notes]
+        if sizer.kv_dtype != model.dtype:
+            counted = f"Bytes are counted in {sizer.kv_dtype}"
+            method.append(f"{counted}, but the scores are from runs in {model.dtype}.")
+        if missing := [f"“{name}”" for name in left_out if name != entries[0].label]:
+            method.append(
+                f"Left out, as too large or unable to run: {listed(missing, _MOST_NAMED)}."
+            )
+        stale = base.stale_note(model, (entry.policy for entry in entries))
+        return [
+            *found,
+            base.paragraph(*verdict.doubts(entries, by, self.cases, idle)),
+            base.paragraph(*method, stale, *limits.describe(model.anatomy)),
+        ]
 
 
 def _budgets(given: Any) -> dict[float, int]:
     """Megabytes to bytes, smallest first."""
-    listed = [given] if isinstance(given, Real) or np.ndim(given) != 1 or not len(given) else given
-    sizes = sorted({checks.number("budget_mb", each, 1e-6) for each in listed})
-    return {mb: round(mb * 1e6) for mb in sizes}
+    sizes = [given] if isinstance(given, Real) or np.ndim(given) != 1 or not len(given) else given
+    return {
+        mb: round(mb * 1e6) for mb in sorted({checks.number("budget_mb", x, 1e-6) for x in sizes})
+    }
 
 
-def _widths(bits: Any) -> list[int]:
-    if not isinstance(bits, list | tuple):
-        raise ValueError(f"bits must be a list, such as [8, 4], or [] for none, not {bits!r}")
-    return list(dict.fromkeys(checks.one_of("bits", each, BITS) for each in bits))
-
-
-def _documents(model: Model, texts: Texts, max_tokens: int | None) -> list[Tokenized]:
-    trained = require_model(model).trained_length
+def _documents(
+    model: Model, texts: Texts, max_tokens: int | None, asking: Asking
+) -> list[Tokenized]:
+    trained = model.trained_length
     most = trained if max_tokens is None else max_tokens
-    found = tokenized(model, given_texts(texts), most, _SHORTEST)
+    found = tokenized(model, given_texts(texts), most, _SHORTEST, asking.template_options)
     if trained and max(len(each.ids) for each in found) > trained:
         raise ValueError(
             f"max_tokens may be at most the model's trained length of {trained:,}: past that the "
             "dense cache itself fails, and is no yardstick"
         )
+    if asking.template_options and not any(x.given.messages or x.given.answers for x in found):
+        raise ValueError("template_options apply only to chats, and to rows with a question")
     return found
 
 
 def _nothing_fits(left_out: dict[str, str]) -> ValueError:
-    reasons = "; ".join(list(dict.fromkeys(left_out.values()))[:4])
+    telling = sorted(dict.fromkeys(left_out.values()), key=lambda why: "it can only" in why)
+    reasons = "; ".join(telling[:4])
     return ValueError(f"no policy can run within budget_mb: {reasons}")
 
 
-def _measure(
-    model: Model,
-    sized: list[Candidate],
-    sizer: Sizer,
-    workload: Workload,
-    executor: Executor | None,
-    progress: trials.Progress,
-) -> list[Measured]:
+def _entries(model: Model, sized: list[Candidate], sizer: Sizer) -> list[Entry]:
     """Dense, and then each policy once."""
     candidates = [Candidate(Dense(), "Dense"), *sized]
-    distinct = base.require_policies(model, [each.policy for each in candidates])
-    jobs = [(policy, workload.trials) for policy in distinct]
-    measured = trials.run(
-        model, jobs, trials.TokenMeter(progress, trials.tokens_in(jobs)), executor
-    )
-    entries = []
-    for policy, label, outcomes in zip(distinct, base.labels_of(distinct), measured, strict=True):
-        scores = workload.scores(outcomes, policy.rules.cuts_prompt)
-        held = sizer.as_served(policy, scores.cache_bytes)
-        family = next(each.family for each in candidates if each.policy == policy)
-        entries.append(Measured(label, family, policy, scores, held, max(held, sizer.peak(policy))))
+    distinct, entries = base.require_policies(model, [x.policy for x in candidates]), []
+    for policy, label in zip(distinct, base.labels_of(distinct), strict=True):
+        kind = next(each.kind for each in candidates if each.policy == policy)
+        held = sizer.bytes(policy)
+        entries.append(Entry(label, policy, kind, held, max(held, sizer.peak(policy))))
     return entries
+
+
+def _evidence(cases: list[Case], entries: list[Entry], sizer: Sizer, by: str) -> list[Case]:
+    """The cases that can be ranked come first. Those from which none evicts would only dilute."""
+    ranked, telling = [case for case in cases if case.tasks(by)], set[Case]()
+    for entry in entries:
+        pairs = [(case, task) for case in cases if case not in telling for task in case.all_tasks]
+        evicts = sizer.evicts(entry.policy, [task for _, task in pairs])
+        telling.update(case for (case, _), each in zip(pairs, evicts, strict=True) if each)
+    kept = [case for case in cases if case in telling] if telling.intersection(ranked) else cases
+    return sorted(kept, key=lambda case: not case.tasks(by))

@@ -1,53 +1,105 @@
-"""Which of the measured candidates is best, and which cannot be told from it."""
+"""Which of the measured candidates is best, which cannot be told from it, and which are behind."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from explorer.policies import Dense, Policy
 from explorer.studies import intervals
-from explorer.studies.choosing.workload import Scores
+from explorer.studies.intervals import ByText, Estimate, Spread
+from explorer.text.thoughts import Reply
 
-MEASURES = ("perplexity", "recall", "answers")
+MEASURES = ("divergence", "perplexity", "recall", "answers")
+_COSTS = MEASURES[:2]  # in which less is better
+_CLEARLY = 1.25  # times the rival's divergence, on every text
+_POOLED = 4  # the most candidates that a spread counts as having been seen in
 
 
-@dataclass(frozen=True, eq=False)
-class Measured:
-    """A policy that has been measured. Bytes are counted in the precision of serving."""
+@dataclass(eq=False)
+class Entry:
+    """A candidate, with its scores so far. Bytes are counted as they would be served."""
 
     label: str
-    family: str
     policy: Policy
-    scores: Scores
-    cache_bytes: int
-    peak_bytes: int
-
-    def values(self, measure: str) -> list[np.ndarray]:
-        return self.scores.losses if measure == "perplexity" else getattr(self.scores, measure)
+    kind: str = ""  # the same at every budget, and in every format
+    cache_bytes: int = 0
+    peak_bytes: int = 0
+    # By measure, an array for each case that it has run. For perplexity, they are losses.
+    values: dict[str, list[np.ndarray]] = field(default_factory=lambda: {x: [] for x in MEASURES})
+    replies: list[tuple[str, Reply, float]] = field(default_factory=list)  # document, reply, mark
+    tested: int = 0  # cases in which it evicted or changed anything
+    dropped_at: int = 0  # the race's look at which it was, counted from 1
 
     def mean(self, measure: str) -> float:
-        return float(np.concatenate(self.values(measure)).mean())
+        values = np.concatenate([np.zeros(0), *self.values[measure]])
+        return float(values.mean()) if len(values) else np.nan
 
-    def gap(self, other: "Measured", measure: str, tail: float = 0.025) -> intervals.Estimate:
-        """This entry's score less the other's. For perplexity, the scores are losses."""
+    def texts(self, measure: str) -> int:
+        return sum(bool(len(each)) for each in self.values[measure])
+
+    def paired(self, other: "Entry", measure: str) -> tuple[ByText, ByText]:
+        """The values of the cases that both have run."""
+        count = min(len(self.values[measure]), len(other.values[measure]))
+        return self.values[measure][:count], other.values[measure][:count]
+
+    def gap(self, other: "Entry", measure: str, tail: float = 0.025) -> Estimate:
+        """This entry's score less the other's. For divergence, the logarithm of their ratio."""
         if other is self:
-            return intervals.Estimate(0.0, 0.0, 0.0)
-        between = intervals.difference if measure == "perplexity" else intervals.share_difference
-        return between(self.values(measure), other.values(measure), tail)
+            return Estimate(0.0, 0.0, 0.0)
+        if measure == "divergence":
+            return intervals.log_ratio(*self.paired(other, measure)).interval(tail)
+        between = intervals.difference if measure in _COSTS else intervals.share_difference
+        return between(*self.paired(other, measure), tail)
+
+    @property
+    def tail(self) -> float:
+        """That of its own intervals, which allow for the looks after which it was dropped."""
+        return 0.025 * (share_of_look(self.dropped_at) if self.dropped_at else 1)
 
 
-def leader(entries: Sequence[Measured], measure: str) -> Measured:
+def leader(entries: Sequence[Entry], measure: str) -> Entry:
     """Dense leads wherever it fits: a cache that loses something beats it only by chance."""
 
-    def rank(entry: Measured) -> tuple[float, ...]:
-        score = 0 if measure == "perplexity" else -round(entry.mean(measure), 9)
-        return entry.policy != Dense(), score, round(entry.mean("perplexity"), 5), entry.peak_bytes
+    def rank(entry: Entry) -> tuple[float, ...]:
+        score = np.nan_to_num(entry.mean(measure)) * (1 if measure in _COSTS else -1)
+        scores = round(score, 5), round(entry.mean("divergence"), 5)
+        return entry.policy != Dense(), -(entry.dropped_at or np.inf), *scores, entry.peak_bytes
 
     return min(entries, key=rank)
 
 
-def ties(entries: Sequence[Measured], best: Measured, measure: str) -> list[Measured]:
+def ties(entries: Sequence[Entry], best: Entry, measure: str) -> list[Entry]:
     tail = intervals.rival_tail(len(entries))
-    others = (entry for entry in entries if entry is not best)
+    others = (entry for entry in entries if entry is not best and not entry.dropped_at)
     return [x for x in others if not intervals.excludes_zero(x.gap(best, measure, tail))]
+
+
+def share_of_look(look: int) -> float:
+    """Of the risk that a whole race may take. The shares of all looks add up to 1."""
+    return 1 / (look * (look + 1))
+
+
+def behind(
+    entries: Sequence[Entry], best: Entry, measure: str, look: int, contenders: int
+) -> list[Entry]:
+    """Those that are clearly worse than `best`, at one of a race's looks.
+
+    A few texts show little of one candidate's spread, but the divergences of all candidates rise
+    and fall alike. So for those, the spread is the larger of its own and the field's usual one.
+    """
+    tail = intervals.rival_tail(contenders) * share_of_look(look)
+    others = [entry for entry in entries if entry is not best]
+    if measure != "divergence":
+        gaps = (entry.gap(best, measure, tail) for entry in others)
+        lags = (gap.low if measure in _COSTS else -gap.high for gap in gaps)
+        return [x for x, lag in zip(others, lags, strict=True) if lag > intervals.ROUNDING]
+    spreads = [intervals.log_ratio(*entry.paired(best, measure)) for entry in others]
+    usual, found = float(np.median([each.error for each in spreads] or [0])), []
+    for entry, own in zip(others, spreads, strict=True):
+        pooled = Spread(own.mean, max(own.error, usual), own.freedom * min(len(others), _POOLED))
+        pairs = zip(*entry.paired(best, measure), strict=True)
+        always = all(ours.sum() >= _CLEARLY * theirs.sum() for ours, theirs in pairs)
+        if (pooled if always else own).interval(tail).low > intervals.ROUNDING:
+            found.append(entry)
+    return found

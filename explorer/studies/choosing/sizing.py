@@ -1,146 +1,97 @@
-"""Finds the largest cache of each kind that fits a budget."""
+"""How many bytes a policy holds on some tasks, as it would be served."""
 
-from bisect import bisect
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from explorer import checks, policies, serving
+from explorer import checks
+from explorer.core.cache.cache import Cache
 from explorer.core.checked_model import Model
 from explorer.core.engine import Engine
-from explorer.policies import Dense, Policy, Quantized
-from explorer.studies.base import as_run
-from explorer.studies.trials import Trial
-from explorer.words import size_text
+from explorer.policies import Dense, Policy
+from explorer.policies.quantized import stored_in
+from explorer.serving import Lengths, ServingEngine
+from explorer.studies.choosing.workload import Task
 
 _KV_DTYPES = ("float32", "bfloat16", "float16")
-Maker = Callable[[int], Policy]  # from a size in tokens
-PolicySpec = type[Policy] | Maker | Policy
-
-
-@dataclass(frozen=True)
-class Candidate:
-    policy: Policy
-    family: str  # the same at every budget
 
 
 class Sizer:
-    """`left_out` gathers why a family has no candidate."""
-
     def __init__(
-        self, model: Model, trials: Sequence[Trial], kv_dtype: Any, engine: str | None
+        self, model: Model, tasks: Iterable[Task], kv_dtype: Any, engine: ServingEngine | None
     ) -> None:
-        name = (
-            str(kv_dtype).removeprefix("torch.") if isinstance(kv_dtype, torch.dtype) else kv_dtype
-        )
-        self.kv_dtype = model.dtype if name is None else checks.one_of("kv_dtype", name, _KV_DTYPES)
-        self.length = max(trial.length for trial in trials)
-        self.left_out: dict[str, str] = {}
-        self._model, self._shapes = model, {(trial.length, trial.prompt) for trial in trials}
-        self._serving = None if engine is None else serving.engine_named(engine)
+        self._model, self.engine = model, engine
+        self.kv_dtype = _precision(model, kv_dtype, engine)
+        self._shapes = _largest({(task.length, task.prompt) for task in tasks})
+        self.lengths = Lengths(*map(max, zip(*self._shapes, strict=True)))
+        self._scale = getattr(torch, self.kv_dtype).itemsize / model.anatomy.dtype.itemsize
+        if engine and model.anatomy.latent_bytes and engine.holds_latents(model):
+            self._scale *= model.anatomy.latent_bytes / self._cache(Dense()).token_bytes
 
-    def as_served(self, policy: Policy, measured: int) -> int:
-        """Bytes in `kv_dtype` and on the serving engine, from those of a run here."""
-        if self._serving and policy.budget:
-            measured += self._serving.spare_tokens * Engine(self._model, policy).cache.token_bytes
-        if policy.rules.bits:
-            return measured
-        return (
-            measured * getattr(torch, self.kv_dtype).itemsize // self._model.anatomy.dtype.itemsize
-        )
+    def bytes(self, policy: Policy) -> int:
+        """The most that it is expected to hold, once any prompt has been cut."""
+        if self.engine and isinstance(policy.unwrapped, self.engine.masks):
+            policy = Dense()
+        if (allocated := self._allocated(policy)) is not None:
+            return allocated
+        shapes = self._shapes if policy.rules.needs_prompt else [self.lengths]
+        return self.served(policy, max(self._cache(policy, x[1]).forecast(*x) for x in shapes))
 
     def peak(self, policy: Policy) -> int:
         """The bytes of the longest prompt before it is cut, or 0 if none is."""
         if not policy.rules.cuts_prompt:
             return 0
-        prompt = max(prompt for _, prompt in self._shapes)
-        return self.as_served(policy, Engine(self._model, policy).cache.forecast(prompt))
+        return self.served(policy, self._cache(policy).forecast(self.lengths.prompt))
 
-    def candidates(
-        self, specs: Sequence[PolicySpec], bits: Sequence[int], most_bytes: int
-    ) -> Iterator[Candidate]:
-        for number, spec in enumerate(specs):
-            if isinstance(spec, Policy):
-                yield from self._attempt(spec.label, partial(self._as_given, spec, most_bytes))
-                continue
-            name = policies.name_of(spec) if isinstance(spec, type) else f"policies[{number}]"
-            for width in (None, *bits):
-                yield from self._sized(spec, name, width, most_bytes)
+    def served(self, policy: Policy, held: int) -> int:
+        """From the bytes that a run holds here."""
+        return held if policy.rules.format else round(held * self._scale)
 
-    def _sized(
-        self, spec: Any, name: str, bits: int | None, most_bytes: int
-    ) -> Iterator[Candidate]:
-        make = getattr(spec, "sized", spec)
-        if hasattr(spec, "sized_for"):  # its best settings depend on the length of the texts
-            make = partial(spec.sized_for, length=self.length)
-        stored = f", {bits} bits" if bits else ""
-        whole = _stored(Dense(), bits)
-        if self._bytes(whole) <= most_bytes:  # then no kind would evict anything
-            return self._attempt(f"Dense{stored}", partial(self._as_given, whole, most_bytes))
-        return self._attempt(f"{name}{stored}", partial(self._largest, make, bits, most_bytes))
+    def evicts(self, policy: Policy, tasks: Iterable[Task]) -> list[bool]:
+        """For each task, whether the last prediction is expected to miss a token."""
+        stored = policy.rules.format
+        whole, own = self._cache(stored_in(Dense(), stored and stored.name)), self._cache(policy)
+        found = []
+        for task in tasks:
+            own = self._cache(policy, task.prompt) if policy.rules.pins_prompt else own
+            held = max(task.length - 2, 1)
+            found.append(own.forecast(held, min(task.prompt, held)) < whole.forecast(held))
+        return found
 
-    def _attempt(self, family: str, find: Callable[[], Policy]) -> Iterator[Candidate]:
-        try:
-            yield Candidate(find(), family)
-        except ValueError as error:
-            self.left_out[family] = str(error)
+    def _allocated(self, policy: Policy) -> int | None:
+        """None unless the engine takes its memory in blocks of its own."""
+        if not self.engine or self.engine.places(policy, self.lengths.text, None) is None:
+            return None
+        segments, total = self._cache(policy).segments, 0
+        is_mixed = not all(each.layer.native_window for each in segments)
+        for each in segments:
+            window = each.layer.native_window if is_mixed else None
+            places = self.engine.places(policy, self.lengths.text, window) or 0
+            total += places * len(each.groups) * each.head_bytes
+        return self.served(policy, total)
 
-    def _as_given(self, policy: Policy, most_bytes: int) -> Policy:
-        policy = as_run(self._model, policy)
-        if self._serving:
-            self._serving.check_exact(policy, self._model)
-        Engine(self._model, policy).check_room(self.length)
-        if (needed := self._bytes(policy)) > most_bytes:
-            raise ValueError(f"{policy.label} needs {size_text(needed)}")
-        return policy
-
-    def _largest(self, make: Maker, bits: int | None, most_bytes: int) -> Policy:
-        def at(tokens: int) -> Policy:
-            try:
-                policy = make(tokens)
-            except TypeError as error:
-                raise ValueError(f"it needs a default for every field: {error}") from error
-            if not isinstance(policy, Policy):
-                raise ValueError(f"it gave {policy!r}, which is not a cache policy")
-            return _stored(self._serving.nearest(policy) if self._serving else policy, bits)
-
-        def too_large(tokens: int) -> bool:
-            try:
-                return self._bytes(at(tokens)) > most_bytes
-            except ValueError:  # such as a capacity below the tokens that always stay
-                return False
-
-        largest = bisect(range(1, self.length + 1), False, key=too_large)
-        return self._as_given(at(max(largest, 1)), most_bytes)
-
-    def _bytes(self, policy: Policy) -> int:
-        cache = Engine(self._model, policy).cache
-        most = max(cache.forecast(*shape) for shape in self._shapes)
-        return self.as_served(policy, most)
+    def _cache(self, policy: Policy, prompt: int = 0) -> Cache:
+        engine = Engine(self._model, policy)
+        engine.pin_prompt(prompt)
+        return engine.cache
 
 
-def specs_from(given: Any) -> list[PolicySpec]:
-    """By default every kind, the user's own first, so that a fault in one shows early."""
+def _precision(model: Model, given: Any, engine: ServingEngine | None) -> str:
+    is_half = bool(engine and engine.holds_half)
     if given is None:
-        kinds = sorted(policies.available().values(), key=lambda kind: kind.is_built_in())
-        return [kind for kind in kinds if not policies.is_slow(kind)]
-    listed = list(given) if isinstance(given, list | tuple) else []
-    if not listed or not all(map(_is_spec, listed)):
-        raise ValueError(
-            "policies must be a list of policy classes, policies, or functions from a size in "
-            f"tokens to a policy, not {given!r}"
-        )
-    return listed
+        return "float16" if is_half and model.dtype == "float32" else model.dtype
+    name = str(given).removeprefix("torch.") if isinstance(given, torch.dtype) else given
+    if checks.one_of("kv_dtype", name, _KV_DTYPES) == "float32" and engine and is_half:
+        raise ValueError(f"kv_dtype cannot be float32: {engine.name} holds half precision")
+    return str(name)
 
 
-def _is_spec(item: Any) -> bool:
-    if isinstance(item, type):
-        return issubclass(item, Policy)
-    return isinstance(item, Policy) or callable(item)
-
-
-def _stored(policy: Policy, bits: int | None) -> Policy:
-    return Quantized(policy, bits) if bits else policy
+def _largest(shapes: set[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Of lengths with their prompts, those whose prompt or whose rest no longer one reaches."""
+    found, most_prompt, most_rest = [], -1, -1
+    for length, prompt in sorted(shapes, reverse=True):
+        if prompt > most_prompt or length - prompt > most_rest:
+            found.append((length, prompt))
+        most_prompt, most_rest = max(most_prompt, prompt), max(most_rest, length - prompt)
+    return found

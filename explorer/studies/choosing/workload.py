@@ -1,93 +1,175 @@
-"""What every candidate is put through, and how its outcomes become scores."""
+"""What every candidate is put through: for each text, a reading, a quiz and any questions."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from explorer.core.checked_model import Model
-from explorer.studies import facts
-from explorer.studies.longbench import metrics, prompting
-from explorer.studies.texts import Tokenized, grouped
-from explorer.studies.trials import Outcome, Trial
+from explorer.studies import copies, facts
+from explorer.studies.longbench.prompting import fitted_prompt
+from explorer.studies.replies import Asking, Limits
+from explorer.studies.texts import Tokenized
+from explorer.text import transcript
 
-_QUESTION = "{text}\n\nQuestion: {question}\nShort answer:"
-_REPLY_TOKENS = 32  # or twice the longest answer's
+_SCORED = 128  # tokens at the end of a text
+_SCORED_OF_CHAT = 2048  # tokens of its replies; Dense's predictions of all are held at once
+_LONG_REPLY = 512  # tokens, where a prompt comes alone
+_SHORT_REPLY = 32  # or twice the longest answer's
+_BENCHMARK_REPLY = 128  # as RULER and LongBench v2 allow
+_LETTERS = 16  # that a token has at most, on average
+_NO_REPLY = Limits(0)
+_REQUESTS = {
+    "words": "Question: {}\nShort answer:",
+    "letter": 'Question: {}\n\nReply in the form "The correct answer is (X)", with X a letter.',
+}
 
 
-class Quiz(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Task:
+    ids: list[int]
+    prompt: int  # how many of them are the prompt, for a policy that cuts or pins one
+    scored: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # indices of tokens
+    reply: Limits = _NO_REPLY  # of what is then written
+
+    @property
+    def length(self) -> int:
+        return len(self.ids) + self.reply.tokens
+
+    def followed_by(self, reply: list[int]) -> "Task":
+        """With that reply to be scored."""
+        return scoring(self.ids + reply, len(self.ids) + np.arange(len(reply)))
+
+
+def scoring(ids: list[int], scored: np.ndarray) -> Task:
+    # The token that follows a prompt is predicted before any cut, so it is never scored.
+    return Task(ids, int(scored[0]) - 1, scored)
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """A text with its near-copies: one unit of evidence."""
+
     document: Tokenized
-    trial: Trial
+    reading: Task  # if it has a reply, Dense writes that, and all are scored on it
+    quiz: Task | None
     probes: list[facts.Probe]
+    questions: list[tuple[Tokenized, Task]]
+    shortened: int  # questions whose text was cut
+
+    def tasks(self, measure: str) -> list[Task]:
+        if measure == "recall":
+            return [self.quiz] if self.quiz else []
+        return [task for _, task in self.questions] if measure == "answers" else [self.reading]
+
+    @property
+    def all_tasks(self) -> list[Task]:
+        return [self.reading, *self.tasks("recall"), *self.tasks("answers")]
 
 
-@dataclass(frozen=True)
-class Scores:
-    """One policy's. Each list has an array for every document that the measure covers."""
-
-    losses: list[np.ndarray]
-    recall: list[np.ndarray]  # 1 or 0 for each depth
-    answers: list[np.ndarray]  # an F1 score for each question
-    replies: list[str]
-    cache_bytes: int  # the most that was held, once any prompt had been cut
-
-
-def prompt_length(tokens: int, new_tokens: int) -> int:
-    """Return how many of a text's tokens are its prompt, if the last `new_tokens` are scored."""
-    # The first token after a prompt is predicted before the cut, so it is not scored.
-    return tokens - 1 - min(new_tokens, tokens // 2)
+def reading_of(document: Tokenized, new_tokens: int | None = None) -> Task:
+    """A chat that has no reply is all prompt."""
+    ids = document.ids
+    if document.replies is None:
+        count = min(new_tokens or _SCORED, len(ids) // 2)
+        return scoring(ids, np.arange(len(ids) - count, len(ids)))
+    scored = document.scored(2)[-(new_tokens or _SCORED_OF_CHAT) :]
+    return scoring(ids, scored) if len(scored) else Task(ids, len(ids))
 
 
 class Workload:
-    def __init__(self, model: Model, documents: list[Tokenized], new_tokens: int) -> None:
-        self._questions = grouped(document for document in documents if document.question)
-        self.documents = documents = [same[0] for same in grouped(documents)]
-        self.readings = [Trial(x.ids, prompt_length(len(x.ids), new_tokens)) for x in documents]
-        self.quizzes = [
-            Quiz(document, *quiz)
-            for number, document in enumerate(documents)
-            if model.tokenizer and (quiz := facts.quiz(model.vocabulary, document.ids, number))
-        ]
-        self.asked = [document for same in self._questions for document in same]
-        questions = [_question(model, document) for document in self.asked]
-        pairs = zip(self.asked, questions, strict=True)
-        self.shortened = sum(document.is_cut or is_cut for document, (_, is_cut) in pairs)
-        self.trials = [
-            *self.readings,
-            *(quiz.trial for quiz in self.quizzes),
-            *(trial for trial, _ in questions),
-        ]
+    """`cases` are in a shuffled order, always the same, since a log may be sorted by topic."""
+
+    def __init__(
+        self,
+        model: Model,
+        given: list[Tokenized],
+        new_tokens: int | None,
+        asking: Asking,
+    ) -> None:
+        self._model, self._asking = model, asking
+        usable = [x for x in given if x.awaits_reply or len(x.scored(2))]
+        if not usable:
+            raise ValueError(
+                "no token can be scored: of a chat only the replies are, and none begins within "
+                "max_tokens"
+            )
+        groups = copies.grouped(model, usable)
+        self.notes = list(copies.notes(usable, [same[0] for same in groups]))
+        if unread := len(given) - len(usable):
+            self.notes.append(f"Chats in which no reply is reached are left out: {unread:,}.")
+        cases = [self._case(same, at, new_tokens) for at, same in enumerate(groups)]
+        self.cases = [cases[at] for at in np.random.default_rng(0).permutation(len(cases))]
+        if asking.reply_tokens and not any(x.reply.tokens for x in self.tasks()):
+            raise ValueError(
+                "reply_tokens applies only where a reply is written: to rows with a question, and "
+                "to chats that have no reply"
+            )
 
     @property
     def measures(self) -> list[str]:
-        covered = {"perplexity": self.readings, "recall": self.quizzes, "answers": self.asked}
-        return [name for name, documents in covered.items() if documents]
+        names = ("divergence", "perplexity", "recall", "answers")
+        return [name for name in names if any(case.tasks(name) for case in self.cases)]
 
-    def scores(self, outcomes: list[Outcome], cuts_prompt: bool) -> Scores:
-        pending = iter(outcomes)  # in the order of `trials`
-        losses = [next(pending).losses[trial.prompt :] for trial in self.readings]
-        quizzed = [(quiz.probes, next(pending)) for quiz in self.quizzes]
-        recall = [np.array([x.succeeds(each) for x in probes], float) for probes, each in quizzed]
-        replies = [outcome.reply for outcome in pending]
-        marks = (
-            max(metrics.word_f1(reply, answer, None) for answer in document.answers)
-            for reply, document in zip(replies, self.asked, strict=True)
-        )
-        answers = [np.array([next(marks) for _ in same]) for same in self._questions]
-        held = max(
-            outcome.cache_bytes[trial.prompt - 1 if cuts_prompt else 0 :].max()
-            for trial, outcome in zip(self.trials, outcomes, strict=True)
-        )
-        return Scores(losses, recall, answers, replies, int(held))
+    @property
+    def system(self) -> int:
+        """The tokens of the longest system prompt."""
+        return max(case.document.system for case in self.cases)
 
+    def tasks(self) -> Iterator[Task]:
+        return (task for case in self.cases for task in case.all_tasks)
 
-def _question(model: Model, document: Tokenized) -> tuple[Trial, bool]:
-    """Return a trial whose prompt ends with the question, and whether its text had to be cut."""
-    vocabulary = model.vocabulary
-    longest = max(len(vocabulary.encode(x, starts_stream=False)[0]) for x in document.answers)
-    most = max(_REPLY_TOKENS, 2 * longest)
-    special = set(model.tokenizer.all_special_ids)
-    text = vocabulary.decode([token for token in document.ids if token not in special])
-    prompt = _QUESTION.format(text=text, question=document.question)
-    ids, tokens_cut = prompting.fitted_prompt(model, prompt, most, as_chat=True)
-    return Trial(ids, len(ids), most), tokens_cut > 0
+    def _case(self, same: list[Tokenized], number: int, new_tokens: int | None) -> Case:
+        model, document = self._model, same[0]
+        reading, quiz, probes = reading_of(document, new_tokens), None, list[facts.Probe]()
+        if document.awaits_reply:
+            reading = self._awaiting(document)
+        if model.tokenizer and (found := facts.quiz(model.vocabulary, document.ids, number)):
+            trial, probes = found
+            asked_for = np.array(sorted(token for probe in probes for token in probe.tokens))
+            quiz = Task(trial.ids, trial.prompt, asked_for)
+        distinct = {
+            (x.given.question, x.given.answers): x for x in reversed(same) if x.given.answers
+        }
+        asked = [(x, *self._question(x)) for x in same if x in distinct.values()]
+        shortened = sum(is_cut for _, _, is_cut in asked)
+        return Case(document, reading, quiz, probes, [each[:2] for each in asked], shortened)
+
+    def _awaiting(self, document: Tokenized) -> Task:
+        limits, ids = self._asking.limits(_LONG_REPLY), document.ids
+        if trained := self._model.trained_length:
+            room = max(1, trained - len(ids))
+            limits = Limits(room) if limits.tokens > room else limits
+        return Task(ids, len(ids), reply=limits)
+
+    def _question(self, document: Tokenized) -> tuple[Task, bool]:
+        """Return a task whose prompt ends with the question, and whether its text was cut."""
+        if document.awaits_reply:
+            return self._awaiting(document), False
+        model, given, options = self._model, document.given, self._asking.template_options
+        text, limits, longest = self._text_and_limits(document)
+        request = _REQUESTS[given.marking].format(given.question) if given.question else ""
+        is_templated = transcript.is_templated(model.tokenizer, text)
+        if is_templated and request:
+            text = transcript.with_question(model.tokenizer, text, request, **options)
+        elif request:
+            text += f"\n\n{request}"
+        start = model.vocabulary.encode(given.reply_start, starts_stream=False)[0]
+        room = limits.tokens + len(start)
+        ids, tokens_cut = fitted_prompt(model, text, room, not is_templated, longest, options)
+        return Task(ids + start, len(ids + start), reply=limits), document.is_cut or tokens_cut > 0
+
+    def _text_and_limits(self, document: Tokenized) -> tuple[str, Limits, int | None]:
+        """Also the length past which a prompt loses its middle, if not the model's own."""
+        model, text, count = self._model, document.text, len(document.ids)
+        end, encode = _LETTERS * (count + 1), model.vocabulary.encode
+        if document.given.marking == "words":
+            size = max(len(encode(each, starts_stream=False)[0]) for each in document.given.answers)
+            if document.is_cut:
+                text = "".join(encode(text[:end], starts_stream=True)[1][:count])
+            return text, self._asking.limits(max(_SHORT_REPLY, 2 * size), ends_with_line=True), None
+        # Both ends of a benchmark's text may hold the request.
+        limits = self._asking.limits(_BENCHMARK_REPLY)
+        fits = count + 2 * limits.tokens < (model.trained_length or np.inf)
+        longest = count if document.is_cut and fits else None
+        return text[:end] + text[end:][-end:], limits, longest

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from explorer import checks, reader
 from explorer.policies import SnapKV
+from explorer.rows import read_rows
 from explorer.studies.longbench.tasks import TASKS, task_of
 
 Row = dict[str, Any]
@@ -36,7 +37,7 @@ class Inputs:
     def __iter__(self) -> Iterator[tuple[str, Row]]:
         """Each row with its task, which its `dataset` names, or else the file's name."""
         for file in self._files:
-            for place, row in reader.read_rows(file, self._encoding):
+            for place, row in read_rows(file, self._encoding):
                 try:
                     given = str(row.get("dataset") or file.stem)
                     what = "the task (its dataset field, or the file's name)"

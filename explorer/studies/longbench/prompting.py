@@ -1,6 +1,7 @@
 """From a prompt's text to its token ids, as LongBench does it."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from explorer.core.checked_model import Model
 from explorer.text import chat
@@ -15,7 +16,12 @@ class Prompt(NamedTuple):
 
 
 def fitted_prompt(
-    model: Model, prompt: str, new_tokens: int, as_chat: bool, max_length: int | None = None
+    model: Model,
+    prompt: str,
+    new_tokens: int,
+    as_chat: bool,
+    max_length: int | None = None,
+    template_options: Mapping[str, Any] | None = None,
 ) -> Prompt:
     """Tokenize a prompt. Past `max_length` tokens it loses its middle: the ends hold the request.
 
@@ -24,7 +30,9 @@ def fitted_prompt(
     vocabulary, templated = model.vocabulary, as_chat and chat.has_template(model.tokenizer)
 
     def encoded(words: str) -> list[int]:
-        text = chat.turn(model.tokenizer, words).text if templated else words
+        text = words
+        if templated:
+            text = chat.turn(model.tokenizer, words, **template_options or {}).text
         return vocabulary.encode(text, starts_stream=not templated)[0]
 
     if max_length is None and model.trained_length:

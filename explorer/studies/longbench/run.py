@@ -10,13 +10,14 @@ from tqdm import tqdm
 
 from explorer.core.checked_model import Model
 from explorer.core.engine import Engine
-from explorer.decoders import Greedy
 from explorer.policies import Policy
+from explorer.studies import replies
 from explorer.studies.longbench import folder
 from explorer.studies.longbench.inputs import Inputs, Prompts, fill
 from explorer.studies.longbench.prompting import fitted_prompt
 from explorer.studies.longbench.tasks import Task, task_of
 from explorer.text import chat
+from explorer.text.thoughts import Reply
 
 
 def run(
@@ -26,6 +27,7 @@ def run(
     prompts: Prompts,
     out: Path,
     max_length: int | None,
+    asking: replies.Asking,
 ) -> None:
     """Write `out`/TASK.jsonl."""
     if model.tokenizer is None:
@@ -38,6 +40,8 @@ def run(
         "dtype": model.dtype,
         "policy": policy.describe(),
         "max_length": max_length,
+        "reply_tokens": asking.reply_tokens,
+        "template_options": asking.template_options or None,
     }
     done = {}
     for name, count in inputs.counts.items():
@@ -52,31 +56,34 @@ def run(
                 continue
             bar.set_description(name)
             task, text = task_of(name), fill(prompts.by_task[name], row)
-            ids, tokens_cut = fitted_prompt(model, text, task.new_tokens, task.chat, max_length)
+            limits = asking.limits(task.new_tokens, thinks=task.chat)
+            ids, tokens_cut = fitted_prompt(
+                model, text, limits.tokens, task.chat, max_length, asking.template_options
+            )
+            reply = predict(model, policy, task, ids, limits)
             kept = {key: row[key] for key in ("answers", "all_classes", "length")}
-            made = {"pred": predict(model, policy, task, ids), **kept, "tokens_cut": tokens_cut}
+            made = {"pred": reply.answer, **kept, "tokens_cut": tokens_cut}
+            made |= {"thought_cut_off": True} if reply.is_cut_off else {}
             folder.append(out / f"{name}.jsonl", made)
             bar.update()
 
 
-def predict(model: Model, policy: Policy, task: Task, ids: list[int]) -> str:
+def predict(
+    model: Model, policy: Policy, task: Task, ids: list[int], limits: replies.Limits
+) -> Reply:
     engine = Engine(model, policy)
     deque(engine.read(ids), maxlen=0)
-    stops = chat.stop_tokens(model.hf_model, model.tokenizer)
-    reply: list[int] = []
-    if task.stops_at_line_break:
-        stops.add(model.vocabulary.encode("\n", starts_stream=False)[0][-1])
+    if not task.stops_at_line_break:
+        return replies.write(model, engine, limits)
+    line_break = model.vocabulary.encode("\n", starts_stream=False)[0][-1]
+    stops = [line_break, *chat.stop_tokens(model.hf_model, model.tokenizer)]
 
     def at_least_one(_: list[int], logits: torch.Tensor) -> torch.Tensor:
-        if reply or not task.stops_at_line_break:
+        if len(engine) > len(ids):
             return logits
-        return logits.index_fill(0, torch.tensor([*stops], device=logits.device), -torch.inf)
+        return logits.index_fill(0, torch.tensor(stops, device=logits.device), -torch.inf)
 
-    for token in engine.generate(task.new_tokens, Greedy(), at_least_one):
-        if token in stops:
-            break
-        reply.append(token)
-    return str(model.tokenizer.decode(reply, skip_special_tokens=True))
+    return replies.write(model, engine, limits, more_stops=[line_break], adjust=at_least_one)
 
 
 def _configuration(model: Model) -> str:

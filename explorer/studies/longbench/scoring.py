@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from explorer import reader
 from explorer.record.files import replacing
+from explorer.rows import read_rows
 from explorer.studies.longbench import inputs
 from explorer.studies.longbench.folder import RESULT, check_count, read_object
 from explorer.studies.longbench.tasks import TASKS, is_task, task_of
+from explorer.text.thoughts import set_apart
 
 Score = float | dict[str, float | None]  # for LongBench-E, by length
 _LENGTHS, _BOUNDS = ("0-4k", "4-8k", "8k+"), (4000, 8000)
@@ -23,6 +24,7 @@ class _Scored:
     score: Score | None  # None if there are no rows yet
     rows: int
     wanted: int
+    cut_off: int  # replies that end within their thought
     details: dict[str, Any]  # how the predictions were made, if our own command made them
 
     @property
@@ -81,18 +83,21 @@ def _scored(predictions: Path, by_length: bool) -> _Scored:
     if "prompts" in settings:
         details = {name: settings[name] for name in ("prompts", "prompt")}
         details |= {"rows": len(rows), "rows_cut": sum(bool(x.get("tokens_cut")) for x in rows)}
-    return _Scored(task, score, len(rows), wanted, details)
+    if cut_off := sum(bool(row.get("thought_cut_off")) for row in rows):
+        details["thoughts_cut_off"] = cut_off
+    return _Scored(task, score, len(rows), wanted, cut_off, details)
 
 
 def _rows(file: Path, by_length: bool) -> Iterator[inputs.Row]:
-    for place, row in reader.read_rows(file):
+    for place, row in read_rows(file):
         try:
             if not isinstance(row.get("pred"), str):
                 raise ValueError("pred must be a string")
             inputs.check_references(row, file.stem, by_length)
         except ValueError as error:
             raise ValueError(f"{file}, {place}: {error}") from None
-        yield row
+        reply = set_apart(row["pred"])
+        yield row | {"pred": reply.answer} | ({"thought_cut_off": True} if reply.is_cut_off else {})
 
 
 def _table(scored: list[_Scored]) -> str:
@@ -100,7 +105,9 @@ def _table(scored: list[_Scored]) -> str:
     for each in scored:
         cut, prompts = (str(each.details.get(name, "–")) for name in ("rows_cut", "prompts"))
         unfinished = each.progress and f"  (unfinished: {each.progress})"
-        lines.append((each.task, str(each.rows), cut, prompts, _in_words(each.score) + unfinished))
+        thoughts = f"  (thoughts cut off: {each.cut_off})" * bool(each.cut_off)
+        score = _in_words(each.score) + unfinished + thoughts
+        lines.append((each.task, str(each.rows), cut, prompts, score))
     width = max(len(line[3]) for line in lines)
     return "\n".join("{:<24}{:>6}{:>10}  {:<{w}}  {}".format(*line, w=width) for line in lines)
 

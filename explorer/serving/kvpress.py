@@ -1,0 +1,57 @@
+from dataclasses import replace
+from typing import Any
+
+from explorer.policies import (
+    AdaKV,
+    Dense,
+    ExpectedAttention,
+    KeyDiff,
+    Knorm,
+    Policy,
+    PyramidKV,
+    SnapKV,
+)
+from explorer.serving.base import Lengths, Serving, ServingEngine
+
+
+class Kvpress(ServingEngine):
+    name, version = "kvpress", "0.5.5"
+    can = (
+        "cut a prompt once, by SnapKV, PyramidKV, AdaKV, Knorm, KeyDiff or ExpectedAttention, "
+        "with one capacity for all layers"
+    )
+    holds_half, masks = False, (AdaKV,)
+
+    def nearest(self, policy: Policy) -> Policy:
+        own: Any = policy
+        if type(policy) in (SnapKV, PyramidKV, AdaKV):
+            if all(isinstance(each, int) for each in (own.capacity, own.window, own.kernel)):
+                if type(policy) is PyramidKV:  # it would flatten a slope that ends below the window
+                    own = replace(own, beta=min(own.beta, 100 * own.capacity // own.window / 100))
+                return replace(own, pooling="avg")
+        elif type(policy) in (Knorm, KeyDiff, ExpectedAttention) and policy.rules.cuts_prompt:
+            return policy if type(policy) is ExpectedAttention else replace(own, protected=0)
+        return super().nearest(policy)
+
+    def holds_latents(self, model: Any) -> bool:
+        return False
+
+    def fill(self, serving: Serving, model: Any, lengths: Lengths) -> None:
+        policy, notes = serving.policy, serving.notes
+        if type(policy) is Dense:
+            return
+        kind, settings = type(policy).__name__, f"compression_ratio=max(0, 1 - {policy.size} / n)"
+        notes.append("n is the prompt's length in tokens. Its rounding may keep one key fewer.")
+        if isinstance(policy, SnapKV):
+            settings += f", window_size={policy.window}, kernel_size={policy.kernel}"
+            notes.append("Put a question into the context, or its pipeline cuts before that votes.")
+        press = f"{kind}Press({settings})"
+        if isinstance(policy, PyramidKV):
+            press = f"PyramidKVPress({settings}, beta={policy.beta:g})"
+        if isinstance(policy, AdaKV):
+            press = f"AdaKVPress(SnapKVPress({settings}), alpha_safeguard={policy.safeguard:g})"
+            notes.append("It masks the keys that lose and does not free them: no memory is saved.")
+        serving.flags.append(press)
+        notes.append(
+            "kvpress 0.5.5 needs transformers below 5.3, and so an environment of its own."
+        )

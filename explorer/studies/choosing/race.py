@@ -1,0 +1,155 @@
+"""Goes text by text, and drops the candidates that are clearly behind."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from functools import partial
+from itertools import product
+from math import ceil
+
+import numpy as np
+
+from explorer.core.checked_model import Model
+from explorer.policies import Policy
+from explorer.studies import trials
+from explorer.studies.choosing import marking, ranking
+from explorer.studies.choosing.measuring import Note, Outcome, measure, with_dense_reply
+from explorer.studies.choosing.ranking import Entry
+from explorer.studies.choosing.sizing import Sizer
+from explorer.studies.choosing.workload import Case, Task
+
+FIRST_LOOK = 3  # texts
+_GROWTH = 1.25  # of the number of texts, from one look to the next
+_TASK = 6  # candidates in one task of an executor's
+_WAVE = 16  # texts that it is given at a time
+_RECALL_OF = 3  # candidates are expected to be left, for the sake of the progress
+
+
+def rounds(count: int) -> Iterator[range]:
+    """The cases between one look and the next."""
+    done = 0
+    while done < count:
+        yield range(done, done := min(count, max(done + 1, ceil(done * _GROWTH))))
+
+
+def drop_those_behind(entries: Sequence[Entry], budgets: Sequence[int], by: str, look: int) -> None:
+    """A candidate races in the smallest budget that it fits, against all that fit in that.
+
+    One that never passes the budget yields only to another such, so that their best is known.
+    """
+    judged, behind = set[Entry](), []
+    for size, peak in product(sorted(budgets), (True, False)):
+        fitting = [x for x in entries if (x.peak_bytes if peak else x.cache_bytes) <= size]
+        if pool := [entry for entry in fitting if not entry.dropped_at]:
+            rivals = sum(entry.cache_bytes <= size for entry in entries)
+            found = ranking.behind(pool, ranking.leader(pool, by), by, look, rivals)
+            behind += [entry for entry in found if entry not in judged]
+        judged.update(fitting)
+    for entry in behind:
+        entry.dropped_at = look
+
+
+class Race:
+    """`entries` begin with Dense, which runs to the end."""
+
+    def __init__(
+        self,
+        model: Model,
+        entries: list[Entry],
+        cases: list[Case],
+        sizer: Sizer,
+        executor: Executor | None,
+        progress: trials.Progress,
+    ) -> None:
+        self._model, self._entries, self._cases, self._sizer = model, entries, cases, sizer
+        self._executor, self._meter = executor, trials.TokenMeter(progress, 1)
+
+    def run(self, budgets: Sequence[int], by: str, drops: bool) -> Iterator[int]:
+        """Yield the number of cases that are done, as it grows. Those that rank must come first."""
+        measures, look = ["divergence", "answers"] + ["recall"] * (by == "recall"), 0
+        quizzed = 0 if by == "recall" else _tokens(self._cases, ["recall"])
+        for numbers in rounds(len(self._cases)):
+            left, living = _tokens(self._cases[numbers.start :], measures), len(self._living())
+            self._meter.expect(living * left + min(living, _RECALL_OF) * quizzed)
+            self._measure(self._cases[numbers.start : numbers.stop], measures)
+            is_ranked = self._cases[numbers.start].tasks(by)
+            if drops and is_ranked and numbers.stop >= FIRST_LOOK:
+                drop_those_behind(self._entries, budgets, by, look := look + 1)
+            yield numbers.stop
+        if quizzed:
+            self._meter.expect(len(self._living()) * quizzed)
+            self._measure(self._cases, ["recall"])
+        self._meter.expect(0)
+        self._meter.add(1)
+
+    def _living(self) -> list[Entry]:
+        return [self._entries[0], *(x for x in self._entries[1:] if not x.dropped_at)]
+
+    def _measure(self, cases: list[Case], measures: list[str]) -> None:
+        living = self._living()
+        for case, by_entry in self._outcomes(cases, measures, [x.policy for x in living]):
+            for entry, outcomes in zip(living, by_entry, strict=True):
+                self._enter(entry, case, measures, outcomes)
+
+    def _outcomes(
+        self, cases: list[Case], measures: list[str], policies: list[Policy]
+    ) -> Iterator[tuple[Case, list[list[Outcome]]]]:
+        """For each case, by policy, the outcomes of its tasks."""
+
+        def job(case: Case, own: list[Policy]) -> partial[list[list[Outcome]]]:
+            tasks = [(name, task) for name in measures for task in case.tasks(name)]
+            return partial(_measured, self._model, tasks, own)
+
+        if self._executor is None:
+            yield from ((case, job(case, policies)(self._meter.add)) for case in cases)
+            return
+        shares = [policies[at : at + _TASK] for at in range(0, len(policies), _TASK)]
+        for wave in (cases[at : at + _WAVE] for at in range(0, len(cases), _WAVE)):
+            pairs, done = list(product(wave, shares)), {}
+            for at, found in trials.as_they_finish(self._executor, [job(*x) for x in pairs]):
+                done[at] = found
+                self._meter.add(len(found) * _tokens([pairs[at][0]], measures))
+            in_order = (done[at] for at in range(len(pairs)))
+            yield from ((case, [x for _ in shares for x in next(in_order)]) for case in wave)
+
+    def _enter(
+        self, entry: Entry, case: Case, measures: list[str], outcomes: list[Outcome]
+    ) -> None:
+        pending, policy = iter(outcomes), entry.policy
+        if "divergence" in measures:
+            reading = next(pending)
+            entry.values["divergence"].append(reading.divergences)
+            entry.values["perplexity"].append(reading.losses)
+            entry.tested += bool(policy.rules.format or policy.rules.knocks) or any(
+                each.evicted for each in outcomes
+            )
+            for document, _ in case.questions:
+                reply = next(pending).reply
+                answer = marking.answer_in(reply.answer, document.given)
+                score = marking.mark(answer, document.given)
+                entry.replies.append((document.name, reply._replace(answer=answer), score))
+            asked = entry.replies[len(entry.replies) - len(case.questions) :]
+            entry.values["answers"].append(np.array([score for _, _, score in asked]))
+        if "recall" in measures:
+            right = case.quiz.scored[next(pending).guessed] if case.quiz else []
+            recalled = [np.isin(probe.tokens, right).all() for probe in case.probes]
+            entry.values["recall"].append(np.array(recalled, float))
+        for outcome in outcomes:
+            entry.cache_bytes = max(
+                entry.cache_bytes, self._sizer.served(policy, outcome.cache_bytes)
+            )
+        entry.peak_bytes = max(entry.peak_bytes, entry.cache_bytes)
+
+
+def _tokens(cases: Sequence[Case], measures: list[str]) -> int:
+    return sum(task.length for case in cases for name in measures for task in case.tasks(name))
+
+
+def _measured(
+    model: Model, tasks: list[tuple[str, Task]], policies: list[Policy], note: Note = lambda _: None
+) -> list[list[Outcome]]:
+    by_task = []
+    for name, task in tasks:
+        is_unwritten = name == "divergence" and task.reply.tokens
+        own = with_dense_reply(model, task, note) if is_unwritten else task
+        by_task.append(measure(model, own, policies, note))
+    return [[outcomes[number] for outcomes in by_task] for number in range(len(policies))]
