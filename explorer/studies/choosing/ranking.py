@@ -12,8 +12,8 @@ from explorer.text.thoughts import Reply
 
 MEASURES = ("divergence", "perplexity", "recall", "answers")
 _COSTS = MEASURES[:2]  # in which less is better
-_CLEARLY = 1.25  # times the rival's divergence, on every text
-_POOLED = 4  # the most candidates that a spread counts as having been seen in
+_CLEARLY = 1.5  # times the rival's divergence, on every text
+_POOLED = 3  # the most candidates that a spread counts as having been seen in
 
 
 @dataclass(eq=False)
