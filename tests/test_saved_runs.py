@@ -108,13 +108,13 @@ def test_the_second_format_still_opens():
     trace = ex.open_trace(FIXTURE.with_stem("format-2"))
     policy = ex.Quantized(ex.Adaptive(own.Loud(4, 1), 0.5))
     fresh = tiny.run(tiny.model(), policy, tiny.ids(10)).trace
-    assert trace.info.policy == policy.describe()
+    assert trace.info.policy | {"format": None} == policy.describe()
     # A file keeps the words that it was saved with, however the policy puts it now.
     summary = (
         "Keeps the tokens whose values the heads draw on most. "
         "The heads of a layer compete for its budget. Keys and values are stored rounded."
     )
-    assert trace.info.policy_facts == replace(fresh.info.policy_facts, summary=summary)
+    assert trace.info.policy_facts == replace(fresh.info.policy_facts, summary=summary, format=None)
     assert trace.records.first_eviction == 5
     assert_array_equal(trace.records.details[9].stays, fresh.records.details[9].stays)
     for ours, theirs in zip(trace, fresh, strict=True):

@@ -99,7 +99,7 @@ def test_the_exported_page_holds_what_it_says(page, tmp_path, model_folder):
     expect(page.locator(".sx-header")).to_contain_text(model_folder.name)
     page.get_by_label("Timeline").fill("188")
     settled(page, "s.step.index === 188")
-    expect(panel(page, "text")).to_contain_text("156 more are not shown")
+    expect(panel(page, "text")).to_contain_text("156 more not shown")
 
 
 def test_an_own_policys_page_explains_it_with_no_python(page, tmp_path):

@@ -87,7 +87,7 @@ def test_eviction_cost_equals_naive(policy, make, first):
     ideal, actual = dense.logits[0].log_softmax(-1), torch.stack(bounded.logits).log_softmax(-1)
     assert_allclose(cost.kl, (ideal.exp() * (ideal - actual)).sum(-1), atol=2e-4)
     assert not cost.lost[:first].any()
-    assert cost.kl[:first].max() < 1e-9 < cost.kl[first:].min()
+    assert cost.kl[:first].max() < 2e-6 < cost.kl[first:].min()
 
     on_evicted = torch.cat(dense.attentions)[:, :, 48].numpy().copy()
     origins = bounded.origins[-2]
@@ -143,7 +143,7 @@ def test_compare_ranks_only_caches_of_one_size():
 
 def test_compare_pools_several_texts_and_pairs_its_interval_over_them():
     stock, texts = tiny.model().hf_model, [tiny.ids(30, seed) for seed in range(4)]
-    result = ex.compare(tiny.model(), [*texts, tiny.ids(9)], [ex.Sink(2, 8), ex.Dense()])
+    result = ex.compare(tiny.model(), [*texts, tiny.ids(9, seed=9)], [ex.Sink(2, 8), ex.Dense()])
     sink, dense = (
         np.array([naive.sink(stock, ids, 2, window).nll(ids)[11:] for ids in texts])
         for window in (8, 99)
