@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -14,6 +15,9 @@ from typing import Any
 from explorer import reader
 
 JSON_LIMIT = 500_000_000  # bytes of a file, which holds many texts
+# A quoted string or the end of an object, and any space that alone parts it from the next.
+_ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|})(\s+(?=['"{]))?""")
+_NO_LITERAL = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
 Rows = Iterator[tuple[str, dict[str, Any]]]  # each with its place, such as "line 3"
 
 
@@ -100,9 +104,13 @@ def _records(text: str, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _cell(text: str) -> Any:
-    """A list of answers or messages is written as JSON, or by pandas as Python."""
-    for parse in (json.loads, ast.literal_eval) if text.startswith("[") else ():
-        with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
-            if isinstance(listed := parse(text), list):
+    """Answers or messages are written as JSON, or by pandas as Python; an array has no commas."""
+    if not text.startswith("["):
+        return text
+    spelled = _ITEM_END.sub(lambda end: end[1] + "," * bool(end[2]), text)
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(*_NO_LITERAL), warnings.catch_warnings(action="ignore"):
+            listed = parse(spelled)
+            if isinstance(listed, list) and all(isinstance(each, str | dict) for each in listed):
                 return listed
     return text

@@ -112,8 +112,8 @@ class Model:
             -1
         )
 
-    def check_format(self, stored: Format) -> None:
-        limits.check_format(self.anatomy, self.hf_model.config, stored)
+    def format_misfit(self, stored: Format) -> str:
+        return limits.format_misfit(self.anatomy, self.hf_model.config, stored)
 
     def calibration(self, scorer: ScoreBasedPolicy) -> Sequence[Tensor]:
         """By row, the totals of a scorer's calibration text. A built-in scorer's last are kept."""

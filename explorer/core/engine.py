@@ -50,7 +50,7 @@ class Runnable(ModelHeads, Protocol):
     @property
     def config(self) -> Any: ...
     def refresh(self) -> None: ...
-    def check_format(self, stored: Format) -> None: ...
+    def format_misfit(self, stored: Format) -> str: ...
     def revision(self) -> tuple[int, int]: ...
     def calibration(self, scorer: ScoreBasedPolicy) -> Sequence[Tensor]: ...
 
@@ -256,8 +256,8 @@ class Engine:
         self.policy = policy.as_run(shiftable=not self.anatomy.learned_positions)
         self.rules = rules = self.policy.rules
         self.notes = limits.review(self.anatomy, policy, self.policy)
-        if rules.format:
-            self.model.check_format(rules.format)
+        if misfit := rules.format and self.model.format_misfit(rules.format):
+            raise ValueError(f"{misfit}; bits=8 or bits=4 fits any model")
         text = rules.scorer and rules.scorer.calibration_text()
         if isinstance(text, str) and not self.model.tokenizer:
             raise ValueError(

@@ -47,8 +47,8 @@ def review(anatomy: Anatomy, asked: Policy, run: Policy) -> list[str]:
     return notes + describe(anatomy)
 
 
-def check_format(anatomy: Anatomy, config: Any, stored: Format) -> None:
-    """Refuse a format in which no engine would hold this model's cache as we would."""
+def format_misfit(anatomy: Anatomy, config: Any, stored: Format) -> str:
+    """Why no engine would hold this model's cache in a format as we would, if there is a reason."""
     widths = {(x.key_channels, x.value_channels) for x in anatomy.layers}
     misfits = (
         f"needs heads whose size is {wanted}, and these have {width} channels"
@@ -62,8 +62,7 @@ def check_format(anatomy: Anatomy, config: Any, stored: Format) -> None:
         reason = "rounds this model's latents in an engine, and here they are held expanded"
     if stored.name == "fp8_e4m3" and any(x.startswith("kv_cache") and saved[x] for x in saved):
         reason = "takes this checkpoint's own scales in an engine, which are not read here"
-    if reason:
-        raise ValueError(f"the format {stored.name} {reason}; bits=8 or bits=4 fits any model")
+    return reason and f"the format {stored.name} {reason}"
 
 
 def describe(anatomy: Anatomy) -> list[str]:

@@ -68,7 +68,7 @@ def _by_policy(figure: Figure, table: pd.DataFrame, measure: str, col: int) -> N
             row=1,
             col=col,
         )
-    figure.update_xaxes(**_axis(measure), row=1, col=col)
+    figure.update_xaxes(**_axis(table, measure), row=1, col=col)
 
 
 def _by_depth(figure: Figure, table: pd.DataFrame, facts: pd.DataFrame, col: int) -> None:
@@ -127,7 +127,7 @@ def _against_bytes(figure: Figure, table: pd.DataFrame, measure: str, col: int) 
     figure.update_xaxes(
         title_text=title, type="log", dtick="D2", minorloglabels="complete", row=1, col=col
     )
-    figure.update_yaxes(**_axis(measure), row=1, col=col)
+    figure.update_yaxes(**_axis(table, measure), row=1, col=col)
 
 
 def _points(
@@ -159,9 +159,18 @@ def _points(
     return value, errors | {"thickness": 1, "width": 0}, about
 
 
-def _axis(measure: str) -> dict[str, Any]:
+def _axis(table: pd.DataFrame, measure: str) -> dict[str, Any]:
     if measure == "divergence":
-        return {"type": "log", "exponentformat": "none", "minorloglabels": "complete"}
+        ends = table[table["standing"] != "dropped"][["divergence_low", "divergence_high"]][1:]
+        shown = np.clip([*table["divergence"][1:], *ends.to_numpy().ravel()] or 1, *_NATS)
+        decades = float(np.ptp(np.log10(shown)))
+        step = "D2" if decades < 1.5 else 1 + int(decades > 4)  # "D2" is 1, 2 and 5
+        return {
+            "type": "log",
+            "dtick": step,
+            "exponentformat": "none",
+            "minorloglabels": "complete",
+        }
     if measure != "excess":
         return {"tickformat": ".0%", "range": [-0.05, 1.05]}
     return {"tickvals": _spread(_TICKS), "ticktext": [f"{x:+,.0%}" if x else "0" for x in _TICKS]}

@@ -25,7 +25,9 @@ class Quantized(Wrapper):
     def __post_init__(self) -> None:
         if self.format is not None and self.bits is not None:
             raise ValueError("give bits or format: not both")
-        if self.format is None:
+        if isinstance(self.bits, str):  # as in a label
+            stored = format_named(self.bits)
+        elif self.format is None:
             bits = checks.one_of("bits", 8 if self.bits is None else self.bits, (8, 4))
             stored = format_named(int(bits))
         else:

@@ -37,10 +37,7 @@ def serving_options(
     if model is not None and not hasattr(model, "anatomy"):
         raise ValueError(f"model must come from load() or wrap(), not be a {type(model).__name__}")
     lengths = Lengths() if tokens is None else Lengths(checks.whole("tokens", tokens, 1))
-    serving = engine_named(engine).options(policy, model, lengths)
-    if model is not None and (stored := policy.rules.format):
-        model.check_format(stored)
-    return serving
+    return engine_named(engine).options(policy, model, lengths)
 
 
 def _letters(name: str) -> str:

@@ -1,11 +1,11 @@
 """What all serving engines share. `model` is a `Model`, or None where that is not known."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
-from explorer.policies import Dense, Policy
+from explorer.policies import Dense, Policy, Sink, SnapKV, TriAttention
 from explorer.policies.formats import FORMATS, Format
 from explorer.policies.quantized import stored_in
 
@@ -51,19 +51,24 @@ class ServingEngine:
 
     def options(self, policy: Policy, model: Any, lengths: Lengths = Lengths()) -> Serving:
         """Refuse a policy unless it runs here as it is measured."""
-        with self._refusing(policy):
-            if (near := self.most_like(policy)) != _tidied(policy):
-                self.options(near, model, lengths)  # or that could not be named either
-                raise CannotRunError(f"the nearest that it runs is {near.label}")
-            serving = Serving(self.name, self.version, policy)
-            self.fill(serving, model, lengths)
-            return serving
+        try:
+            near = self._most_like(policy)
+            serving = self._serving(near, model, lengths)
+            if near == _tidied(policy):
+                return replace(serving, policy=policy)
+            reasons = []
+        except CannotRunError as reason:
+            reasons = [str(reason)]
+        if other := next(self._stand_ins(policy, model, lengths), None):
+            reasons.append(f"the nearest that it runs is {other.label}")
+        raise self._refusal(policy, "; ".join(reasons))
 
     def most_like(self, policy: Policy) -> Policy:
         """`nearest`, in the nearest format."""
-        with self._refusing(policy):
-            stored = policy.rules.format and self.nearest_format(policy.rules.format)
-            return stored_in(self.nearest(stored_in(policy, None)), stored)
+        try:
+            return self._most_like(policy)
+        except CannotRunError as reason:
+            raise self._refusal(policy, str(reason)) from None
 
     def nearest(self, policy: Policy) -> Policy:
         """The policy that it runs which is most like `policy`, an unrounded one."""
@@ -74,7 +79,7 @@ class ServingEngine:
     def fill(self, serving: Serving, model: Any, lengths: Lengths) -> None:
         """Add the flags and the notes."""
 
-    def places(self, policy: Policy, length: int, window: int | None) -> int | None:
+    def places(self, policy: Policy, model: Any, length: int, window: int | None) -> int | None:
         """The tokens for which a layer takes memory, if that differs from those that we hold.
 
         `window` is the layer's own, in a model that has layers without one too.
@@ -94,12 +99,27 @@ class ServingEngine:
             return wanted.name
         return min(self.formats, key=distance, default=None)
 
-    @contextmanager
-    def _refusing(self, policy: Policy) -> Iterator[None]:
-        try:
-            yield
-        except CannotRunError as reason:
-            raise ValueError(f"{self.name} cannot run {policy.label}: {reason}") from None
+    def _most_like(self, policy: Policy) -> Policy:
+        stored = policy.rules.format and self.nearest_format(policy.rules.format)
+        return stored_in(self.nearest(stored_in(policy, None)), stored)
+
+    def _serving(self, policy: Policy, model: Any, lengths: Lengths) -> Serving:
+        self.fill(serving := Serving(self.name, self.version, policy), model, lengths)
+        if misfit := model and policy.rules.format and model.format_misfit(policy.rules.format):
+            raise CannotRunError(misfit)
+        return serving
+
+    def _stand_ins(self, policy: Policy, model: Any, lengths: Lengths) -> Iterator[Policy]:
+        """Policies that run here, the most like `policy` first."""
+        stored, size = policy.rules.format, policy.size
+        evicting = [kind.sized(size) for kind in (Sink, SnapKV, TriAttention)] if size else []
+        whole = stored_in(Dense(), stored and stored.name)
+        for each in (policy, stored_in(policy, None), *evicting, whole, Dense()):
+            with suppress(CannotRunError):
+                yield self._serving(self._most_like(each), model, lengths).policy
+
+    def _refusal(self, policy: Policy, reason: str) -> ValueError:
+        return ValueError(f"{self.name} cannot run {policy.label}: {reason}")
 
 
 def _tidied(policy: Policy) -> Policy:

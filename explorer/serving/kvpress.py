@@ -11,7 +11,9 @@ from explorer.policies import (
     PyramidKV,
     SnapKV,
 )
-from explorer.serving.base import Lengths, Serving, ServingEngine
+from explorer.serving.base import CannotRunError, Lengths, Serving, ServingEngine
+
+_TYPES = {"llama", "mistral", "phi3", "qwen2", "qwen3"}
 
 
 class Kvpress(ServingEngine):
@@ -40,6 +42,10 @@ class Kvpress(ServingEngine):
         policy, notes = serving.policy, serving.notes
         if type(policy) is Dense:
             return
+        if model and (model.config.model_type not in _TYPES or model.anatomy.native_window):
+            raise CannotRunError(
+                "it cuts all layers only of Llama, Mistral, Phi-3, Qwen2 and Qwen3 with no window"
+            )
         kind, settings = type(policy).__name__, f"compression_ratio=max(0, 1 - {policy.size} / n)"
         notes.append("n is the prompt's length in tokens. Its rounding may keep one key fewer.")
         if isinstance(policy, SnapKV):

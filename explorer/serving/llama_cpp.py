@@ -24,14 +24,20 @@ class LlamaCpp(ServingEngine):
         near = Window(window) if type(inner) is Window else Sink(inner.sinks, window)
         return Pinned(near, policy.tokens) if type(policy) is Pinned else near
 
-    def places(self, policy: Policy, length: int, window: int | None) -> int:
-        context = policy.budget + _SPARE if policy.budget else rounded_up(length + 1, _UNIT)
+    def places(self, policy: Policy, model: Any, length: int, window: int | None) -> int:
+        needed = min(length + 1, (model and model.trained_length) or length + 1)
+        context = policy.budget + _SPARE if policy.budget else rounded_up(needed, _UNIT)
         return min(context, rounded_up(window + _BATCH, _UNIT)) if window else context
 
     def fill(self, serving: Serving, model: Any, lengths: Lengths) -> None:
         policy, flags, notes = serving.policy, serving.flags, serving.notes
-        if policy.budget or lengths.text:
-            flags += ["-c", str(self.places(policy, lengths.text, None)), "-np", "1"]
+        needed = policy.budget + _SPARE if policy.budget else lengths.text
+        if model and model.trained_length and needed > model.trained_length:
+            raise CannotRunError(
+                f"it caps its context at the model's trained length of {model.trained_length:,}"
+            )
+        if needed:
+            flags += ["-c", str(self.places(policy, model, lengths.text, None)), "-np", "1"]
         else:
             notes.append("Set -c above the longest text, since it allocates all of that at once.")
         if policy.budget:
@@ -46,11 +52,11 @@ class LlamaCpp(ServingEngine):
                 )
 
     def _shift(self, serving: Serving, model: Any, lengths: Lengths) -> None:
-        policy, context = serving.policy, self.places(serving.policy, 0, None)
+        policy, context = serving.policy, self.places(serving.policy, model, 0, None)
         if policy.rules.format:
             raise CannotRunError(
                 "it rounds the window's keys again at every eviction, which loses more than was "
-                "measured. Evict or round, but not both"
+                "measured, so evict or round, but not both"
             )
         if model and model.anatomy.state_bytes:
             raise CannotRunError("it turns --context-shift off for a hybrid model")

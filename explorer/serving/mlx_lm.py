@@ -20,7 +20,7 @@ class MlxLm(ServingEngine):
             return super().nearest(policy)
         return Sink(4, max(1, policy.budget - 4), "original")
 
-    def places(self, policy: Policy, length: int, window: int | None) -> int:
+    def places(self, policy: Policy, model: Any, length: int, window: int | None) -> int:
         most = policy.budget + 1 if policy.budget else window
         return min(filter(None, (most, rounded_up(length, _STEP))))
 
@@ -30,6 +30,11 @@ class MlxLm(ServingEngine):
     def fill(self, serving: Serving, model: Any, lengths: Lengths) -> None:
         policy, flags, notes = serving.policy, serving.flags, serving.notes
         anatomy = model and model.anatomy
+        if model and model.dtype == "float32":
+            notes.append(
+                "Its cache has the checkpoint's precision, and bytes are counted in half: convert "
+                "a float32 one with mlx_lm.convert --dtype float16."
+            )
         if stored := policy.rules.format:
             if policy.budget or (anatomy and anatomy.native_window):
                 cache = "--max-kv-size" if policy.budget else "this model's own window"

@@ -12,31 +12,33 @@ UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # scripts whose every char
 _WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
 _PHRASE = 5  # words
 _SHARE = 0.8  # of a text's phrases, which a near-copy has from one other text
+_FEW = 8  # groups, with which a text is compared
 _MOST_PHRASES = 500_000  # beyond that, only a sample of them is looked at
 
 
 def grouped(model: Model, texts: Sequence[Tokenized]) -> list[list[Tokenized]]:
     """Near-copies together, the longest first. Spaces, punctuation and capitals do not count.
 
-    So a log that repeats a growing chat is one group. System prompts are left aside, and tasks
-    that share their filler, as RULER's do, are alike only if their answers are.
+    So a log that repeats a growing chat is one group. Chats are alike only if both their system
+    prompts and their turns are. Tasks that share their filler, as RULER's do, are alike only if
+    their answers are.
     """
     sampling = 1 + sum(len(text.ids) for text in texts) // _MOST_PHRASES
-    lengths = [len(_words(model, text)) for text in texts]
     groups: dict[int, list[Tokenized]] = {}
+    known: dict[int, list[set[int]]] = {}  # by group: its phrases
     seen: dict[int, list[int]] = {}  # by phrase: the first few groups that have it
-    for number in sorted(range(len(texts)), key=lambda at: -lengths[at]):
+    for number in sorted(range(len(texts)), key=lambda at: -len(words_of(model, texts[at]))):
         text = texts[number]
-        words, own = _words(model, text), text.given.answers * (text.given.marking == "found")
-        spans = (words[at : at + _PHRASE] for at in range(max(1, len(words) - _PHRASE + 1)))
-        phrases = {x for span in spans if not (x := _digest(span, own)) % sampling}
-        phrases = phrases or {_digest(words, own)}
-        shared = Counter(group for phrase in phrases for group in seen.get(phrase, ()))
-        group, count = next(iter(shared.most_common(1)), (number, 0))
-        if count < _SHARE * len(phrases):
-            group = number
-            for phrase in phrases:
-                seen[phrase] = [*seen.get(phrase, ()), number][:8]
+        parts = [
+            _phrases(words_of(model, text, part), text, sampling)
+            for part in (slice(text.system), slice(text.system, None))
+        ]
+        shared = Counter(group for each in set.union(*parts) for group in seen.get(each, ()))
+        alike = (x for x, _ in shared.most_common(_FEW) if all(map(_is_within, parts, known[x])))
+        if (group := next(alike, number)) == number:
+            known[number] = parts
+            for phrase in set.union(*parts):
+                seen[phrase] = [*seen.get(phrase, ()), number][:_FEW]
         groups.setdefault(group, []).append(text)
     return [groups[number] for number in sorted(groups)]
 
@@ -50,12 +52,21 @@ def notes(given: Sequence[Tokenized], distinct: Sequence[Tokenized]) -> Iterator
     yield unused_note(given)
 
 
-def _words(model: Model, text: Tokenized) -> list[str]:
-    ids = text.ids[text.system :]
+def words_of(model: Model, text: Tokenized, part: slice = slice(None)) -> list[str]:
+    ids = text.ids[part]
     if not isinstance(text.text, str):
         return list(map(str, ids))
     return _WORD.findall(model.tokenizer.decode(ids, skip_special_tokens=True).casefold())
 
 
-def _digest(words: Sequence[str], answers: Sequence[str]) -> int:
-    return crc32(" ".join([*words, *answers]).encode())
+def _phrases(words: list[str], text: Tokenized, sampling: int) -> set[int]:
+    def digest(span: list[str]) -> int:
+        return crc32(" ".join([*span, *answers]).encode())
+
+    answers = text.given.answers * (text.given.marking == "found")
+    found = (digest(words[at : at + _PHRASE]) for at in range(len(words) - _PHRASE + 1))
+    return {each for each in found if not each % sampling} or {digest(words)}
+
+
+def _is_within(ours: set[int], theirs: set[int]) -> bool:
+    return len(ours & theirs) >= _SHARE * len(ours)

@@ -11,6 +11,7 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model", "bot"), "assistant"),
+    "function_call": "assistant",
     **dict.fromkeys(("tool", "function", "observation"), "tool"),
 }
 _LETTERS = "ABCD"

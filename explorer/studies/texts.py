@@ -11,7 +11,7 @@ from explorer.core.checked_model import Model, require_model
 from explorer.studies.given import Text, one_or_more, only_one
 from explorer.studies.layouts import GivenText
 from explorer.text import chat
-from explorer.text.transcript import transcript
+from explorer.text.transcript import awaits_reply, transcript
 from explorer.words import listed, numbered
 
 _SHORT_ANSWER = "Question: {}\nAnswer:"
@@ -126,6 +126,7 @@ def _chat(
     kept = ids[:most]
     in_replies = (range(token_at(a), int(np.searchsorted(ends, b)) + 1) for a, b in spans)
     replies = np.array([at for span in in_replies for at in span if 0 < at < len(kept)], int)
-    is_cut, has_reply = len(kept) < len(ids), any(x["role"] == "assistant" for x in messages[1:])
+    is_cut = len(kept) < len(ids)
     pinned = min(len(kept), token_at(system - 1) + 1) if system else 0
-    return Tokenized(name, kept, is_cut, given, text, replies, pinned, not (has_reply or is_cut))
+    awaits = awaits_reply(messages) and not is_cut
+    return Tokenized(name, kept, is_cut, given, text, replies, pinned, awaits)

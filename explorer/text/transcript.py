@@ -1,6 +1,7 @@
 """A whole chat in the model's template, and where its replies lie."""
 
 from collections.abc import Sequence
+from functools import partial
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -16,17 +17,21 @@ class Transcript(NamedTuple):
 
 
 def transcript(tokenizer: Any, messages: Sequence[chat.Message], **options: Any) -> Transcript:
-    """A chat that has no reply ends where one would begin."""
+    """A chat that ends with a prompt ends where the reply would begin."""
     numbers = [at for at, each in enumerate(messages) if at and each["role"] == "assistant"]
-    kept = messages[: numbers[-1] + 1] if numbers else messages
-    text = chat.rendered(tokenizer, kept, add_generation_prompt=not numbers, **options)
+    render = partial(chat.rendered, tokenizer, **options)
+    text = render(messages, add_generation_prompt=awaits_reply(messages))
     replies, end = [], 0
     for number in numbers:
-        before, said = (
-            chat.rendered(tokenizer, messages[:number], **options),
-            kept[number]["content"],
+        start, said = (
+            max(end, _shared(render(messages[:number]), text)),
+            messages[number]["content"],
         )
-        start = max(end, _shared(before, text))
+        if messages[number].get("tool_calls"):  # only the template knows how they are spelled
+            whole = render(messages[: number + 1], add_generation_prompt=False).rstrip()
+            end = _shared(whole.removesuffix(chat.closing(tokenizer).strip()), text)
+            replies += [(start, end)] * (start < end)
+            continue
         # A template may drop the thought of an earlier reply.
         for words in filter(None, (said.strip(), thoughts.set_apart(said).answer.strip())):
             if (found := text.find(words, start)) >= 0:
@@ -36,6 +41,10 @@ def transcript(tokenizer: Any, messages: Sequence[chat.Message], **options: Any)
     opening = system and chat.opening(tokenizer, system).text
     ends = _shared(opening, text), text.find(system.strip()) + len(system.strip())
     return Transcript(text, replies, max(ends) if system else 0)
+
+
+def awaits_reply(messages: Sequence[chat.Message]) -> bool:
+    return len(messages) == 1 or messages[-1]["role"] != "assistant"
 
 
 def with_question(tokenizer: Any, text: str, question: str, **options: Any) -> str:

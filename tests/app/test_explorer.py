@@ -348,10 +348,13 @@ def test_a_random_walk_over_all_controls(seed, monkeypatch):
 
     view = views[-1]
     view.do("use", "Cancel", None).use("Tab", "Live").do("play", False)
-    if view.rest().session.shown is None:  # its only model failed to load
+    if view.rest().session.shown is None:  # its only model, or its only policy, could not run
+        view.explorer.policy, view.explorer.compare_with = ex.Sink(2, 20), None
         view.use("Model", tiny.speaker().name).do("play", False)
     if view.rest().session.setup.mode == "Chat":
         view.use("Mode", "Read")
+    if view.rest().session.halted:  # an empty chat runs under any policy
+        view.explorer.policy, view.explorer.compare_with = ex.Sink(2, 20), None
     view.assert_equals_fresh_run(
         tiny.speaker() if view.session.setup.model == tiny.speaker().name else other
     )

@@ -155,6 +155,9 @@ def test_a_tap_pins_a_value(lab):
     panel(page, "text").locator('[data-index="195"]').tap()
     until(page, "s.pointed === 195")
     assert float(tooltip(page)["attention"]) == pytest.approx(step.attention[1, 0, -5], rel=1e-2)
+    tip, menu = (page.get_by_role(role).bounding_box() for role in ("tooltip", "dialog"))
+    assert tip["x"] >= menu["x"] + menu["width"] or menu["x"] >= tip["x"] + tip["width"]
+    page.locator(".sx-title").tap()
     panel(page, "cache").locator("canvas").tap(position={"x": 95, "y": 60})
     until(page, "s.pointed === 0")
     page.wait_for_timeout(300)

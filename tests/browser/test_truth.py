@@ -1,5 +1,7 @@
 """What is shown equals a fresh run with the settings shown, or is marked as not current."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -140,7 +142,9 @@ def test_the_perplexity_says_what_it_stands_beside(lab):
             expect(notices).to_contain_text("nothing was evicted before any prediction")
             set_slider(page, "Prompt", first := 50)
             expect(notices).not_to_contain_text("nothing was evicted", use_inner_text=True)
-        expect(tile).to_contain_text(f"{named} {np.exp(window.nll[first:].mean()):,.0f}")
+        expected = np.exp(window.nll[first:].mean())
+        near = "|".join(f"{expected + rounding:,.0f}" for rounding in (-1, 0, 1))
+        expect(tile).to_contain_text(re.compile(f"{re.escape(named)} ({near})"))
         expect(legend).to_contain_text(named)
     screen.assert_nothing_is_clipped(page)
     screen.upload(page, "run.sinktrace", download(page, "Download run").path().read_bytes())

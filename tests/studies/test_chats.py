@@ -86,7 +86,6 @@ def test_every_layout_of_a_chat_reads_alike():
             "Messages": [
                 *parts,
                 {"role": "assistant", "content": reply},
-                {"role": "user", "content": "Thanks"},
             ]
         },
         {"conversations": [{"from": "system", "value": system}, *turns]},
@@ -133,6 +132,36 @@ def test_a_log_that_repeats_a_growing_chat_is_one_text_but_a_system_prompt_joins
     assert "which leaves 2 of 3" in choose(rows, budget=0.05).summary
 
 
+def test_chats_that_differ_only_in_their_system_prompts_documents_are_all_run():
+    rows = [{"messages": chat(0, ESSAY[400 * n :][:400].strip())[:3]} for n in (*range(10), 9)]
+    assert "which leaves 10 of 11" in choose(rows, new_tokens=4).summary
+
+
+def test_a_last_turn_that_has_no_reply_gets_denses():
+    model, messages = tiny.speaker(), chat(0)[:4]
+    prompt = model.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    ids = model.hf_model.generate(torch.tensor([prompt]), max_new_tokens=9, do_sample=False)[0]
+    written = tiny.run(model, ex.Dense(), ids.tolist()).nll[-9:]
+    for options, losses in (
+        ({"reply_tokens": 9}, [*reply_losses(messages).values(), *written]),
+        ({"reply_tokens": 9, "new_tokens": 3}, written[:3]),
+    ):
+        table = choose([{"messages": messages}], **options).to_frame()
+        assert table["perplexity"][0] == pytest.approx(np.exp(np.mean(losses)), rel=2e-3)
+
+
+def test_a_call_of_a_tool_is_a_reply():
+    model = thinker()
+    model.tokenizer.chat_template = THINKING.replace(
+        "<|im_end|>", "{% for x in m.tool_calls %}Call: {{ x.name }}{% endfor %}<|im_end|>"
+    )
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "tides"}]}
+    rows = [{"messages": [chat(0)[1], call, {"role": "tool", "content": "High"}, chat(0)[2]]}]
+    [read] = tokenized(model, given_texts(rows), None)
+    said = model.tokenizer.decode(np.take(read.ids, read.replies))
+    assert said == "Call: tides" + chat(0)[2]["content"]
+
+
 def test_periodic_policies_are_judged_on_a_long_reply_that_dense_writes():
     model, messages = tiny.speaker(), chat(0, "")[:1]
     options = {"policies": [ex.RKV, ex.TriAttention], "reply_tokens": 70, "budget": 0.02}
@@ -154,7 +183,7 @@ def test_a_chat_that_cannot_be_read_is_refused_with_the_reason():
         choose([{"messages": chat(0)}], ex.wrap(tiny.speaker().hf_model, bare, compile=False))
     with pytest.raises(ValueError, match="message 1 holds something other than text"):
         choose([{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}])
-    with pytest.raises(ValueError, match="none begins within max_tokens"):
+    with pytest.raises(ValueError, match="none that begins within max_tokens"):
         choose([{"messages": chat(0)}], max_tokens=20)
 
 
@@ -199,6 +228,12 @@ HARMONY = (
         (QUESTION | {"answers": ["绿色"]}, "绿色。", 1),
         (QUESTION | {"answers": ["绿色"]}, "是红色", 0.4),
         ({"problem": "What is 6 times 7?", "answer": 42}, "Let me see.\nIt is \\boxed{42}.", 1),
+        ({"problem": "Sine?", "answer": r"\frac{\sqrt3}{2}"}, r"\boxed{\dfrac{\sqrt3 }{2}}", 1),
+        ({"problem": "Sine?", "answer": r"\frac{1}{23}"}, r"\boxed{\frac{12}{3}}", 0),
+        ({"problem": "Sum?", "answer": 5}, r"\boxed{-5}", 0),
+        ({"problem": "Sum?", "answer": 15}, "1.5", 0),
+        ({"problem": "Sum?", "answer": -5}, "It is -5.", 0.5),
+        (QUESTION | {"answer": "A"}, "A.", 1),
         (RULER, " 1234,\nand 5678.", 1),
         (RULER, " 91234", 0.5),
         (QUESTION | CHOICES | {"answer": "B"}, "A door.\nThe correct answer is **(B)**", 1),
@@ -218,9 +253,17 @@ def test_rulers_rows_share_their_filler_and_keep_their_request(monkeypatch):
     rows = [
         {"input": f"{STORY[:900]} The key is {n}. What is it?", "outputs": [str(n)]} for n in (7, 8)
     ]
-    result = choose(rows, max_tokens=100)
+    result = choose(rows, max_tokens=100, reply_tokens=500)
     assert result.to_frame()[["texts", "answers"]].to_numpy().tolist() == [[2, 0.5]] * 2
     assert all("What is it?<|im_end|>" in each and len(each) < 700 for each in prompts)
+
+
+def test_a_needle_is_asked_for_at_every_depth(monkeypatch):
+    prompts = tiny.script(monkeypatch, tiny.speaker().tokenizer, "7")
+    texts = [f"{STORY[:at]} The key is 7. {STORY[at:700]}" for at in (100, 500)]
+    rows = [{"text": x, "question": "The key?", "answer": 7} for x in (*texts, texts[0] + " ")]
+    assert "leaves 1 of 3" in choose(rows).summary
+    assert len(set(prompts)) == 2
 
 
 def test_a_thought_gets_room_and_one_that_is_cut_off_is_reported(monkeypatch):

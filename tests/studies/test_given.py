@@ -4,6 +4,7 @@ import json
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -76,6 +77,7 @@ CELLS = '"A ""door"", of oak;\nit is green."', "Its colour?", "\"['green', 'vert
         ("rows.CSV", "\ufefftext;question;answers\n" + ";".join(CELLS) + "\n;;\n"),
         ("rows.tsv", "text\tquery\ttarget\n" + "\t".join(CELLS)),
         ("pandas.csv", pd.DataFrame([ROW]).to_csv()),
+        ("parquet.csv", pd.DataFrame([ROW | {"answers": np.array(ROW["answers"])}]).to_csv()),
         ("rows.jsonl.txt", json.dumps({key.title(): value for key, value in ROW.items()})),
         ("one.json", json.dumps(ROW, indent=2)),
         ("list.json", json.dumps([ROW], indent=2)),
@@ -87,6 +89,18 @@ def test_rows_as_people_save_them(name, content, tmp_path):
         (tmp_path / litter).write_text("[.ShellClassInfo]")
     [read] = given_texts(tmp_path)
     assert (read.text, read.question, list(read.answers), read.unused) == (*ROW.values(), ())
+
+
+@pytest.mark.parametrize("answer", ["[0, 1]", "[{{1}}]", "[sic] it's 'a' 'b'", "[" * 300])
+def test_a_cell_in_brackets_that_lists_no_texts_is_a_text(answer, tmp_path):
+    pd.DataFrame([ROW | {"answers": answer}]).to_csv(tmp_path / "rows.csv")
+    assert next(given_texts(tmp_path)).answers == (answer,)
+
+
+def test_messages_that_pandas_wrote_as_an_array(tmp_path):
+    turns = [{"role": "user", "content": "It's {} {}"}, {"role": "assistant", "content": "'a' 'b'"}]
+    pd.DataFrame([{"messages": np.array(turns)}]).to_csv(tmp_path / "rows.csv")
+    assert list(next(given_texts(tmp_path)).messages) == turns
 
 
 @pytest.mark.parametrize(

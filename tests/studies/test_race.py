@@ -101,6 +101,14 @@ def test_a_row_says_when_it_was_dropped_and_the_table_fills_in():
     pd.testing.assert_frame_equal(parallel.to_frame(), result.to_frame())
 
 
+@pytest.mark.parametrize("long", [(0, 1), (3, 8), (7, 9)])
+def test_one_that_evicts_only_from_the_long_texts_drops_no_better_one(long):
+    texts = [tiny.ids(250 if at in long else 80, at) for at in range(10)]
+    kinds = [ex.Sink(2, 12), ex.Window(97), ex.Quantized(ex.Dense())]
+    result = ex.choose(tiny.model(), texts, 0.025, policies=kinds)
+    assert result.best == ex.Quantized(ex.Dense())
+
+
 def test_each_budget_has_its_own_race():
     result = ex.choose(tiny.model(), TEXTS, [0.002, 0.005], **FIELD)
     table = result.to_frame().set_index("policy")

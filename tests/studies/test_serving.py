@@ -64,13 +64,17 @@ def test_triattention_on_tensorrt():
         (ex.Quantized(ex.Dense(), 4), "llama.cpp", stored("q4_0")),
         (ex.Quantized(ex.Dense()), "vLLM", stored("fp8_e4m3")),
         (stored("turboquant_3bit_nc"), "SGLang", stored("fp8_e4m3")),
+        (ex.H2O(), "llama.cpp", ex.Sink(4, 250)),
+        (ex.Quantized(ex.Sink(4, 60)), "llama.cpp", ex.Sink(4, 250)),
+        (ex.Quantized(ex.H2O()), "vLLM", stored("fp8_e4m3")),
         (ex.Sink(1, 98), "MLX-LM", ex.Sink(4, 95, "original")),
         (ex.AdaKV(64, 8, 5), "kvpress", ex.AdaKV(64, 8, 5, "avg")),
         (ex.TriAttention(300), "TensorRT-LLM", ex.Pinned(ex.TriAttention(256), "prompt")),
     ],
 )
 def test_a_policy_that_is_only_near_is_refused_and_the_nearest_named(policy, engine, nearest):
-    with pytest.raises(ValueError, match=re.escape(f"the nearest that it runs is {nearest.label}")):
+    words = f"cannot run {policy.label}: ", f"the nearest that it runs is {nearest.label}"
+    with pytest.raises(ValueError, match=".*".join(map(re.escape, words))):
         ex.serving_options(policy, engine)
     assert ex.serving_options(nearest, engine).policy == nearest
 
@@ -83,6 +87,9 @@ def test_a_policy_that_is_only_near_is_refused_and_the_nearest_named(policy, eng
         (type("Sink", (ex.Sink,), {})(), "llama.cpp", "llama", "can only"),
         (stored("q8_0", ex.Sink(4, 250)), "llama.cpp", "llama", "rounds the window's keys again"),
         (ex.Sink(4, 250), "llama.cpp", "lfm2", "turns --context-shift off for a hybrid"),
+        (ex.Sink(4, 506), "llama.cpp", "llama", "caps its context at the model's trained length"),
+        (ex.Quantized(ex.Dense(), 4), "llama.cpp", "llama", "multiple of 32.*it runs is Dense$"),
+        (ex.Knorm(4), "kvpress", "gpt_neox", "cuts all layers only of Llama"),
         (ex.Sink(), "vLLM", "llama", "can only keep everything"),
         (stored("mlx_8bit"), "MLX-LM", "gemma3", "raises an error on the rotating cache"),
         (ex.Sink(4, 9, "original"), "MLX-LM", "llama", "ignores --max-kv-size"),
@@ -101,6 +108,33 @@ def test_llama_cpp_holds_half_precision_and_whole_contexts():
     assert result.to_frame()["cache_bytes"].tolist() == [512 * TOKEN]
     assert "-c 512 -np 1." in result.summary
     assert choose(404, [520], None).best != ex.Dense()
+
+
+def test_a_text_of_the_trained_length_needs_no_larger_context():
+    assert "run Dense" in (summary := choose(1024, [1024], "llama.cpp").summary)
+    assert "-c 1024 " in summary
+
+
+def test_mlx_holds_its_scales_in_half_precision_too():
+    table = choose(200, [75], "MLX-LM", formats=["mlx_4bit"], policies=[ex.Dense]).to_frame()
+    assert table["cache_bytes"].tolist() == [256 * TOKEN, 256 * TOKEN * (32 + 2 + 2) // 128]
+
+
+def test_a_servers_prompt_is_all_that_comes_before_a_chats_last_reply():
+    def left_out(*said):
+        turns = [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(said)]
+        options = {"engine": "llama.cpp", "policies": [ex.Sink, ex.Dense], "formats": ["q4_0"]}
+        return ex.choose(model, [{"messages": turns}], 0.14, **options).left_out.get("Sink", "")
+
+    model, story = tiny.speaker(head_dim=64, num_key_value_heads=1), ex.sample_text()[:1700]
+    assert not left_out("Write.", story)
+    assert "would refuse a prompt" in left_out("Write.", story, "More.", "No.")
+
+
+def test_formats_that_no_candidate_would_take_are_refused():
+    with pytest.raises(ValueError, match="only to policies that are sized"):
+        choose(60, [40], None, policies=[ex.Sink(2, 8)], formats=["q8_0"])
+    assert ex.Quantized(ex.Dense(), "q8_0") == stored("q8_0")
 
 
 def test_a_context_that_would_refuse_the_prompts_is_left_out():

@@ -19,8 +19,8 @@ export function createPage(post, downloads, view) {
   const outbox = createOutbox(post, () => redraw("asked"));
   const send = (...command) => store.connected && outbox.send(...command);
   const controls = createControls(store, outbox);
-  const pointer = createPointer(store, redraw);
   const [menu, codeBox] = [createMenu(store, send, redraw), createCodeBox()];
+  const pointer = createPointer(store, redraw, menu.element);
   const footer = [
     ...downloads.map(([kind, name, about]) => button(name, () => send("fetch", kind), about)),
     el("span.hint.when-paired", "a file for each policy"),

@@ -28,7 +28,7 @@ export function describeKey(store, origin, row) {
   return { title: labelOf(store, origin), lines, origin };
 }
 
-export function createPointer(store, redraw) {
+export function createPointer(store, redraw, menu) {
   const [tooltip, mark] = [Object.assign(el(".tooltip"), { role: "tooltip" }), el(".cursor")];
   const element = Object.assign(el(".pointer", mark, tooltip), { hidden: true });
   let [probe, told] = [null, ""];
@@ -40,7 +40,9 @@ export function createPointer(store, redraw) {
   }
 
   function update() {
-    const found = (store.run || store.study) && !(store.chosen && !store.extending) && probe?.describe();
+    // A tap opens the menu too, and a finger cannot hover, so its values stand beside that.
+    const beside = store.chosen && !store.extending && menu.getBoundingClientRect();
+    const found = (store.run || store.study) && (!beside || probe?.pinned) && probe?.describe();
     store.pointed = found?.origin ?? null;
     element.hidden = !found;
     if (!found) return;
@@ -52,8 +54,9 @@ export function createPointer(store, redraw) {
     }
     // JupyterLab's cells contain fixed elements, so the tooltip is placed within its parent.
     const [home, [x, y]] = [element.parentElement.getBoundingClientRect(), probe.where()];
-    const [left, top] = [x + 220 > home.right && x - 220 > home.left, y + 220 > Math.min(innerHeight, home.bottom)];
-    const shift = left ? "calc(-100% - 14px)" : `min(14px, calc(${home.right - x}px - 100%))`;
+    const [before, after] = beside ? [x - beside.left + 6, beside.right - x + 6] : [14, 14];
+    const [left, top] = [x + after + 206 > home.right && x - before - 206 > home.left, y + 220 > Math.min(innerHeight, home.bottom)];
+    const shift = left ? `calc(-100% - ${before}px)` : `min(${after}px, calc(${home.right - x}px - 100%))`;
     Object.assign(element.style, { left: `${x - home.left}px`, top: `${y - home.top}px` });
     tooltip.style.translate = `${shift} ${top ? "calc(-100% - 14px)" : "14px"}`;
   }

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import product
+from math import inf
 from typing import Any, NamedTuple
 
 from explorer import checks, policies
@@ -97,10 +98,12 @@ class Finder:
 
         def too_large(tokens: int) -> bool:
             try:
-                return self._sizer.bytes(at(tokens)) > most
+                policy = at(tokens)
+                return (policy.budget or 0) > trained or self._sizer.bytes(policy) > most
             except ValueError:  # such as a capacity below the tokens that always stay
                 return False
 
+        trained = self._model.trained_length or inf
         largest = bisect(range(1, self._sizer.lengths.text + 1), False, key=too_large)
         return self._as_given(at(max(largest, 1)), most)
 
@@ -129,11 +132,9 @@ def formats_from(model: Model, formats: Any, bits: Any, engine: ServingEngine | 
     if formats is None and bits is None:
         if engine:
             return engine.formats
-        try:
-            model.check_format(format_named(USUAL[0]))
+        if not model.format_misfit(format_named(USUAL[0])):
             return list(USUAL)
-        except ValueError:
-            bits = 8, 4
+        bits = 8, 4
     named = [format_named(each, "each of formats") for each in formats or ()]
     plain = [format_named(checks.one_of("bits", each, (8, 4))) for each in bits or ()]
     names = [x.name for x in named] + [

@@ -24,7 +24,7 @@ from explorer.studies.choosing.candidates import (
     formats_from,
     specs_from,
 )
-from explorer.studies.choosing.race import Race
+from explorer.studies.choosing.race import Race, in_racing_order
 from explorer.studies.choosing.ranking import Entry
 from explorer.studies.choosing.sizing import Sizer
 from explorer.studies.choosing.workload import Case, Workload
@@ -99,6 +99,11 @@ def choose(
     budgets, specs = _budgets(budget_mb), specs_from(policies)
     server = None if engine is None else serving.engine_named(engine)
     stored = formats_from(require_model(model), formats, bits, server)
+    if (formats or bits) and all(isinstance(spec, Policy) for spec in specs):
+        raise ValueError(
+            "formats and bits apply only to policies that are sized, such as Sink. One that is "
+            "given with its size runs as it is: wrap it in Quantized"
+        )
     checks.callback("on_result", on_result)
     checks.one_of("race", race, (True, False))
     if new_tokens is not None:
@@ -113,13 +118,13 @@ def choose(
         lack = "no text has a question" if by == "answers" else "the texts have no room for facts"
         raise ValueError(f"policies cannot be ranked by {by}: {lack}")
 
-    sizer = Sizer(model, workload.tasks(), kv_dtype, server)
+    sizer = Sizer(model, workload, kv_dtype, server)
     finder = Finder(model, sizer, workload.system)
     sized = [x for size in budgets.values() for x in finder.within(size, specs, stored)]
     if not sized:
         raise _nothing_fits(finder.left_out)
     entries = _entries(model, sized, sizer)
-    cases = _evidence(workload.cases, entries, sizer, by)
+    cases = in_racing_order(_evidence(workload.cases, entries, sizer, by), by)
     contest = _Contest(model, budgets, by, entries, cases, workload, sizer, finder.left_out)
     for done in Race(model, entries, cases, sizer, executor, progress).run(
         [*budgets.values()], by, race
@@ -239,11 +244,10 @@ def _entries(model: Model, sized: list[Candidate], sizer: Sizer) -> list[Entry]:
 
 
 def _evidence(cases: list[Case], entries: list[Entry], sizer: Sizer, by: str) -> list[Case]:
-    """The cases that can be ranked come first. Those from which none evicts would only dilute."""
+    """Without the cases from which none evicts, which would only dilute the others."""
     ranked, telling = [case for case in cases if case.tasks(by)], set[Case]()
     for entry in entries:
         pairs = [(case, task) for case in cases if case not in telling for task in case.all_tasks]
         evicts = sizer.evicts(entry.policy, [task for _, task in pairs])
         telling.update(case for (case, _), each in zip(pairs, evicts, strict=True) if each)
-    kept = [case for case in cases if case in telling] if telling.intersection(ranked) else cases
-    return sorted(kept, key=lambda case: not case.tasks(by))
+    return [case for case in cases if case in telling] if telling.intersection(ranked) else cases

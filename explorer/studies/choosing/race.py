@@ -24,6 +24,21 @@ _WAVE = 16  # texts that it is given at a time
 _RECALL_OF = 3  # candidates are expected to be left, for the sake of the progress
 
 
+def in_racing_order(cases: Sequence[Case], by: str) -> list[Case]:
+    """The longest, the shortest, the median, the quartiles and so on; last, any that do not rank.
+
+    A cache costs nothing on a short text and much on a long one, so every look must have seen both.
+    """
+    ranked = [case for case in cases if case.tasks(by)]
+    ranked.sort(key=lambda case: -max(task.length for task in case.tasks(by)))
+    order, gaps = [0, len(ranked) - 1], [(0, len(ranked) - 1)]
+    for low, high in gaps:
+        if high - low > 1:
+            order.append(middle := (low + high) // 2)
+            gaps += [(low, middle), (middle, high)]
+    return [ranked[at] for at in dict.fromkeys(order)] + [x for x in cases if not x.tasks(by)]
+
+
 def rounds(count: int) -> Iterator[range]:
     """The cases between one look and the next."""
     done = 0
@@ -64,7 +79,7 @@ class Race:
         self._executor, self._meter = executor, trials.TokenMeter(progress, 1)
 
     def run(self, budgets: Sequence[int], by: str, drops: bool) -> Iterator[int]:
-        """Yield the number of cases that are done, as it grows. Those that rank must come first."""
+        """Yield the number of cases that are done, as it grows. They are `in_racing_order`."""
         measures, look = ["divergence", "answers"] + ["recall"] * (by == "recall"), 0
         quizzed = 0 if by == "recall" else _tokens(self._cases, ["recall"])
         for numbers in rounds(len(self._cases)):
@@ -124,8 +139,7 @@ class Race:
             )
             for document, _ in case.questions:
                 reply = next(pending).reply
-                answer = marking.answer_in(reply.answer, document.given)
-                score = marking.mark(answer, document.given)
+                answer, score = marking.marked(reply.answer, document.given)
                 entry.replies.append((document.name, reply._replace(answer=answer), score))
             asked = entry.replies[len(entry.replies) - len(case.questions) :]
             entry.values["answers"].append(np.array([score for _, _, score in asked]))

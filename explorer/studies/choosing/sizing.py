@@ -1,6 +1,7 @@
 """How many bytes a policy holds on some tasks, as it would be served."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,19 +13,20 @@ from explorer.core.engine import Engine
 from explorer.policies import Dense, Policy
 from explorer.policies.quantized import stored_in
 from explorer.serving import Lengths, ServingEngine
-from explorer.studies.choosing.workload import Task
+from explorer.studies.choosing.workload import Task, Workload
 
 _KV_DTYPES = ("float32", "bfloat16", "float16")
 
 
 class Sizer:
     def __init__(
-        self, model: Model, tasks: Iterable[Task], kv_dtype: Any, engine: ServingEngine | None
+        self, model: Model, workload: Workload, kv_dtype: Any, engine: ServingEngine | None
     ) -> None:
         self._model, self.engine = model, engine
         self.kv_dtype = _precision(model, kv_dtype, engine)
-        self._shapes = _largest({(task.length, task.prompt) for task in tasks})
-        self.lengths = Lengths(*map(max, zip(*self._shapes, strict=True)))
+        self._shapes = _largest({(task.length, task.prompt) for task in workload.tasks()})
+        length, self._prompt = map(max, zip(*self._shapes, strict=True))
+        self.lengths = Lengths(length, workload.longest_request)
         self._scale = getattr(torch, self.kv_dtype).itemsize / model.anatomy.dtype.itemsize
         if engine and model.anatomy.latent_bytes and engine.holds_latents(model):
             self._scale *= model.anatomy.latent_bytes / self._cache(Dense()).token_bytes
@@ -35,18 +37,25 @@ class Sizer:
             policy = Dense()
         if (allocated := self._allocated(policy)) is not None:
             return allocated
-        shapes = self._shapes if policy.rules.needs_prompt else [self.lengths]
+        shapes = self._shapes if policy.rules.needs_prompt else [(self.lengths.text, self._prompt)]
         return self.served(policy, max(self._cache(policy, x[1]).forecast(*x) for x in shapes))
 
     def peak(self, policy: Policy) -> int:
         """The bytes of the longest prompt before it is cut, or 0 if none is."""
         if not policy.rules.cuts_prompt:
             return 0
-        return self.served(policy, self._cache(policy).forecast(self.lengths.prompt))
+        return self.served(policy, self._cache(policy).forecast(self._prompt))
 
     def served(self, policy: Policy, held: int) -> int:
         """From the bytes that a run holds here."""
-        return held if policy.rules.format else round(held * self._scale)
+        if not (stored := policy.rules.format):
+            return round(held * self._scale)
+        if stored.keys.method != "mlx":
+            return held
+        # Beside the numbers of a run are its scale and its offset, in the cache's precision.
+        sizes = getattr(torch, self.kv_dtype).itemsize, self._model.anatomy.dtype.itemsize
+        theirs, ours = (8 * stored.keys.bits + 2 * size for size in sizes)
+        return round(held * theirs / ours)
 
     def evicts(self, policy: Policy, tasks: Iterable[Task]) -> list[bool]:
         """For each task, whether the last prediction is expected to miss a token."""
@@ -61,14 +70,16 @@ class Sizer:
 
     def _allocated(self, policy: Policy) -> int | None:
         """None unless the engine takes its memory in blocks of its own."""
-        if not self.engine or self.engine.places(policy, self.lengths.text, None) is None:
+        if not self.engine:
+            return None
+        places = partial(self.engine.places, policy, self._model, self.lengths.text)
+        if places(None) is None:
             return None
         segments, total = self._cache(policy).segments, 0
         is_mixed = not all(each.layer.native_window for each in segments)
         for each in segments:
             window = each.layer.native_window if is_mixed else None
-            places = self.engine.places(policy, self.lengths.text, window) or 0
-            total += places * len(each.groups) * each.head_bytes
+            total += (places(window) or 0) * len(each.groups) * each.head_bytes
         return self.served(policy, total)
 
     def _cache(self, policy: Policy, prompt: int = 0) -> Cache:

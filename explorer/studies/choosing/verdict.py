@@ -100,7 +100,7 @@ def method(entries: Sequence[Entry], by: str, cases: Sequence[Case]) -> Iterator
         f"{over}."
     )
     if written := sum(case.document.awaits_reply for case in cases):
-        yield f"For {counted(written, 'prompt')} with no reply, those are of Dense's own reply."
+        yield f"For {counted(written, 'prompt')} with no reply, Dense writes the one to score."
     if dropped := sum(bool(entry.dropped_at) for entry in entries):
         yield f"The race dropped {counted(dropped, 'candidate')} early, as clearly behind."
     if cut := [case.document for case in cases if case.document.is_cut]:
@@ -126,7 +126,8 @@ def _cost(best: Entry, dense: Entry) -> str:
 def _tested(best: Entry) -> Iterator[str]:
     if best.tested < (count := best.texts("divergence")):
         thin = ", which is too thin as evidence" * (best.tested < _FEWEST_TEXTS)
-        yield f"It evicted from only {best.tested:,} of the {counted(count, 'text')}{thin}."
+        some = f"only {best.tested:,}" if best.tested else "none"
+        yield f"It evicted from {some} of the {counted(count, 'text')}{thin}."
 
 
 def _rivals(best: Entry, fitting: Sequence[Entry], by: str) -> Iterator[str]:

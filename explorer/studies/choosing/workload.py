@@ -1,13 +1,13 @@
 """What every candidate is put through: for each text, a reading, a quiz and any questions."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from explorer.core.checked_model import Model
 from explorer.studies import copies, facts
-from explorer.studies.longbench.prompting import fitted_prompt
+from explorer.studies.longbench.prompting import fitted_prompt, longest_prompt
 from explorer.studies.replies import Asking, Limits
 from explorer.studies.texts import Tokenized
 from explorer.text import transcript
@@ -37,8 +37,16 @@ class Task:
         return len(self.ids) + self.reply.tokens
 
     def followed_by(self, reply: list[int]) -> "Task":
-        """With that reply to be scored."""
-        return scoring(self.ids + reply, len(self.ids) + np.arange(len(reply)))
+        """With that reply to be scored too."""
+        added = len(self.ids) + np.arange(len(reply))
+        return scoring(self.ids + reply, np.concatenate([self.scored, added]))
+
+    @property
+    def request(self) -> int:
+        """The tokens before the last reply, all of which a server would be sent as a prompt."""
+        if self.reply.tokens:
+            return len(self.ids)
+        return int(self.scored[np.diff(self.scored, prepend=-1) > 1][-1]) - 1
 
 
 def scoring(ids: list[int], scored: np.ndarray) -> Task:
@@ -78,7 +86,7 @@ def reading_of(document: Tokenized, new_tokens: int | None = None) -> Task:
 
 
 class Workload:
-    """`cases` are in a shuffled order, always the same, since a log may be sorted by topic."""
+    """`cases` are shuffled, always in the same way, since a log may be sorted by topic."""
 
     def __init__(
         self,
@@ -91,8 +99,8 @@ class Workload:
         usable = [x for x in given if x.awaits_reply or len(x.scored(2))]
         if not usable:
             raise ValueError(
-                "no token can be scored: of a chat only the replies are, and none begins within "
-                "max_tokens"
+                "no token can be scored: of a chat only the replies are, and the model's template "
+                "shows none that begins within max_tokens"
             )
         groups = copies.grouped(model, usable)
         self.notes = list(copies.notes(usable, [same[0] for same in groups]))
@@ -103,7 +111,7 @@ class Workload:
         if asking.reply_tokens and not any(x.reply.tokens for x in self.tasks()):
             raise ValueError(
                 "reply_tokens applies only where a reply is written: to rows with a question, and "
-                "to chats that have no reply"
+                "to chats that end with a prompt"
             )
 
     @property
@@ -116,6 +124,11 @@ class Workload:
         """The tokens of the longest system prompt."""
         return max(case.document.system for case in self.cases)
 
+    @property
+    def longest_request(self) -> int:
+        own = (task for x in self.cases for task in (x.reading, *x.tasks("answers")))
+        return max(task.request for task in own)
+
     def tasks(self) -> Iterator[Task]:
         return (task for case in self.cases for task in case.all_tasks)
 
@@ -123,24 +136,25 @@ class Workload:
         model, document = self._model, same[0]
         reading, quiz, probes = reading_of(document, new_tokens), None, list[facts.Probe]()
         if document.awaits_reply:
-            reading = self._awaiting(document)
+            unanswered = self._awaiting(document, new_tokens)
+            reading = unanswered if new_tokens else replace(reading, reply=unanswered.reply)
         if model.tokenizer and (found := facts.quiz(model.vocabulary, document.ids, number)):
             trial, probes = found
             asked_for = np.array(sorted(token for probe in probes for token in probe.tokens))
-            quiz = Task(trial.ids, trial.prompt, asked_for)
+            quiz = Task(trial.ids, min(trial.prompt, reading.prompt), asked_for)
         distinct = {
-            (x.given.question, x.given.answers): x for x in reversed(same) if x.given.answers
+            (x.given.question, x.given.answers, *copies.words_of(model, x)): x
+            for x in reversed(same)
+            if x.given.answers
         }
         asked = [(x, *self._question(x)) for x in same if x in distinct.values()]
         shortened = sum(is_cut for _, _, is_cut in asked)
         return Case(document, reading, quiz, probes, [each[:2] for each in asked], shortened)
 
-    def _awaiting(self, document: Tokenized) -> Task:
+    def _awaiting(self, document: Tokenized, most: int | None = None) -> Task:
         limits, ids = self._asking.limits(_LONG_REPLY), document.ids
-        if trained := self._model.trained_length:
-            room = max(1, trained - len(ids))
-            limits = Limits(room) if limits.tokens > room else limits
-        return Task(ids, len(ids), reply=limits)
+        room = min(max(1, (self._model.trained_length or np.inf) - len(ids)), most or np.inf)
+        return Task(ids, len(ids), reply=Limits(int(room)) if limits.tokens > room else limits)
 
     def _question(self, document: Tokenized) -> tuple[Task, bool]:
         """Return a task whose prompt ends with the question, and whether its text was cut."""
@@ -156,7 +170,9 @@ class Workload:
             text += f"\n\n{request}"
         start = model.vocabulary.encode(given.reply_start, starts_stream=False)[0]
         room = limits.tokens + len(start)
-        ids, tokens_cut = fitted_prompt(model, text, room, not is_templated, longest, options)
+        most = longest_prompt(model, room, not is_templated, options)
+        most = min(filter(None, (most, longest)), default=None)
+        ids, tokens_cut = fitted_prompt(model, text, room, not is_templated, most, options)
         return Task(ids + start, len(ids + start), reply=limits), document.is_cut or tokens_cut > 0
 
     def _text_and_limits(self, document: Tokenized) -> tuple[str, Limits, int | None]:
@@ -170,6 +186,4 @@ class Workload:
             return text, self._asking.limits(max(_SHORT_REPLY, 2 * size), ends_with_line=True), None
         # Both ends of a benchmark's text may hold the request.
         limits = self._asking.limits(_BENCHMARK_REPLY)
-        fits = count + 2 * limits.tokens < (model.trained_length or np.inf)
-        longest = count if document.is_cut and fits else None
-        return text[:end] + text[end:][-end:], limits, longest
+        return text[:end] + text[end:][-end:], limits, count if document.is_cut else None

@@ -15,6 +15,16 @@ class Prompt(NamedTuple):
     tokens_cut: int
 
 
+def longest_prompt(
+    model: Model, new_tokens: int, as_chat: bool, template_options: Mapping[str, Any] | None
+) -> int | None:
+    """The tokens that leave room for a template and the reply, within the trained length."""
+    if not model.trained_length:
+        return None
+    room = max(_TEMPLATE_ROOM, len(_encoded(model, ".", as_chat, template_options)) + _SEAM_ROOM)
+    return max(2, model.trained_length - new_tokens - room)
+
+
 def fitted_prompt(
     model: Model,
     prompt: str,
@@ -23,24 +33,21 @@ def fitted_prompt(
     max_length: int | None = None,
     template_options: Mapping[str, Any] | None = None,
 ) -> Prompt:
-    """Tokenize a prompt. Past `max_length` tokens it loses its middle: the ends hold the request.
-
-    By default, `max_length` leaves room for the reply within the model's trained length.
-    """
-    vocabulary, templated = model.vocabulary, as_chat and chat.has_template(model.tokenizer)
-
-    def encoded(words: str) -> list[int]:
-        text = words
-        if templated:
-            text = chat.turn(model.tokenizer, words, **template_options or {}).text
-        return vocabulary.encode(text, starts_stream=not templated)[0]
-
-    if max_length is None and model.trained_length:
-        room = max(_TEMPLATE_ROOM, len(encoded(".")) + _SEAM_ROOM)
-        max_length = max(2, model.trained_length - new_tokens - room)
+    """Tokenize a prompt. Past `max_length` it loses its middle, as the ends hold the request."""
+    if max_length is None:
+        max_length = longest_prompt(model, new_tokens, as_chat, template_options)
+    vocabulary, cut = model.vocabulary, 0
     ids = vocabulary.encode(prompt, starts_stream=False)[0]
-    if not max_length or len(ids) <= max_length:
-        return Prompt(encoded(prompt), 0)
-    half = max_length // 2
-    ends = vocabulary.decode(ids[:half]) + vocabulary.decode(ids[-half:])
-    return Prompt(encoded(ends), len(ids) - 2 * half)
+    if max_length and len(ids) > max_length:
+        half = max_length // 2
+        prompt = vocabulary.decode(ids[:half]) + vocabulary.decode(ids[-half:])
+        cut = len(ids) - 2 * half
+    return Prompt(_encoded(model, prompt, as_chat, template_options), cut)
+
+
+def _encoded(
+    model: Model, text: str, as_chat: bool, template_options: Mapping[str, Any] | None
+) -> list[int]:
+    if is_templated := as_chat and chat.has_template(model.tokenizer):
+        text = chat.turn(model.tokenizer, text, **template_options or {}).text
+    return model.vocabulary.encode(text, starts_stream=not is_templated)[0]
