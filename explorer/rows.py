@@ -81,10 +81,12 @@ def _objects(lines: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _records(text: str, name: str) -> Iterator[tuple[str, Any]]:
+    text = re.sub(r"\Asep=.$", "", text, flags=re.MULTILINE)  # a line that is meant for Excel
     heading = text.lstrip().partition("\n")[0]
     cut = max("\t,;" if ".tsv" in name.lower() else ",;\t", key=heading.count)
     csv.field_size_limit(max(csv.field_size_limit(), reader.TEXT_LIMIT))
-    table, keys, line = csv.reader(io.StringIO(text), delimiter=cut, strict=True), list[str](), 1
+    table = csv.reader(io.StringIO(text), delimiter=cut, strict=True, skipinitialspace=True)
+    keys, line = list[str](), 1
     try:
         for cells in table:
             place, line = f"line {line}", table.line_num + 1
@@ -95,7 +97,7 @@ def _records(text: str, name: str) -> Iterator[tuple[str, Any]]:
             elif "".join(cells[len(keys) :]).strip():
                 raise ValueError(
                     f"{name}, {place}: {len(cells)} cells under {len(keys)} headings. A cell that "
-                    f"holds {cut!r} needs quotes around it"
+                    f"holds {cut!r} needs quotes around it, and the headings must come first"
                 )
             else:
                 yield place, _keyed(list(zip(keys, map(_cell, cells), strict=False)), name)

@@ -1,7 +1,6 @@
 """A whole chat in the model's template, and where its replies lie."""
 
 from collections.abc import Sequence
-from functools import partial
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -19,16 +18,16 @@ class Transcript(NamedTuple):
 def transcript(tokenizer: Any, messages: Sequence[chat.Message], **options: Any) -> Transcript:
     """A chat that ends with a prompt ends where the reply would begin."""
     numbers = [at for at, each in enumerate(messages) if at and each["role"] == "assistant"]
-    render = partial(chat.rendered, tokenizer, **options)
-    text = render(messages, add_generation_prompt=awaits_reply(messages))
+
+    def render(count: int, prompts: bool = True) -> str:
+        return chat.rendered(tokenizer, messages[:count], add_generation_prompt=prompts, **options)
+
+    text = render(len(messages), awaits_reply(messages))
     replies, end = [], 0
     for number in numbers:
-        start, said = (
-            max(end, _shared(render(messages[:number]), text)),
-            messages[number]["content"],
-        )
+        start, said = max(end, _shared(render(number), text)), messages[number]["content"]
         if messages[number].get("tool_calls"):  # only the template knows how they are spelled
-            whole = render(messages[: number + 1], add_generation_prompt=False).rstrip()
+            whole = render(number + 1, prompts=False).rstrip()
             end = _shared(whole.removesuffix(chat.closing(tokenizer).strip()), text)
             replies += [(start, end)] * (start < end)
             continue

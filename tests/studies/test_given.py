@@ -75,6 +75,7 @@ CELLS = '"A ""door"", of oak;\nit is green."', "Its colour?", "\"['green', 'vert
     [
         ("rows.csv", "Text,Question,Answers\r\n" + ",".join(CELLS)),
         ("rows.CSV", "\ufefftext;question;answers\n" + ";".join(CELLS) + "\n;;\n"),
+        ("typed.csv", "sep=;\ntext; question; answers\n" + "; ".join(CELLS)),
         ("rows.tsv", "text\tquery\ttarget\n" + "\t".join(CELLS)),
         ("pandas.csv", pd.DataFrame([ROW]).to_csv()),
         ("parquet.csv", pd.DataFrame([ROW | {"answers": np.array(ROW["answers"])}]).to_csv()),

@@ -31,7 +31,7 @@ def policy_rows(
 def _row(entry: Entry, dense: Entry, mb: float, standing: str) -> dict[str, Any]:
     def mean(measure: str) -> float:
         """One that is of other texts than Dense's could not be compared with it."""
-        return np.nan if entry.dropped_at else entry.mean(measure)
+        return entry.mean(measure) if entry.texts(measure) == dense.texts(measure) else np.nan
 
     row: dict[str, Any] = {"policy": entry.label, "standing": standing}
     row |= {"texts": entry.texts("divergence"), "budget_mb": mb}
