@@ -126,6 +126,12 @@ def test_recall_is_read_only_for_those_left_unless_it_ranks():
     assert set(ranked.facts["policy"]) == set(ranked.policies)
 
 
+def test_recall_is_read_for_a_budgets_best_four():
+    kinds, texts = [ex.Sink(2, 8 + n) for n in range(6)], [ex.sample_text()[:900]]
+    result = ex.choose(tiny.speaker(), texts, 0.02, policies=kinds, new_tokens=8)
+    assert result.to_frame()["recall"].notna().tolist() == [True] * 5 + [False] * 2
+
+
 def test_no_cache_or_prediction_outlives_its_text():
     def count(_):
         counts.append(

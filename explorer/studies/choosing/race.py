@@ -21,7 +21,7 @@ FIRST_LOOK = 3  # texts
 _GROWTH = 1.25  # of the number of texts, from one look to the next
 _TASK = 6  # candidates in one task of an executor's
 _WAVE = 16  # texts that it is given at a time
-_RECALL_OF = 3  # candidates are expected to be left, for the sake of the progress
+_FINALISTS = 4  # of each budget, whose recall is measured after a race
 
 
 def in_racing_order(cases: Sequence[Case], by: str) -> list[Case]:
@@ -84,25 +84,32 @@ class Race:
         quizzed = 0 if by == "recall" else _tokens(self._cases, ["recall"])
         for numbers in rounds(len(self._cases)):
             left, living = _tokens(self._cases[numbers.start :], measures), len(self._living())
-            self._meter.expect(living * left + min(living, _RECALL_OF) * quizzed)
-            self._measure(self._cases[numbers.start : numbers.stop], measures)
+            self._meter.expect(living * left + min(living, 1 + _FINALISTS) * quizzed)
+            self._measure(self._living(), self._cases[numbers.start : numbers.stop], measures)
             is_ranked = self._cases[numbers.start].tasks(by)
             if drops and is_ranked and numbers.stop >= FIRST_LOOK:
                 drop_those_behind(self._entries, budgets, by, look := look + 1)
             yield numbers.stop
         if quizzed:
-            self._meter.expect(len(self._living()) * quizzed)
-            self._measure(self._cases, ["recall"])
+            asked = self._finalists(budgets, by) if drops else self._entries
+            self._meter.expect(len(asked) * quizzed)
+            self._measure(asked, self._cases, ["recall"])
         self._meter.expect(0)
         self._meter.add(1)
 
     def _living(self) -> list[Entry]:
         return [self._entries[0], *(x for x in self._entries[1:] if not x.dropped_at)]
 
-    def _measure(self, cases: list[Case], measures: list[str]) -> None:
-        living = self._living()
-        for case, by_entry in self._outcomes(cases, measures, [x.policy for x in living]):
-            for entry, outcomes in zip(living, by_entry, strict=True):
+    def _finalists(self, budgets: Sequence[int], by: str) -> list[Entry]:
+        found = self._entries[:1]
+        for size in budgets:
+            pool = [entry for entry in self._living()[1:] if entry.cache_bytes <= size]
+            found += ranking.ranked(pool, by)[:_FINALISTS]
+        return list(dict.fromkeys(found))
+
+    def _measure(self, entries: list[Entry], cases: list[Case], measures: list[str]) -> None:
+        for case, by_entry in self._outcomes(cases, measures, [x.policy for x in entries]):
+            for entry, outcomes in zip(entries, by_entry, strict=True):
                 self._enter(entry, case, measures, outcomes)
 
     def _outcomes(

@@ -59,6 +59,10 @@ class Entry:
 
 
 def leader(entries: Sequence[Entry], measure: str) -> Entry:
+    return ranked(entries, measure)[0]
+
+
+def ranked(entries: Sequence[Entry], measure: str) -> list[Entry]:
     """Dense leads wherever it fits: a cache that loses something beats it only by chance."""
 
     def rank(entry: Entry) -> tuple[float, ...]:
@@ -66,7 +70,7 @@ def leader(entries: Sequence[Entry], measure: str) -> Entry:
         scores = round(score, 5), round(entry.mean("divergence"), 5)
         return entry.policy != Dense(), -(entry.dropped_at or np.inf), *scores, entry.peak_bytes
 
-    return min(entries, key=rank)
+    return sorted(entries, key=rank)
 
 
 def ties(entries: Sequence[Entry], best: Entry, measure: str) -> list[Entry]:

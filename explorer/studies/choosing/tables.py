@@ -21,8 +21,7 @@ def policy_rows(
         left = [entry for entry in pool if entry not in places]
         best = ranking.leader(pool, by) if pool else dense
         standings = dict.fromkeys(ranking.ties(pool, best, by), "tie") | {best: "best"}
-        while left:
-            left.remove(entry := ranking.leader(left, by))
+        for entry in ranking.ranked(left, by):
             places[entry] = mb, standings.get(entry, "dropped" if entry.dropped_at else "")
     everyone = {dense: (np.nan, "")} | places
     return {entry: _row(entry, dense, *place) for entry, place in everyone.items()}
