@@ -47,7 +47,7 @@ with tempfile.TemporaryDirectory() as folder, driver.chromium() as browser:
     serve = [programs / "jupyter-notebook", "--no-browser", "--allow-root", "--ip=127.0.0.1", "-y"]
     homes = dict.fromkeys(("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR"), folder)
     options = {"cwd": folder, "env": os.environ | homes, "stderr": subprocess.STDOUT}
-    with driver.serving(serve, **options) as (url, _):
+    with driver.serving(serve, **options) as (url, server):
         page = browser.new_page()
         page.goto(url.replace("/?", "/notebooks/colab.ipynb?"))
         page.wait_for_function("window.Jupyter?.notebook?.kernel?.info_reply.status === 'ok'")
@@ -60,6 +60,8 @@ with tempfile.TemporaryDirectory() as folder, driver.chromium() as browser:
         driver.until(page, "s.step.index > 210")
         with page.expect_download():
             driver.press(page, "Download CSV")
+        server.terminate()  # it does not hear Ctrl-C in a background job
+        server.wait(60)
 
     subprocess.check_call([programs / "pip", "install", "--upgrade", "ipywidgets"])
     serve = [programs / "sink-explorer", "--no-browser", "--port", "0"]
