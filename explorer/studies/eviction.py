@@ -146,7 +146,8 @@ def eviction_cost(
 @with_tensor_lock
 def _divergence(dense: Stream, other: Stream, ids: list[int]) -> np.ndarray:
     ideal, actual = (torch.cat([x.logits for x in each.chunks(ids)]) for each in (dense, other))
-    return Predictions(ideal).divergence(actual).numpy(force=True)
+    # In float64, which MPS lacks, so that a step before any eviction costs nothing.
+    return Predictions(ideal.cpu().double()).divergence(actual.cpu().double()).numpy(force=True)
 
 
 def _on_evicted(dense: Step, bounded: Step) -> np.ndarray:

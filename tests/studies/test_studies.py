@@ -87,7 +87,7 @@ def test_eviction_cost_equals_naive(policy, make, first):
     ideal, actual = dense.logits[0].log_softmax(-1), torch.stack(bounded.logits).log_softmax(-1)
     assert_allclose(cost.kl, (ideal.exp() * (ideal - actual)).sum(-1), atol=2e-4)
     assert not cost.lost[:first].any()
-    assert cost.kl[:first].max() < 2e-6 < cost.kl[first:].min()
+    assert cost.kl[:first].max() < 1e-9 < cost.kl[first:].min()
 
     on_evicted = torch.cat(dense.attentions)[:, :, 48].numpy().copy()
     origins = bounded.origins[-2]
