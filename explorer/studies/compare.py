@@ -26,6 +26,7 @@ _EQUAL_BYTES = 1.02  # caches this close in size are ranked against each other
 class Comparison(base.Result):
     summary: str
     tokens: pd.DataFrame  # token, loss, cache_bytes, seconds, policy, document
+    skipped_rows: dict[str, str]  # why a row of the texts was left out, by the row's name
     _table: pd.DataFrame
     _first_scored: int
     _evictions: list[int]
@@ -106,7 +107,9 @@ def compare(
         table = table.drop(columns="perplexity_on_sample")
     evictions = sorted({min(filter(None, each)) for each in starts.values() if any(each)})
     first = int(scored["token"].min())
-    return Comparison(summary, tokens, table, first, evictions, model.trained_length)
+    return Comparison(
+        summary, tokens, given.skipped_rows, table, first, evictions, model.trained_length
+    )
 
 
 def _measure(

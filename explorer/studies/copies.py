@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from zlib import crc32
 
 from explorer.core.checked_model import Model
-from explorer.studies.texts import Tokenized, unused_note
+from explorer.studies.texts import Corpus, Tokenized
 
 UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # scripts whose every character is a word here
 _WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
@@ -43,13 +43,13 @@ def grouped(model: Model, texts: Sequence[Tokenized]) -> list[list[Tokenized]]:
     return [groups[number] for number in sorted(groups)]
 
 
-def notes(given: Sequence[Tokenized], distinct: Sequence[Tokenized]) -> Iterator[str]:
+def notes(given: Corpus, distinct: Sequence[Tokenized]) -> Iterator[str]:
     """What a summary must say of the texts that were given."""
     if len(distinct) < len(given):
         yield f"Near-copies count as one text, which leaves {len(distinct):,} of {len(given):,}."
     if any(text.replies is not None for text in distinct):
         yield "Of a chat, only the replies are scored."
-    yield unused_note(given)
+    yield given.note
 
 
 def words_of(model: Model, text: Tokenized, part: slice = slice(None)) -> list[str]:

@@ -59,6 +59,25 @@ def only_one(texts: Iterable[GivenText]) -> GivenText:
 
 def given_texts(texts: Texts, encoding: str | None = None) -> Iterator[GivenText]:
     """Yield the texts of a path or a string, or of a list of strings, token ids, rows and paths."""
+    faults, has_good_text = [], False
+    for text in _from_items(texts, encoding):
+        if text.fault:
+            faults.append(text.fault)
+        else:
+            has_good_text = True
+        yield text
+    if faults and not has_good_text:
+        raise nothing_readable(faults)
+
+
+def nothing_readable(faults: list[str]) -> ValueError:
+    """Return the error for texts of which every one has a fault."""
+    if len(faults) == 1:
+        return ValueError(faults[0])
+    return ValueError(f"none of the {len(faults):,} rows can be used. {faults[0]}")
+
+
+def _from_items(texts: Texts, encoding: str | None) -> Iterator[GivenText]:
     if isinstance(texts, str | os.PathLike):
         yield from _from_item("text", texts, encoding)
         return

@@ -29,6 +29,7 @@ class GivenText:
     reply_start: str = ""  # which RULER puts into the model's mouth
     messages: tuple[dict[str, Any], ...] = field(default=(), repr=False)  # in place of `text`
     unused: tuple[str, ...] = ()  # keys of its row
+    fault: str = ""  # why its row cannot be read, in a sentence that names the row
 
 
 class _Row:
@@ -56,7 +57,14 @@ class _Row:
 
 
 def from_row(name: str, given: Mapping[str, Any]) -> GivenText:
-    """The keys of `given` are in small letters."""
+    """Return what a row means, or a text with a `fault`. Its keys are in small letters."""
+    try:
+        return _understood(name, given)
+    except ValueError as error:
+        return GivenText(name, fault=str(error))
+
+
+def _understood(name: str, given: Mapping[str, Any]) -> GivenText:
     row = _Row(name, given)
     if messages := _messages(row):
         text = GivenText(name, messages=messages)

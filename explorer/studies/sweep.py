@@ -24,6 +24,7 @@ class Sweep(base.Result):
     summary: str
     smallest: Sink | None  # None if no cache is shown to be within the tolerance
     dense_perplexity: float
+    skipped_rows: dict[str, str]  # why a row of the texts was left out, by the row's name
     _table: pd.DataFrame
     _tolerance: float
 
@@ -92,7 +93,7 @@ def sweep(
     scope = f" of {len(documents)} of the {len(distinct)} texts" * (len(distinct) > 1)
     dense_score = f"Dense scores {yardstick:.1f} on the {count:,} tokens{scope}."
     summary = base.paragraph(verdict, dense_score, cut, stale, *copies.notes(given, distinct))
-    return Sweep(summary, smallest, yardstick, table, tolerance)
+    return Sweep(summary, smallest, yardstick, given.skipped_rows, table, tolerance)
 
 
 def _too_short(length: int, held: int, is_cut: bool) -> ValueError:

@@ -1,6 +1,6 @@
 """A study's texts as token ids."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,13 +8,14 @@ import numpy as np
 
 from explorer import checks
 from explorer.core.checked_model import Model, require_model
-from explorer.studies.given import Text, one_or_more, only_one
+from explorer.studies.given import Text, nothing_readable, one_or_more, only_one
 from explorer.studies.layouts import GivenText
 from explorer.text import chat
 from explorer.text.transcript import awaits_reply, transcript
-from explorer.words import listed, numbered
+from explorer.words import counted, listed, numbered
 
 _SHORT_ANSWER = "Question: {}\nAnswer:"
+_MOST_NAMED = 3  # skipped rows, in a summary
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,27 +31,55 @@ class Tokenized:
 
     def scored(self, first: int) -> np.ndarray:
         """The indices, from `first` on, of the tokens whose predictions count."""
-        counted = np.arange(len(self.ids)) if self.replies is None else self.replies
-        return counted[counted >= first]
+        indices = np.arange(len(self.ids)) if self.replies is None else self.replies
+        return indices[indices >= first]
+
+
+class Corpus(list[Tokenized]):
+    """The texts that can be studied. `skipped_rows` gives the reason for each other, by name."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.skipped_rows: dict[str, str] = {}
+
+    def without(self, faults: dict[str, str]) -> "Corpus":
+        """Return a corpus in which the texts of these names are skipped too."""
+        rest = Corpus()
+        rest.extend(text for text in self if text.name not in faults)
+        rest.skipped_rows = self.skipped_rows | faults
+        return rest
+
+    @property
+    def note(self) -> str:
+        """What a summary must say of the rows and keys that were not used."""
+        sentences = []
+        if reasons := list(self.skipped_rows.values()):
+            sentences.append(f"{counted(len(reasons), 'row')} had to be left out:")
+            sentences += [f"{reason.rstrip('.')}." for reason in reasons[:_MOST_NAMED]]
+        if len(reasons) > _MOST_NAMED:
+            sentences.append("The result's skipped_rows names them all.")
+        if keys := list(dict.fromkeys(key for text in self for key in text.given.unused)):
+            sentences.append(f"These keys of the rows are not used: {listed(keys, 12)}.")
+        return " ".join(sentences)
 
 
 def tokens_of(
     model: Model, text: Text, max_tokens: int | None, least: int = 2
 ) -> tuple[list[int], str]:
     """Return the token ids of a study that takes one text, and what must be said of them."""
-    [only] = tokenized(model, [only_one(one_or_more(text))], max_tokens, least)
-    return only.ids, unused_note([only])
+    corpus = tokenized(model, [only_one(one_or_more(text))], max_tokens, least)
+    return corpus[0].ids, corpus.note
 
 
 def tokens_for_dense(model: Model, text: Text, max_tokens: int | None) -> tuple[list[int], str]:
     """Like `tokens_of`, but only those on which Dense is a yardstick."""
-    [only], cut = for_dense(model, [only_one(one_or_more(text))], max_tokens)
-    return only.ids, " ".join(filter(None, [cut, unused_note([only])]))
+    corpus, cut = for_dense(model, [only_one(one_or_more(text))], max_tokens)
+    return corpus[0].ids, " ".join(filter(None, [cut, corpus.note]))
 
 
 def for_dense(
     model: Model, texts: Iterable[GivenText], max_tokens: int | None
-) -> tuple[list[Tokenized], str]:
+) -> tuple[Corpus, str]:
     """Return the texts within the model's trained length, and a sentence if any was cut to it."""
     trained = require_model(model).trained_length
     if max_tokens is not None:
@@ -71,31 +100,39 @@ def tokenized(
     max_tokens: int | None,
     least: int = 2,
     template_options: Mapping[str, Any] | None = None,
-) -> list[Tokenized]:
-    """The first `max_tokens` of each text, under names that differ."""
+) -> Corpus:
+    """Return the first `max_tokens` of each text, under names that differ."""
     if max_tokens is not None:
         checks.whole("max_tokens", max_tokens, least)
-    vocabulary, found = require_model(model).vocabulary, dict[str, Tokenized]()
+    require_model(model)
+    corpus, names = Corpus(), set[str]()
     for given in texts:
-        name = next(x for x in numbered(given.name) if x not in found)
-        if given.messages or (given.question and not given.text):
-            found[name] = _chat(model, given, name, max_tokens, template_options or {})
-            continue
-        ids = vocabulary.ids(given.text, given.name, max_tokens and max_tokens + 1)
-        if len(ids) < least:
-            raise ValueError(
-                f"{given.name} is too short: it has {len(ids)} tokens, and this needs {least}"
-            )
-        kept = ids[:max_tokens]
-        found[name] = Tokenized(name, kept, len(kept) < len(ids), given, given.text)
-    if not found:
-        raise ValueError("texts holds no text")
-    return list(found.values())
+        name = next(x for x in numbered(given.name) if x not in names)
+        names.add(name)
+        if given.fault:
+            corpus.skipped_rows[name] = given.fault
+        elif given.messages or (given.question and not given.text):
+            try:
+                corpus.append(_chat(model, given, name, max_tokens, template_options or {}))
+            except ValueError as error:
+                corpus.skipped_rows[name] = str(error)
+        else:
+            corpus.append(_prose(model, given, name, max_tokens, least))
+    if corpus:
+        return corpus
+    if corpus.skipped_rows:
+        raise nothing_readable(list(corpus.skipped_rows.values()))
+    raise ValueError("texts holds no text")
 
 
-def unused_note(texts: Sequence[Tokenized]) -> str:
-    keys = list(dict.fromkeys(key for text in texts for key in text.given.unused))
-    return f"These keys of the rows are not used: {listed(keys, 12)}." if keys else ""
+def _prose(model: Model, given: GivenText, name: str, most: int | None, least: int) -> Tokenized:
+    ids = model.vocabulary.ids(given.text, given.name, most and most + 1)
+    if len(ids) < least:
+        raise ValueError(
+            f"{given.name} is too short: it has {len(ids)} tokens, and this needs {least}"
+        )
+    kept = ids[:most]
+    return Tokenized(name, kept, len(kept) < len(ids), given, given.text)
 
 
 def _chat(

@@ -125,3 +125,13 @@ def test_a_table_that_is_ambiguous_is_refused(content, words, tmp_path):
 def test_every_study_names_the_keys_that_it_does_not_use(study):
     summary = study(tiny.speaker(), [{"text": TEXT, "Frage": "Warum?", "id": 7}]).summary
     assert "These keys of the rows are not used: frage, id." in summary
+
+
+@pytest.mark.parametrize("name", ["compare", "sweep", "choose"])
+def test_bad_rows_are_left_out_counted_and_named(name):
+    rows = [{"messages": []}, {"text": TEXT}, {"messages": [{"role": "user", "content": "\ud83e"}]}]
+    result = STUDIES[name](tiny.speaker(), rows)
+    assert list(result.skipped_rows) == ["texts[0]", "texts[2]"]
+    assert "2 rows had to be left out: texts[0]" in result.summary
+    with pytest.raises(ValueError, match=r"none of the 2 rows can be used\. texts\[0\]"):
+        STUDIES[name](tiny.speaker(), rows[::2])

@@ -30,7 +30,7 @@ from explorer.studies.choosing.sizing import Sizer
 from explorer.studies.choosing.workload import Case, Workload
 from explorer.studies.given import Texts, given_texts
 from explorer.studies.replies import Asking
-from explorer.studies.texts import Tokenized, tokenized
+from explorer.studies.texts import Corpus, tokenized
 from explorer.words import listed, size_text
 
 _SHORTEST = 16  # tokens of a text
@@ -44,6 +44,7 @@ class Choice(base.Result):
     best_by_budget: dict[float, Policy]  # by megabytes
     policies: dict[str, Policy]  # all that were measured, by their label in the table
     left_out: dict[str, str]  # why a kind was not
+    skipped_rows: dict[str, str]  # why a row of the texts was not, by the row's name
     facts: pd.DataFrame  # policy, document, depth, distance, recalled
     replies: pd.DataFrame  # policy, document, reply, score, cut_off
     _table: pd.DataFrame
@@ -173,6 +174,7 @@ class _Contest:
             best_by_budget={mb: entry.policy for mb, entry in best.items()},
             policies={entry.label: entry.policy for entry in rows},
             left_out=left_out,
+            skipped_rows=self.workload.skipped_rows,
             facts=tables.facts(list(rows), self.cases),
             replies=tables.replies(list(rows)),
             _table=pd.DataFrame(rows.values()),
@@ -210,9 +212,7 @@ def _budgets(given: Any) -> dict[float, int]:
     }
 
 
-def _documents(
-    model: Model, texts: Texts, max_tokens: int | None, asking: Asking
-) -> list[Tokenized]:
+def _documents(model: Model, texts: Texts, max_tokens: int | None, asking: Asking) -> Corpus:
     trained = model.trained_length
     most = trained if max_tokens is None else max_tokens
     found = tokenized(model, given_texts(texts), most, _SHORTEST, asking.template_options)

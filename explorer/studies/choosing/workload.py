@@ -9,7 +9,7 @@ from explorer.core.checked_model import Model
 from explorer.studies import copies, facts
 from explorer.studies.longbench.prompting import fitted_prompt, longest_prompt
 from explorer.studies.replies import Asking, Limits
-from explorer.studies.texts import Tokenized
+from explorer.studies.texts import Corpus, Tokenized
 from explorer.text import transcript
 
 _SCORED = 128  # tokens at the end of a text
@@ -91,12 +91,14 @@ class Workload:
     def __init__(
         self,
         model: Model,
-        given: list[Tokenized],
+        given: Corpus,
         new_tokens: int | None,
         asking: Asking,
     ) -> None:
         self._model, self._asking = model, asking
-        usable = [x for x in given if x.awaits_reply or len(x.scored(2))]
+        unscored = [x.name for x in given if not x.awaits_reply and not len(x.scored(2))]
+        usable = given.without({x: f"{x} has no reply within max_tokens" for x in unscored})
+        self.skipped_rows = usable.skipped_rows
         if not usable:
             raise ValueError(
                 "no token can be scored: of a chat only the replies are, and the model's template "
@@ -104,8 +106,6 @@ class Workload:
             )
         groups = copies.grouped(model, usable)
         self.notes = list(copies.notes(usable, [same[0] for same in groups]))
-        if unread := len(given) - len(usable):
-            self.notes.append(f"Chats in which no reply is reached are left out: {unread:,}.")
         cases = [self._case(same, at, new_tokens) for at, same in enumerate(groups)]
         self.cases = [cases[at] for at in np.random.default_rng(0).permutation(len(cases))]
         if asking.reply_tokens and not any(x.reply.tokens for x in self.tasks()):
