@@ -1,5 +1,6 @@
 """The figure of `choose`. Every point has its policy's label as the first of its `customdata`."""
 
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -22,8 +23,8 @@ _STANDINGS = {
     "": ("others", style.GREY),
     "dropped": ("dropped early", style.EVICTED),
 }
-_SYMBOLS = {"diamond": "◆", "triangle-up": "▲", "square": "■", "triangle-down": "▼", "star": "★"}
-_SYMBOLS |= {"cross": "✚", "x": "✖", "triangle-left": "◀", "triangle-right": "▶"}
+_SYMBOLS = ["circle", "diamond", "triangle-up", "square", "triangle-down", "star", "cross", "x"]
+_SYMBOLS += [f"{each}-open" for each in _SYMBOLS]
 _NATS = 1e-5, 20  # the ends of the divergence's axis, at most
 _ROW_PIXELS = 22
 
@@ -45,7 +46,8 @@ def choice_figure(table: pd.DataFrame, facts: pd.DataFrame, several: bool) -> Fi
         else:
             _by_policy(figure, table, measure, col)
     if several:
-        return figure.update_layout(margin_t=80)
+        legend = {"orientation": "v", "x": 1.02, "y": 1, "yref": "paper", "tracegroupgap": 0}
+        return figure.update_layout(margin_t=40, legend=legend)
     rows = {"tickvals": table.index, "ticktext": [*map(style.literal, table["policy"])]}
     return figure.update_yaxes(range=[len(table) - 0.5, -0.5], showgrid=False, ticks="", **rows)
 
@@ -100,34 +102,54 @@ def _by_depth(figure: Figure, table: pd.DataFrame, facts: pd.DataFrame, col: int
 
 
 def _against_bytes(figure: Figure, table: pd.DataFrame, measure: str, col: int) -> None:
-    colours = style.colours(list(table["kind"].unique()))
-    symbols = dict(zip(filter(None, table["format"].unique()), cycle(_SYMBOLS), strict=False))
-    for kind, of_kind in table.groupby("kind", sort=False):
-        for number, (stored, rows) in enumerate(of_kind.groupby("format", sort=False)):
-            rows = rows.sort_values("cache_bytes")
-            values, errors, about = _points(table, rows, measure)
-            dash, symbol = "dot" if stored else "solid", symbols.get(stored, "circle")
-            figure.add_scatter(
-                x=rows["cache_bytes"] / 1e6,
-                y=values,
-                error_y=errors,
-                mode="lines+markers",
-                line={"color": colours[str(kind)], "width": 1.5, "dash": dash},
-                marker={"symbol": symbol, "size": np.where(rows["standing"] == "best", 14, 8)},
-                name=style.literal(str(kind)),
-                legendgroup=str(kind),
-                showlegend=col == 1 and not number,
-                **about,
-                row=1,
-                col=col,
-            )
-    title = "cache (MB)" + "".join(f"  {_SYMBOLS[x]} {name}" for name, x in symbols.items()) * (
-        col == 1
-    )
-    figure.update_xaxes(
-        title_text=title, type="log", dtick="D2", minorloglabels="complete", row=1, col=col
-    )
+    """Of kinds and formats, the more numerous are told apart by colour, the others by symbol."""
+    table = table.assign(format=table["format"].replace("", "unrounded"))
+    by_colour, by_symbol = sorted(["kind", "format"], key=lambda name: -table[name].nunique())
+    colours = style.colours(list(table[by_colour].unique()))
+    symbols = dict(zip(table[by_symbol].unique(), cycle(_SYMBOLS), strict=False))
+    for (coloured, marked), unsorted in table.groupby([by_colour, by_symbol], sort=False):
+        rows = unsorted.sort_values("cache_bytes")
+        values, errors, about = _points(table, rows, measure)
+        line = {"color": colours[str(coloured)], "width": 1.5}
+        sizes = np.where(rows["standing"] == "best", 14, 8)
+        figure.add_scatter(
+            x=rows["cache_bytes"] / 1e6,
+            y=values,
+            error_y=errors,
+            mode="lines+markers",
+            line=line,
+            marker={"symbol": symbols[marked], "size": sizes, "opacity": 1, "line": line},
+            legendgroup=str(coloured),
+            showlegend=False,
+            **about,
+            row=1,
+            col=col,
+        )
+    if col == 1:
+        _add_key(figure, colours, symbols)
+    megabytes = _log_axis(table["cache_bytes"] / 1e6)
+    figure.update_xaxes(title_text="cache (MB)", **megabytes, row=1, col=col)
     figure.update_yaxes(**_axis(table, measure), row=1, col=col)
+
+
+def _add_key(figure: Figure, colours: dict[str, str], symbols: dict[str, str]) -> None:
+    """The legend's entries are traces with no points."""
+    add_entry = partial(figure.add_scatter, x=[None], y=[None], row=1, col=1)
+    for name, colour in colours.items():
+        line = {"color": colour, "width": 4}
+        add_entry(name=style.literal(name), legendgroup=name, mode="lines", line=line)
+    for name, symbol in symbols.items():
+        marker = {"symbol": symbol, "color": style.GREY, "size": 9}
+        add_entry(name=style.literal(name), mode="markers", marker=marker)
+
+
+def _log_axis(values: Any) -> dict[str, Any]:
+    """With ticks that are neither missing nor overprinted, however far the values spread."""
+    decades = float(np.ptp(np.log10(values)))
+    axis = {"type": "log", "exponentformat": "none", "minorloglabels": "complete"}
+    if decades < 0.5:
+        return axis | {"nticks": 5}
+    return axis | {"dtick": "D2" if decades < 1.5 else 1 + int(decades > 4)}  # "D2" is 1, 2 and 5
 
 
 def _points(
@@ -163,14 +185,7 @@ def _axis(table: pd.DataFrame, measure: str) -> dict[str, Any]:
     if measure == "divergence":
         ends = table[table["standing"] != "dropped"][["divergence_low", "divergence_high"]][1:]
         shown = np.clip([*table["divergence"][1:], *ends.to_numpy().ravel()] or 1, *_NATS)
-        decades = float(np.ptp(np.log10(shown)))
-        step = "D2" if decades < 1.5 else 1 + int(decades > 4)  # "D2" is 1, 2 and 5
-        return {
-            "type": "log",
-            "dtick": step,
-            "exponentformat": "none",
-            "minorloglabels": "complete",
-        }
+        return _log_axis(shown)
     if measure != "excess":
         return {"tickformat": ".0%", "range": [-0.05, 1.05]}
     return {"tickvals": _spread(_TICKS), "ticktext": [f"{x:+,.0%}" if x else "0" for x in _TICKS]}

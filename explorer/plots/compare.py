@@ -8,13 +8,16 @@ _MOST_POINTS = 1500
 
 
 def comparison_figure(
-    tokens: pd.DataFrame, first_scored: int, evictions: list[int], trained_length: int | None
+    tokens: pd.DataFrame, evictions: list[int], trained_length: int | None
 ) -> Figure:
+    """Each curve of perplexity ends at the table's figure. Of a chat, only the replies count."""
+    first_scored = int(tokens["token"][tokens["scored"]].min())
     last = int(tokens["token"].max())
     span = max(8, last // 25)
+    counted = "reply tokens" if tokens["in_prompt"].any() else "tokens"
     titles = [
-        f"Loss, mean of the last {span} tokens",
-        f"Perplexity of the tokens from {first_scored:,} up to here",
+        f"Loss, mean of the last {span} {counted}",
+        f"Perplexity of the {counted} from {first_scored:,} up to here",
         "Cache",
         "Time per token",
     ]
@@ -23,18 +26,20 @@ def comparison_figure(
     )
     for label, colour in style.colours(list(tokens["policy"].unique())).items():
         own = tokens[tokens["policy"] == label]
-        run = own.groupby("token")[["loss", "cache_bytes", "seconds"]].mean()  # over the texts
+        run = own.groupby("token")[["cache_bytes", "seconds"]].mean()  # over the texts
+        loss = own[~own["in_prompt"]].groupby("token")["loss"].mean()
         sampled = len(run) < last - first_scored + 1
         curves = [
-            run["loss"] if sampled else run["loss"].rolling(span, min_periods=span // 2).mean(),
-            run["loss"].loc[first_scored:].expanding(min(span, len(run) // 4)).mean().map(np.exp),
+            loss if sampled else loss.rolling(span, min_periods=span // 2).mean(),
+            _perplexity_so_far(own[own["scored"]], span),
             run["cache_bytes"] / 1e6,
             run["seconds"] * 1000,
         ]
         for row, curve in enumerate(curves, 1):
             if sampled and row == 2:
                 continue  # over other tokens than the rest, so not to be compared by eye
-            shown = curve.iloc[:: max(1, len(curve) // _MOST_POINTS)]
+            every = max(1, len(curve) // _MOST_POINTS)
+            shown = curve.iloc[(len(curve) - 1) % every :: every]  # the last point among them
             figure.add_scatter(
                 x=shown.index,
                 y=shown,
@@ -58,3 +63,10 @@ def comparison_figure(
     if trained_length and trained_length <= last:
         style.mark(figure, trained_length, "trained length")
     return figure.update_layout(hovermode="x unified")
+
+
+def _perplexity_so_far(scored: pd.DataFrame, span: int) -> pd.Series:
+    """By stream index, over all texts. The first few points would swing too widely to be shown."""
+    totals = scored["loss"].astype(float).groupby(scored["token"]).agg(["sum", "count"]).cumsum()
+    perplexity = np.exp(totals["sum"] / totals["count"])
+    return perplexity.iloc[min(span, len(perplexity) // 4) :]

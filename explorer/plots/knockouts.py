@@ -3,7 +3,6 @@ from plotly.graph_objects import Figure
 
 from explorer.plots import style
 
-_SHADES = [[0, "#F3F0FD"], [0.5, "#9C86E6"], [1, "#21104F"]]
 _DECADES = 3
 
 
@@ -20,17 +19,18 @@ def knockout_figure(divergence: np.ndarray, layer_numbers: list[int]) -> Figure:
         hover = "layer %{x}: %{y:.3g}<extra></extra>"
         figure.add_bar(x=layers, y=grid[0].tolist(), marker_color=style.ACCENT, hovertemplate=hover)
         return figure.update_layout(hovermode="x").update_xaxes(range=[-0.5, len(layers) - 0.5])
-    top = np.ceil(np.log10(np.nanmax(grid, initial=1e-6)))
-    powers = top - np.arange(_DECADES + 1)
+    top = np.log10(np.nanmax(grid, initial=1e-6))
+    bottom = top - _DECADES
+    powers = np.floor(top) - np.arange(_DECADES)
     figure.add_heatmap(
         x=layers,
         y=list(map(str, range(len(grid)))),
-        z=np.log10(grid.clip(min=10 ** powers[-1])).tolist(),
+        z=np.log10(grid.clip(min=10**bottom)).tolist(),
         text=[[f"{each:.3g}" for each in row] for row in grid],
         hovertemplate="layer %{x}, head %{y}: %{text}<extra></extra>",
         hoverongaps=False,
-        colorscale=_SHADES,
-        zmin=powers[-1],
+        colorscale=style.SHADES,
+        zmin=bottom,
         zmax=top,
         xgap=2,
         ygap=2,

@@ -6,7 +6,8 @@ from plotly.graph_objects import Figure
 
 _PANEL, _AXIS, _LINE, _LEGEND_ROW = 190, 64, 18, 20
 _TITLE_LETTERS, _NAME_LETTERS = 32, 16
-_ONE_A_ROW = {"entrywidth": 1, "entrywidthmode": "fraction", "tracegroupgap": 0}
+_AT_THE_TOP_LEFT = {"x": 0, "xref": "container", "xanchor": "left", "y": 1, "yref": "container"}
+_ONE_A_ROW = {"orientation": "h", "entrywidth": 1, "entrywidthmode": "fraction", "tracegroupgap": 0}
 
 
 def stacked(figure: Figure) -> Figure:
@@ -41,7 +42,7 @@ def stacked(figure: Figure) -> Figure:
     return narrow.update_layout(
         height=above + height + _AXIS,
         margin={"l": 56, "r": 12, "t": above, "b": _AXIS},
-        legend={"x": 0, "xref": "container", "xanchor": "left", **_ONE_A_ROW},
+        legend=_AT_THE_TOP_LEFT | _ONE_A_ROW,
     )
 
 

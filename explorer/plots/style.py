@@ -11,7 +11,10 @@ from plotly.subplots import make_subplots
 SINK, WINDOW, GREY = "#E69F00", "#3D9BDB", "#8A8F98"
 GREEN, RED, PINK = "#009E73", "#D55E00", "#CC79A7"
 ACCENT, EVICTED = "#7458DC", "#A3A7B3"
+# From nearly clear to opaque, so that the largest values stand out on a light and on a dark page.
+SHADES = [[0, "rgba(140,110,255,0.08)"], [0.6, "rgba(140,110,255,0.6)"], [1, "rgba(214,40,200,1)"]]
 _OF_POLICY = {"Sink": SINK, "Window": WINDOW, "Dense": GREY, "Recompute": GREEN}
+_OF_POLICY["unrounded"] = GREY  # among formats, as Dense is among policies
 _LINES, _CLEAR = "rgba(138, 143, 152, 0.22)", "rgba(0,0,0,0)"
 
 

@@ -1,3 +1,5 @@
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
@@ -8,7 +10,7 @@ _HOVER = (
     "%{customdata[0]} sinks, window %{customdata[1]}<br>perplexity %{customdata[2]:.2f}"
     "<br>%{customdata[3]:+.1%} (%{customdata[4]:+.1%} to %{customdata[5]:+.1%})<extra></extra>"
 )
-_RATIOS = [0.5, 1, 1.25, 1.5, 2, 3, 5, 10, 20, 50, 100, 1000]
+_RATIOS = [0.5, 1, 2, 3, 5, 10, 20, 50, 100, 1000]
 _FACTS = ["sinks", "window", "perplexity", "excess", "excess_low", "excess_high"]
 
 
@@ -70,10 +72,16 @@ def sweep_figure(cells: pd.DataFrame, tolerance: float, winner: tuple[int, int] 
     figure.update_xaxes(title_text="window", type="category", showgrid=False, row=1, col=1)
     figure.update_yaxes(title_text="sinks", type="category", showgrid=False, row=1, col=1)
     figure.update_xaxes(title_text="cache (MB)", row=1, col=2)
-    # On a tall scale, the ticks just above 1 would overprint.
-    ratios = [each for each in _RATIOS if cells["excess_high"].max() < 4 or not 1 < each < 2]
-    figure.update_yaxes(title_text="perplexity ÷ dense", type="log", tickvals=ratios, row=1, col=2)
+    axis = _ratio_axis(1 + max(cells["excess_high"].max(), tolerance))
+    figure.update_yaxes(title_text="perplexity ÷ dense", **axis, row=1, col=2)
     return figure.update_layout(legend={"x": 1, "xanchor": "right"})
+
+
+def _ratio_axis(highest: float) -> dict[str, Any]:
+    """A short axis is linear, and plotly finds its ticks. A tall one is logarithmic."""
+    if highest < 5:
+        return {"type": "linear"}
+    return {"type": "log", "tickvals": _RATIOS}
 
 
 def _mark_winner(figure: Figure, cells: pd.DataFrame, sinks: int, window: int) -> None:

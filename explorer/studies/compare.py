@@ -25,10 +25,9 @@ _EQUAL_BYTES = 1.02  # caches this close in size are ranked against each other
 @dataclass(repr=False, eq=False)
 class Comparison(base.Result):
     summary: str
-    tokens: pd.DataFrame  # token, loss, cache_bytes, seconds, policy, document
+    tokens: pd.DataFrame  # token, loss, cache_bytes, seconds, policy, document, in_prompt, scored
     skipped_rows: dict[str, str]  # why a row of the texts was left out, by the row's name
     _table: pd.DataFrame
-    _first_scored: int
     _evictions: list[int]
     _trained_length: int | None
 
@@ -37,9 +36,7 @@ class Comparison(base.Result):
         return self._table.copy()
 
     def figure(self) -> Figure:
-        return comparison_figure(
-            self.tokens, self._first_scored, self._evictions, self._trained_length
-        )
+        return comparison_figure(self.tokens, self._evictions, self._trained_length)
 
 
 @checks.known_keywords
@@ -68,7 +65,7 @@ def compare(
     named = dict(zip(base.labels_of(policies), policies, strict=True))
     tokens, starts = _measure(model, named, documents, recompute_samples, executor, progress)
 
-    scored = tokens[tokens.pop("scored")]
+    scored = tokens[tokens["scored"]]
     if scored.empty:
         raise ValueError(
             "no token can be scored: of a chat, only the replies are, and none was read"
@@ -106,10 +103,7 @@ def compare(
     if not any(policy.rules.rereads for policy in policies):
         table = table.drop(columns="perplexity_on_sample")
     evictions = sorted({min(filter(None, each)) for each in starts.values() if any(each)})
-    first = int(scored["token"].min())
-    return Comparison(
-        summary, tokens, given.skipped_rows, table, first, evictions, model.trained_length
-    )
+    return Comparison(summary, tokens, given.skipped_rows, table, evictions, model.trained_length)
 
 
 def _measure(
@@ -147,7 +141,9 @@ def _measure(
                 frame = _rows(outcomes[label][at])
             # Where other texts see evictions, one that sees none would only water them down.
             scored = frame["token"].isin(counted) & bool(start or not any(latest))
-            frames.append(frame.assign(policy=label, document=document.name, scored=scored))
+            in_prompt = ~frame["token"].isin(document.scored(1))
+            frame = frame.assign(policy=label, document=document.name)
+            frames.append(frame.assign(in_prompt=in_prompt, scored=scored))
     return pd.concat(frames, ignore_index=True), starts
 
 

@@ -116,8 +116,11 @@ def tokenized(
                 corpus.append(_chat(model, given, name, max_tokens, template_options or {}))
             except ValueError as error:
                 corpus.skipped_rows[name] = str(error)
+        elif len((text := _prose(model, given, name, max_tokens)).ids) < least:
+            lack = f"it has {counted(len(text.ids), 'token')}, and this needs {least}"
+            corpus.skipped_rows[name] = f"{given.name} is too short: {lack}"
         else:
-            corpus.append(_prose(model, given, name, max_tokens, least))
+            corpus.append(text)
     if corpus:
         return corpus
     if corpus.skipped_rows:
@@ -125,12 +128,8 @@ def tokenized(
     raise ValueError("texts holds no text")
 
 
-def _prose(model: Model, given: GivenText, name: str, most: int | None, least: int) -> Tokenized:
+def _prose(model: Model, given: GivenText, name: str, most: int | None) -> Tokenized:
     ids = model.vocabulary.ids(given.text, given.name, most and most + 1)
-    if len(ids) < least:
-        raise ValueError(
-            f"{given.name} is too short: it has {len(ids)} tokens, and this needs {least}"
-        )
     kept = ids[:most]
     return Tokenized(name, kept, len(kept) < len(ids), given, given.text)
 

@@ -137,7 +137,9 @@ def test_files_a_lost_kernel_and_a_reload(model_folder, page, tmp_path):
         expect(page.get_by_role("checkbox", name="Zoom")).to_be_checked()
         expect(page.get_by_role("option", name="second.txt")).to_be_attached()
         expect(page.locator(".sx-error")).to_contain_text("huge.txt was too long to be kept")
-        expect(page.locator(".sx-error")).to_contain_text("The result of Sweep was not kept")
+        expect(page.locator(".sx-error")).to_contain_text(
+            "The result of Sweep was not kept over the reload. Press Run study to get it back."
+        )
         screen.open_study(page, "Sweep")
         expect(page.get_by_role("textbox", name="Window sizes", exact=True)).to_have_value("8, 24")
         press(page, "Live")

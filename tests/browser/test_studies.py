@@ -1,15 +1,21 @@
+import io
 import json
+import re
 
+import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 import explorer as ex
 from explorer.bench.driver import choose, number_of, press, set_slider, settled, until
+from explorer.serving import ENGINES
 from tests import tiny
 from tests.browser.screen import download, fresh, opacity, open_study, read, run_study, upload
-from tests.studies.test_chats import chat
+from tests.studies.test_chats import chat, reply_losses
 
+DRAWN = "document.querySelector('.sx-study .js-plotly-plot')._fullData"
 OVERPRINTED = """(plot) => {
     const boxes = [...plot.querySelectorAll(".main-svg text")]
         .map((text) => [text.textContent, text.getBoundingClientRect()]).filter(([text]) => text);
@@ -26,6 +32,15 @@ def type_in(page, name, text):
     page.get_by_role("textbox", name=name, exact=True).fill(text)
 
 
+def tick_only(page, *names):
+    for box in page.locator(".sx-row-policies, .sx-row-formats").get_by_role("checkbox").all():
+        box.set_checked(box.get_attribute("aria-label") in names)
+
+
+def chat_log(chats):
+    return "\n".join(json.dumps({"messages": each}) for each in chats).encode()
+
+
 def test_every_study_draws_and_answers_clicks(lab):
     page = lab.show("policy=ex.Sink(2, 30)")
     for name in ("Compare", "Choose", "Why sinks form", "Eviction cost", "Sweep"):
@@ -40,6 +55,8 @@ def test_every_study_draws_and_answers_clicks(lab):
             type_in(page, "Within % of dense", "500")
         run_study(page)
         expect(page.locator(".sx-study .trace").first).to_be_attached()
+        if name == "Choose":  # each of the two samples gives three passages
+            assert read(page, "s.study.rows[0][s.study.columns.indexOf('texts')]") == "6"
         if name == "Compare":
             expect(page.locator(".sx-study td:first-child")).to_have_text(
                 ["Sink(2, 30)", "Window(32)", "Dense", "Recompute(32)"]
@@ -54,7 +71,7 @@ def test_every_study_draws_and_answers_clicks(lab):
             )
             assert boxed == sorted(cost.missed(150)["token"])
 
-    assert pd.read_csv(download(page, "Download the table").path()).shape[0] == 9
+    assert pd.read_csv(download(page, "Download CSV").path()).shape[0] == 9
     expect(page.locator(".sx-finding")).to_contain_text("The smallest cache")
     expect(page.locator(".sx-study .shapelayer path")).to_have_count(1)
     cells = page.locator(".sx-study .nsewdrag").first
@@ -86,9 +103,16 @@ def test_from_two_uploaded_files_to_a_verdict_and_its_policy_live(lab):
         ]
     )
     expect(page.get_by_role("checkbox", name="b.txt", exact=True)).to_be_checked()
-    for box in page.locator(".sx-row-policies, .sx-row-formats").get_by_role("checkbox").all():
-        box.set_checked(box.get_attribute("aria-label") in ("Sink", "H2O"))
+    upload(page, "tiny.txt", b"Two words")
+    expect(page.get_by_role("checkbox", name="tiny.txt", exact=True)).to_be_checked()
+    tick_only(page, "Sink", "H2O")
     type_in(page, "Budgets in MB", "0.01, 0.02")
+    run_study(page)
+    expect(page.locator(".sx-finding")).to_contain_text("left out: tiny.txt is too short")
+    press(page, "Remove tiny.txt")
+    expect(page.get_by_role("checkbox", name="tiny.txt")).to_have_count(0)
+    expect(page.get_by_role("option", name="tiny.txt")).to_have_count(0)
+    expect(page.locator(".sx-state")).to_contain_text("out of date")
     run_study(page)
     expected = ex.choose(tiny.speaker(), texts, [0.01, 0.02], policies=[ex.Sink, ex.H2O], bits=[])
     expect(page.locator(".sx-finding p")).to_have_text(expected.summary.split("\n"))
@@ -111,10 +135,9 @@ def test_from_two_uploaded_files_to_a_verdict_and_its_policy_live(lab):
 def test_from_an_uploaded_chat_log_to_a_verdict_and_its_winner_live(lab):
     page, chats = lab.show(), [chat(number) for number in range(6)]
     open_study(page, "Choose")
-    upload(page, "log.jsonl", "\n".join(json.dumps({"messages": x}) for x in chats).encode())
+    upload(page, "log.jsonl", chat_log(chats))
     expect(page.get_by_role("checkbox", name="log.jsonl", exact=True)).to_be_checked()
-    for box in page.locator(".sx-row-policies, .sx-row-formats").get_by_role("checkbox").all():
-        box.set_checked(box.get_attribute("aria-label") in ("Sink", "SnapKV"))
+    tick_only(page, "Sink", "SnapKV")
     type_in(page, "Budgets in MB", "0.025")
     run_study(page)
     model, rows = tiny.speaker(), [{"messages": x} for x in chats]
@@ -138,6 +161,71 @@ def test_from_an_uploaded_chat_log_to_a_verdict_and_its_winner_live(lab):
         )
 
 
+def test_only_a_chats_replies_count_and_errors_use_the_forms_words(lab):
+    page, chats = lab.show("policy=ex.Sink(2, 30)"), [chat(0), chat(1)]
+    open_study(page, "Compare")
+    upload(page, "log.jsonl", chat_log(chats))
+    expect(page.get_by_role("combobox", name="Text")).to_contain_text("log.jsonl")
+    tick_only(page, "Sink", "Window", "Dense")
+    run_study(page)
+    table = pd.read_csv(download(page, "Download CSV").path()).set_index("policy")["perplexity"]
+    losses = [loss for each in chats for loss in reply_losses(each).values()]
+    assert table["Dense"] == pytest.approx(np.exp(np.mean(losses)), rel=1e-3)
+    ends = read(page, f"{DRAWN}.filter((x) => x.yaxis === 'y2').map((x) => [x.name, x.y.at(-1)])")
+    assert dict(ends) == pytest.approx(table.to_dict(), rel=1e-4)
+    first = read(page, f"{DRAWN}[0].x[0]")
+    assert first == min(min(reply_losses(each)) for each in chats)
+
+    open_study(page, "Choose")
+    set_slider(page, "Tokens", 16)  # fewer than the system prompt has
+    run_study(page)
+    expect(page.locator(".sx-error")).to_contain_text("within “Tokens”")
+    expect(page.locator(".sx-error")).not_to_contain_text("_")
+
+
+def test_axes_keys_and_colours_can_be_read_in_both_themes(lab):
+    page = lab.show("policy=ex.Sink(2, 30)", "tiny.speaker(head_dim=32)")
+    plot = page.locator(".sx-study .js-plotly-plot")
+    open_study(page, "Sweep")
+    set_slider(page, "Tokens", 200)
+    type_in(page, "Sink counts", "4")
+    type_in(page, "Window sizes", "160")
+    run_study(page)
+    assert pd.read_csv(download(page, "Download CSV").path())["excess_high"].abs().max() < 0.25
+    assert plot.locator(".y2tick").count() >= 3
+
+    open_study(page, "Choose")
+    choose(page, "Serve with", "llama.cpp")
+    for name in ("How a canal", "A seed library"):
+        page.get_by_role("checkbox", name=name).uncheck()
+    formats = ENGINES["llama.cpp"].formats
+    tick_only(page, "Dense", *formats)
+    type_in(page, "Budgets in MB", "0.05, 0.1")
+    run_study(page)
+    expect(plot.locator(".legendtext")).to_have_count(len(["unrounded", "Dense", *formats]))
+    lines = read(page, f"{DRAWN}.filter((x) => x.showlegend === false).map((x) => x.line.color)")
+    assert len(set(lines)) == 1 + len(formats) == 10
+    assert plot.evaluate(OVERPRINTED) == []
+
+    open_study(page, "Knock-out map")
+    choose(page, "In each", "head")
+    set_slider(page, "Tokens", 40)
+    run_study(page)
+    harm = np.array(read(page, "s.study.figure.data[0].z"))
+    for _ in ("light", "dark"):
+        picture = np.array(Image.open(io.BytesIO(plot.locator(".nsewdrag").screenshot())), float)
+        rows, columns = (
+            ((np.arange(cells) + 0.5) * pixels / cells).astype(int)
+            for cells, pixels in zip(harm.shape, picture.shape, strict=False)
+        )
+        card = page.locator(".sx-study").evaluate("(e) => getComputedStyle(e).backgroundColor")
+        behind = [float(each) for each in re.findall(r"\d+", card)]
+        contrast = np.linalg.norm(picture[np.ix_(rows, columns)][..., :3] - behind, axis=-1)
+        assert np.corrcoef(contrast.ravel(), harm.ravel())[0, 1] > 0.9
+        press(page, "Switch theme")
+        settled(page)
+
+
 def test_a_result_belongs_to_its_inputs(lab):
     page, text = lab.show(), ex.sample_text("essay")[:900]
     open_study(page, "Sweep")
@@ -145,7 +233,7 @@ def test_a_result_belongs_to_its_inputs(lab):
     page.get_by_placeholder("Paste a text here").fill(text)
     run_study(page)
     expected = ex.sweep(tiny.speaker(), text, [0, 1, 4], [32, 64, 128]).to_frame()["perplexity"]
-    table = pd.read_csv(download(page, "Download the table").path())
+    table = pd.read_csv(download(page, "Download CSV").path())
     assert table["perplexity"].tolist() == pytest.approx(expected.tolist(), rel=1e-3)
     caption, finding = page.locator(".sx-caption"), page.locator(".sx-finding")
     expect(caption).to_have_text(f"{tiny.speaker().name} · Pasted text")

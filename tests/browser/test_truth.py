@@ -159,7 +159,7 @@ def test_compare_has_the_true_dense_cache_and_fades_when_its_size_changes(lab):
     run_study(page)
     rounded = [ex.Quantized(policy, 4) for policy in (ex.Sink(4, 20), ex.Window(24))]
     expected = ex.compare(tiny.speaker(), TEXT, [*rounded, ex.Dense()]).to_frame()
-    table = pd.read_csv(download(page, "Download the table").path())
+    table = pd.read_csv(download(page, "Download CSV").path())
     assert table["policy"].tolist() == expected["policy"].tolist()
     assert table["excess"].tolist() == pytest.approx(expected["excess"].tolist(), abs=1e-4)
 
@@ -185,8 +185,8 @@ def test_a_winner_of_choose_opens_as_it_was_studied(lab):
     open_study(page, "Choose")
     for box in page.locator(".sx-row-policies, .sx-row-formats").get_by_role("checkbox").all():
         box.set_checked(box.get_attribute("aria-label") == "SnapKV")
-    for box in page.locator(".sx-row-texts").get_by_role("checkbox").all():
-        box.set_checked(box.get_attribute("aria-label").startswith("How a canal"))
+    screen.upload(page, "essay.txt", text.encode())
+    expect(page.get_by_role("checkbox", name="essay.txt")).to_be_checked()
     set_slider(page, "Tokens", 400)
     page.get_by_role("textbox", name="Budgets in MB").fill("50 kB")
     run_study(page)

@@ -176,7 +176,7 @@ def test_several_budgets_and_one_in_which_everything_fits():
     assert next(iter(result.best_by_budget.values())) == ex.Sink(4, 6)
     points = {
         at[0]: x
-        for each in result.figure().data
+        for each in result.figure().select_traces({"showlegend": False})
         for at, x in zip(each.customdata, each.x, strict=True)
     }
     assert points == {"Dense": 0.01792, "Sink(4, 6)": 0.00256, "Sink(4, 26)": 0.00768}

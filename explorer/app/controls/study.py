@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from explorer.app.controls.control import Control, button, choice, named
 from explorer.app.controls.knobs import slider
 from explorer.app.controls.source import PASTED, read_pasted
 from explorer.app.state.catalogue import FIELDS, STUDIES
 from explorer.app.state.session import Session
+from explorer.app.state.setup import Document
+from explorer.bundle import SAMPLES
 from explorer.settings import Knob
 
 _TOKENS = Knob("How much of a text is studied", least=2, slider=8192, step=2)
@@ -30,6 +33,19 @@ def _ticks(session: Session, field: str) -> Iterator[Control]:
     for name, ticked in ticks.items():
         act = partial(session.studies.tick, field, name)
         yield Control("tick", f"{field}.{name}", name, act, ticked)
+        if field == "texts" and name not in SAMPLES.values():
+            yield _remover(session, name)
+
+
+def _remover(session: Session, name: str) -> Control:
+    def remove(_: None) -> None:
+        session.studies.remove_text(name)
+        if session.setup.document.name == name:
+            session.change(document=Document.sample())
+
+    words = f"Remove {name}"
+    more: dict[str, Any] = {"name": words, "help": words, "disabled": session.replaying}
+    return Control("button", f"remove.{name}", "×", remove, look="remove", heir="Run study", **more)
 
 
 def _field(session: Session, name: str) -> Control:

@@ -3,12 +3,14 @@
 import json
 from typing import Any, NotRequired, TypedDict
 
+from explorer.app.state.catalogue import in_the_forms_words
 from explorer.app.state.request import Finding
 
 
 class StudyRecord(TypedDict):
     caption: str
     summary: str
+    skipped: list[str]  # why each row that was left out was
     figure: dict[str, Any]  # plotly's
     narrow: dict[str, Any]  # the same, for a phone
     cost: NotRequired[dict[str, Any]]  # Eviction cost shows the text instead of a table
@@ -23,6 +25,7 @@ def study_record(finding: Finding) -> StudyRecord:
     record: StudyRecord = {
         "caption": finding.caption,
         "summary": finding.summary,
+        "skipped": [*map(in_the_forms_words, getattr(result, "skipped_rows", {}).values())],
         "figure": json.loads(figure.to_json()),
         "narrow": json.loads(stacked(figure).to_json()),
     }

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from explorer.app.controls.upload import LIMITS
 from explorer.app.serve import export
+from explorer.app.state.page_state import STUDIES_TAB
 from explorer.app.state.playback import WINDOW_BYTES, Playback
 from explorer.app.state.session import Session
 from explorer.record import archive
@@ -24,9 +25,10 @@ def downloads(session: Session, kind: str) -> Iterator[tuple[str, bytes]]:
         lanes = session.shown.lanes if session.shown else ()
         index, head = session.index, session.head
         finding = session.studies.findings.get(session.studies.chosen)
-    if kind == "study":
+        is_on_studies = session.page_state.tab == STUDIES_TAB
+    if kind == "csv" and is_on_studies:
         if finding is None:
-            raise ValueError("There is no table to download yet")
+            raise ValueError("There is no table to download yet. Press Run study")
         name = finding.request.name.lower().replace(" ", "-")
         yield f"{name}.csv", csv_bytes(finding.result.to_frame())
         return

@@ -1,5 +1,6 @@
 """The studies that the page offers, and the fields of their forms."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,10 +29,10 @@ STUDIES = {
     "Choose": Study(
         "choose",
         "Which policy is best within your budget for the cache? Each policy is sized to fit, and "
-        "scored on the texts and on facts planted in them. Open file adds your own texts or chat "
-        "logs, several at a time. Click a policy to watch it.",
+        "scored on the texts and on facts planted in them. Each sample gives three passages. Open "
+        "file adds your own texts or chat logs, several at a time. Click a policy to watch it.",
         ("texts", "policies", "formats", "budget_mb", "kv_dtype", "engine", "by", "max_tokens"),
-        ("Sink", "H2O", "SnapKV", "DuoAttention"),
+        ("Sink", "Window", "H2O"),
         uses_policy=False,
     ),
     "Compare": Study(
@@ -67,7 +68,7 @@ STUDIES = {
     ),
 }
 FIELDS = {
-    "budget_mb": Field("Budgets in MB", "8"),
+    "budget_mb": Field("Budgets in MB", "1"),
     "kv_dtype": Field("Count bytes in", "the model's type", DTYPES[1:]),
     "engine": Field("Serve with", "anything", tuple(ENGINES)),
     "by": Field("Rank by", "automatic", ("divergence", "perplexity", "recall", "answers")),
@@ -79,3 +80,11 @@ FIELDS = {
     "part": Field("Remove the", "key", ("value",)),
     "max_tokens": Field("Tokens", 768),
 }
+
+
+def in_the_forms_words(message: str) -> str:
+    """Replace the names of a study's arguments by the labels of their fields."""
+    for name, field in FIELDS.items():
+        if "_" in name:  # the others are plain words
+            message = re.sub(rf"\b{name}\b(?!\.\w)", f"“{field.label}”", message)
+    return message.replace("The result's skipped_rows", "The list below")

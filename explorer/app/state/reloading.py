@@ -86,7 +86,7 @@ def _dropped(settings: dict[str, Any], too_long: list[str]) -> list[str]:
     return [
         *(f"{name} was too long to be kept over the reload. Open it again" for name in too_long),
         *(
-            f"The result of {name} was not kept over the reload. Its form was: press Run study"
+            f"The result of {name} was not kept over the reload. Press Run study to get it back"
             for name in settings["results"]
         ),
         *["The saved run was not kept over the reload. Open it again"] * settings["replaying"],

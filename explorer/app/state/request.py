@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from explorer import checks, rows
 from explorer.app.state import typed
-from explorer.app.state.catalogue import FIELDS, STUDIES
+from explorer.app.state.catalogue import FIELDS, STUDIES, in_the_forms_words
 from explorer.app.state.choices import PolicyChoices
+from explorer.app.state.passages import as_studied
 from explorer.app.state.setup import Document, Setup, is_own
 from explorer.policies import Dense, Policy, Sink, name_of
 from explorer.studies.given import from_rows
@@ -51,6 +52,7 @@ class StudyRequest:
                 advice = f" The Tokens control cut it to the first {most:,} tokens: raise that."
 
         def explained(words: str) -> str:
+            words = in_the_forms_words(words)
             return f"{words.rstrip('.')}.{advice}" if "too short" in words else words
 
         def found(result: Any) -> None:
@@ -109,6 +111,7 @@ def request(
         runs_own = is_own(arguments["policy"])
     if "texts" in arguments:
         named.append(", ".join(document.name for document in arguments["texts"]))
+        arguments["texts"] = as_studied(arguments["texts"])
     else:
         arguments["text"] = setup.document
         named.append(setup.document.name)

@@ -28,7 +28,8 @@ class Studies:
         study, kinds = STUDIES[self.chosen], self._choices.kinds
         if field == "texts":
             offered = list(self._page_state.documents)
-            usual = [name for name in offered if name not in SAMPLES.values()] or offered
+            samples = tuple(SAMPLES.values())  # with which a passage's name begins too
+            usual = [name for name in offered if not name.startswith(samples)] or [*samples]
         elif field == "formats":
             engine = ENGINES.get(self.values["engine"])
             offered = engine.formats if engine else [*USUAL, "fp8_e4m3", "8 bits", "4 bits"]
@@ -38,12 +39,14 @@ class Studies:
         else:
             offered = [name for name in kinds if not is_slow(kinds[name])]
             usual = [*study.ticked, *(name for name in kinds if not kinds[name].is_built_in())]
-        return {
-            name: self.ticked.get((self.chosen, field, name), name in usual) for name in offered
-        }
+        return {name: self.ticked.get(self._key(field, name), name in usual) for name in offered}
 
     def tick(self, field: str, name: str, ticked: bool) -> None:
-        self.ticked[self.chosen, field, name] = ticked
+        self.ticked[self._key(field, name)] = ticked
+
+    def remove_text(self, name: str) -> None:
+        del self._page_state.documents[name]
+        self.ticked.pop(self._key("texts", name), None)
 
     def start(self, setup: Setup, size: int) -> None:
         self.running = self._request(setup, size)
@@ -60,6 +63,10 @@ class Studies:
             return setup.is_unchecked or finding.request != self._request(setup, size)
         except Exception:  # from the form, or from a user's policy; Run study reports it
             return True
+
+    def _key(self, field: str, name: str) -> tuple[str, str, str]:
+        """All studies share the ticks of texts."""
+        return "" if field == "texts" else self.chosen, field, name
 
     def _request(self, setup: Setup, size: int) -> StudyRequest:
         return request(self.chosen, setup, self._choices, size, self._form(setup))

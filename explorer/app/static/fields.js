@@ -55,6 +55,7 @@ export const FIELDS = {
 
   button(control, { use, take }) {
     const element = Object.assign(el("button.button"), { type: "button" });
+    if (control.name) element.ariaLabel = control.name;
     element.onclick = () => use(control.takes ? take(control.takes) : null);
     return { element, update: (now) => setText(element, now.label) };
   },

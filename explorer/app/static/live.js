@@ -8,7 +8,7 @@ import { recall, remember } from "./storage.js";
 const DOWNLOADS = [
   ["run", "Download run", "Up to this step, with up to 100 MB of attention. Open file replays it."],
   ["html", "Download HTML", "One page that replays the last 512 steps, with no Python and no network"],
-  ["csv", "Download CSV", "One row per token, up to this step"],
+  ["csv", "Download CSV", "One row per token, up to this step. On Studies, the study's table."],
 ];
 
 /** plotly.js comes from the kernel, once per tab, so nothing is fetched from the network. */

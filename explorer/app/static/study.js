@@ -2,16 +2,20 @@
 
 import { PLOT_CONFIG } from "./charts.js";
 import { costView } from "./cost.js";
-import { button, card, el, percent, setText } from "./dom.js";
+import { button, card, el, percent, setText, whole } from "./dom.js";
 import { showProgress } from "./notices.js";
 
 const NARROW_PIXELS = 640;
+
+function skippedView(reasons) {
+  return el("details.skipped", el("summary", `Left out: ${whole(reasons.length)}`), el("p", reasons.join("\n")));
+}
 
 export function studyPanel(page) {
   const { store, send, redraw, row } = page;
   const [bar, state, finding, extra, plot, table] = [el("progress"), el("span"), el(".finding"), el(), el(), el(".table")];
   const [caption, question, form] = [el("p.hint.caption"), el("p"), el("fieldset")];
-  const result = el(".result", caption, finding, extra, plot, table, el(".tools", button("Download the table", () => send("fetch", "study"))));
+  const result = el(".result", caption, finding, extra, plot, table);
   form.append(row("studies"), question, row("texts"), row("policies"), row("formats"), row("study"));
   const element = card("study", "", form, el(".state", bar, state), result);
   let drawn = [];
@@ -39,7 +43,9 @@ export function studyPanel(page) {
 
     finding.replaceChildren(...study.summary.split("\n").map((words) => el("p", words)));
     setText(caption, study.caption);
-    extra.replaceChildren(...(study.cost ? [costView(study.cost, page)] : []));
+    extra.replaceChildren();
+    if (study.skipped.length) extra.append(skippedView(study.skipped));
+    if (study.cost) extra.append(costView(study.cost, page));
     const line = (cells, tag) => el("tr", ...cells.map((cell) => el(tag, cell)));
     const opens = {
       Choose: ([label]) => send("candidate", label),
