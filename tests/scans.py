@@ -94,3 +94,30 @@ def check(seeds, device="cpu", **sizes):
     for seed in seeds:
         arguments = case(seed, **sizes)
         assert_is_naive(scan(**moved(arguments, device)), arguments)
+
+
+def check_views(device):
+    """Expanded and transposed inputs give the same result, and are not written to."""
+    arguments = moved(case(2, columns=20, tokens=9, team=2), device)
+    keys = Keys(*(field[:1].expand_as(field) for field in arguments["keys"]))
+    capacity = torch.tensor(8, device=device).expand(len(keys.arrives))
+    arguments |= {"keys": keys, "capacity": capacity, "floor": capacity // 2}
+    logits = arguments["logits"].nan_to_num(0, 0, 0)
+    for axes in ((1, 2), (0, 3)):
+        arguments["logits"] = logits.transpose(*axes).contiguous().transpose(*axes)
+        inputs = [arguments["logits"], *keys, capacity]
+        before = [each.clone() for each in inputs]
+        assert_is_naive(scan(**arguments), arguments)
+        assert all(map(torch.equal, inputs, before))
+
+
+def check_nan(device):
+    """A model that overflows gives NaN scores, and then no key is a candidate."""
+    for team, overflow in ((1, math.nan), (3, math.inf)):
+        arguments = moved(case(1, columns=30, tokens=9, team=team), device)
+        arguments["logits"].fill_(overflow)
+        arguments["capacity"].zero_()
+        arguments["floor"].zero_()
+        until, scores = scan(**arguments)
+        assert until.equal(arguments["keys"].expiry)
+        assert scores.isnan().any()

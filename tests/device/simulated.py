@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from explorer.core.eviction.scan import can_scan, check
 from explorer.core.speed import graphs
 from tests import watch
 
@@ -141,6 +142,7 @@ def simulating(kind, free=16e9, capability=(8, 0)):
         patch.setattr(torch.backends.cuda, "can_use_efficient_attention", has_efficient_kernel)
         patch.setattr(torch, "Event", lambda **_: Mock())  # stock's generate waits on one
         patch.setitem(graphs.CAPTURES, "cuda", watch.trace)
+        patch.setattr(check, "_works_on_cuda", lambda _: can_scan(CPU, 1, 1))  # the C code runs
         patch.setattr(threading.Thread, "run", run_with_device)
         with Device(kind, copies):
             yield copies

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from explorer.core.eviction.scan import cpu
+from explorer.core.eviction.scan import cpu, cuda
 from explorer.core.eviction.scan.keys import TIE, Keys
 from explorer.core.eviction.scan.op import scan
 
@@ -22,7 +22,13 @@ def can_scan(device: torch.device, team: int, columns: int) -> bool:
 
     The first call for a device compiles and checks its kernel, so make it before a graph's capture.
     """
+    if device.type == "cuda":
+        return cuda.fits(team, columns) and _works_on_cuda(device)
     return device.type == "cpu" and cpu.library() is not None and _passes_check(device)
+
+
+def _works_on_cuda(device: torch.device) -> bool:
+    return cuda.has_triton() and _passes_check(device)
 
 
 @cache
@@ -43,7 +49,7 @@ def _compare(device: torch.device, team: int, has_sink: bool, history: bool) -> 
     with torch.device("cpu"):
         logits, keys = _random_case(has_sink)
         capacity = torch.arange(_ROWS) + 8
-        floor = capacity - 1
+        floor = capacity - torch.tensor([0, 3, 3, 0])
         expected_until, expected_scores = _plain_scan(logits, keys, capacity, floor, team)
 
     moved = Keys(*(field.to(device) for field in keys))

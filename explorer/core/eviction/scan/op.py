@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from explorer.core.eviction.scan import cpu
+from explorer.core.eviction.scan import cpu, cuda
 from explorer.core.eviction.scan.keys import Keys
 
 _DTYPES = (torch.int64, torch.int64, torch.int64, torch.bool, torch.float32)
@@ -61,7 +61,8 @@ def _run(
     until = torch.empty_like(keys.expiry)
     scores = before.new_empty((rows, logits.shape[2] if history else 1, columns))
     if until.numel():
-        cpu.run(logits, keys, capacity.contiguous(), floor.contiguous(), decay, team, until, scores)
+        run = cuda.run if logits.is_cuda else cpu.run
+        run(logits, keys, capacity.contiguous(), floor.contiguous(), decay, team, until, scores)
     return until, scores
 
 
@@ -89,4 +90,5 @@ def _expect(given: Tensor, dtype: torch.dtype, shape: tuple[int, ...], on: torch
 _LIBRARY = torch.library.Library("sink_explorer", "FRAGMENT")
 _LIBRARY.define("scan" + torch.library.infer_schema(_run, mutates_args=()))
 _LIBRARY.impl("scan", _run, "CPU")
+_LIBRARY.impl("scan", _run, "CUDA")
 _OPERATION = torch.ops.sink_explorer.scan.default
