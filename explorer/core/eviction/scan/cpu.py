@@ -17,7 +17,7 @@ from explorer.core.eviction.scan.keys import TIE, Keys
 
 _SOURCE = Path(__file__).with_name("scan.c")
 # Not -ffast-math: loading such a library changes the floating-point mode of the whole process.
-_FLAGS = ["-O3", "-std=gnu11", "-shared", "-fPIC", "-fopenmp-simd", "-fno-trapping-math"]
+_FLAGS = ["-O3", "-funroll-loops", "-shared", "-fPIC", "-fopenmp-simd", "-fno-trapping-math"]
 # Not -march=native: machines that share a cache may have different processors.
 _VECTOR_FLAGS = {
     "AVX2": ["-mavx2", "-mfma"],

@@ -7,16 +7,16 @@
 
 /* The arguments, in the order of `_Pass` in cpu.py. */
 typedef struct {
-    const float *logits;                    /* [rows, heads, tokens, width] */
+    const float *logits;                     /* [rows, heads, tokens, width] */
     const int64_t *arrives, *expiry, *opens; /* [rows, columns], as are the next two */
     const uint8_t *is_pinned;
     const float *scores;
-    const int64_t *capacity, *floor;        /* [rows] */
-    int64_t *until;                         /* a result: [rows, columns] */
-    float *history;                         /* a result: [rows, steps, columns] */
-    int64_t rows, heads, tokens, width;     /* width is columns + 1 with a learned sink */
+    const int64_t *capacity, *floor;         /* [rows] */
+    int64_t *until;                          /* a result: [rows, columns] */
+    float *history;                          /* a result: [rows, steps, columns] */
+    int64_t rows, heads, tokens, width;      /* width is columns + 1 with a learned sink */
     int64_t row_stride, head_stride, token_stride;
-    int64_t columns, steps, team;           /* steps is tokens, or 1 */
+    int64_t columns, steps, team;            /* steps is tokens, or 1 */
     float decay, tie;
 } Pass;
 
@@ -59,13 +59,15 @@ static void add_softmax(const Pass *pass, const float *logits, const int32_t *is
     const int64_t columns = pass->columns;
     const float sink = pass->width > columns ? logits[columns] : -INFINITY;
 
-    float top = sink;
-#pragma omp simd reduction(max : top)
+#pragma omp simd
     for (int64_t c = 0; c < columns; c++) {
         float logit = logits[c];
         weights[c] = is_seen[c] ? logit : -INFINITY;
-        top = weights[c] > top ? weights[c] : top;
     }
+
+    float top = sink;
+#pragma omp simd reduction(max : top)
+    for (int64_t c = 0; c < columns; c++) top = weights[c] > top ? weights[c] : top;
 
     float total = exponential(sink - top);
 #pragma omp simd reduction(+ : total)
