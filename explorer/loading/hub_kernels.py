@@ -11,8 +11,18 @@ import transformers
 from explorer.loading.finding import ADAPTER, Source
 
 # Quantization methods whose packed weights need such kernels, each with the class that unpacks it.
-_UNPACKED_BY = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config", "metal": "MetalConfig"}
-_ALWAYS_PACKED = ("eetq", "fbgemm_fp8", "nvfp4")
+_UNPACKED_BY = {
+    "mxfp4": "Mxfp4Config",
+    "fp8": "FineGrainedFP8Config",
+    "mxfp8": "FineGrainedFP8Config",
+    "metal": "MetalConfig",
+}
+# Those for which transformers fetches none. Any other method is taken to need one, a new one too.
+_NEED_NO_KERNEL = (
+    *("aqlm", "auto-round", "awq", "bitnet", "bitsandbytes", "compressed-tensors", "fouroversix"),
+    *("fp_quant", "gemma", "gptq", "higgs", "hqq", "quanto", "quark", "sinq", "spqr", "torchao"),
+    "vptq",
+)
 _BUILT_IN = (None, "eager", "sdpa", "grouped_mm", "batched_mm")  # attention, and experts
 
 
@@ -33,10 +43,11 @@ def without_hub_kernels(source: Source, config: Any, options: dict[str, Any]) ->
         options["quantization_config"] = getattr(transformers, _UNPACKED_BY[method])(
             dequantize=True
         )
-    if method in _ALWAYS_PACKED or (source.gguf and _gguf_takes_kernels(source, source.gguf)):
+    is_safe = method is None or method in _UNPACKED_BY or method in _NEED_NO_KERNEL
+    if not is_safe or (source.gguf and _gguf_takes_kernels(source, source.gguf)):
         raise ValueError(
-            f"to load {source.name} ({method or source.gguf}), transformers fetches kernel code "
-            "from huggingface.co and runs it. To allow that, give load() trust_remote_code=True"
+            f"to load {source.name} ({method or source.gguf}), transformers may fetch kernel code "
+            "from huggingface.co and run it. To allow that, give load() trust_remote_code=True"
         )
 
     is_bitsandbytes = method == "bitsandbytes" or any(name.startswith("load_in") for name in saved)

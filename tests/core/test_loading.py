@@ -419,15 +419,17 @@ def test_a_checkpoints_config_fetches_no_kernel(hub, folders, tmp_path):
     plain = file.read_bytes()
     file.write_bytes(configured(attn_implementation="kernels-community/flash-attn2")(plain))
     assert_runs_as(ex.load(folder, "cpu"), tiny.build())
-    file.write_bytes(configured(quantization_config={"quant_method": "eetq"})(plain))
-    with pytest.raises(ValueError, match=r"fetches kernel code.*trust_remote_code=True"):
-        ex.load(folder, "cpu")
+    for method in ("eetq", "fbgemm_fp8", "nvfp4", "not-invented-yet"):
+        file.write_bytes(configured(quantization_config={"quant_method": method})(plain))
+        with pytest.raises(ValueError, match=r"may fetch kernel code.*trust_remote_code=True"):
+            ex.load(folder, "cpu")
     assert hub.asked == []
     config = tiny.build().config
-    for method in ("mxfp4", "fp8", "metal"):  # only an accelerator would keep these packed
+    for method in ("mxfp4", "fp8", "mxfp8", "metal"):  # only an accelerator would keep these packed
         config.quantization_config = saved = {"quant_method": method}
         given = without_hub_kernels(find(str(folder), {}), config, {})["quantization_config"]
-        assert AutoHfQuantizer.merge_quantization_configs(saved, given).dequantize
+        if AutoHfQuantizer.supports_quant_method(saved):  # an older transformers may not
+            assert AutoHfQuantizer.merge_quantization_configs(saved, given).dequantize
 
 
 def test_a_gguf_file_loads_as_in_transformers(hub, folders):
