@@ -203,3 +203,23 @@ def test_a_stray_array_is_refused_before_anything_is_unpacked(name, monkeypatch)
     monkeypatch.setattr(np, "load", pytest.fail)
     with pytest.raises(ValueError, match=f"holds {name}, which is no array of this run"):
         ex.open_trace(file)
+
+
+@pytest.mark.parametrize(
+    ("name", "saved"),
+    [
+        ("{here}/clients/mine", "mine"),
+        ("clients/mine", "mine"),
+        (r"C:\clients\mine", "mine"),
+        ("owner/model", "owner/model"),
+    ],
+)
+def test_a_saved_run_holds_no_local_path(name, saved, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "clients" / "mine").mkdir(parents=True)
+    monkeypatch.setattr(tiny.model(), "name", name.format(here=tmp_path))
+    trace = tiny.run(tiny.model(), ex.Sink(2, 4), tiny.ids(9)).trace
+    trace.save("run.sinktrace")
+    assert b"clients" not in (tmp_path / "run.sinktrace").read_bytes()
+    assert ex.open_trace("run.sinktrace").info.model == saved
+    assert ex.open_trace("run.sinktrace") == trace

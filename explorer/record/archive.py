@@ -44,7 +44,7 @@ class Contents:
         return {
             "format": FORMAT,
             "version": VERSION,
-            "info": asdict(self.info),
+            "info": asdict(self.info) | {"model": self.info.shared_name},
             "texts": self.texts,
             "labels": self.labels,
             "guesses": guesses,

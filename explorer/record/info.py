@@ -4,8 +4,11 @@ Shapes name `layers` (those with attention), `heads` (query heads), `groups` (ke
 `keys`. A layer with fewer key-value heads than others repeats each, to fill `groups`.
 """
 
+import os
+import re
 from dataclasses import dataclass, field
 from enum import IntEnum
+from pathlib import PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -78,6 +81,14 @@ class RunInfo:
         }
         for name, value in plain.items():
             object.__setattr__(self, name, getattr(self, name) or value)
+
+    @property
+    def shared_name(self) -> str:
+        """The model's name for a file that others may get: of a folder, only the last part."""
+        is_on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.model)
+        if is_on_hub and not os.path.isdir(self.model):  # noqa: PTH112 (it never raises)
+            return self.model
+        return PureWindowsPath(self.model).name or "a local model"  # it cuts at either slash
 
     def row_of(self, layer: int) -> int:
         """Where the model's layer with this number lies in an array."""

@@ -3,8 +3,6 @@
 import base64
 import json
 import os
-import re
-from pathlib import PureWindowsPath
 from string import Template
 from typing import Any
 
@@ -55,7 +53,7 @@ def page(shown: Playback, last: int, layer: int, head: int) -> bytes:
         steps = range(last + 1 - count, last + 1)
         text = _tokens_in(shown, steps, Head(layer, head))
         common = {
-            "run": overview.run_record(shown) | {"model": _without_folder(trace.info.model)},
+            "run": overview.run_record(shown) | {"model": trace.info.shared_name},
             "head": [layer, head],
             "steps": [
                 overview.step_record(shown, index, overview.first_scored([shown], index))
@@ -86,11 +84,6 @@ def _tokens_in(shown: Playback, steps: range, head: Head) -> np.ndarray:
     held = np.concatenate([steps, *(each.origins.ravel() for each in (detail, row) if each)])
     sinks = np.arange(min(shown.facts.sinks or STAND_IN_SINKS, 16, steps[-1] + 1))
     return np.union1d(sinks, held[held >= max(0, steps[0] - overview.TEXT_TOKENS)])
-
-
-def _without_folder(model: str) -> str:
-    """A name on the Hub stays whole. Windows' paths are cut at either kind of slash."""
-    return model if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model) else PureWindowsPath(model).name
 
 
 def _heads_by_interest(trace: Trace, last: int, layer: int) -> list[tuple[int, int]]:
