@@ -28,8 +28,8 @@ class Kvpress(ServingEngine):
         own: Any = policy
         if type(policy) in (SnapKV, PyramidKV, AdaKV):
             if all(isinstance(each, int) for each in (own.capacity, own.window, own.kernel)):
-                if type(policy) is PyramidKV:  # it would flatten a slope that ends below the window
-                    own = replace(own, beta=min(own.beta, 100 * own.capacity // own.window / 100))
+                if type(policy) is PyramidKV:
+                    own = replace(own, beta=min(own.beta, _steepest(own.capacity, own.window)))
                 return replace(own, pooling="avg")
         elif type(policy) in (Knorm, KeyDiff, ExpectedAttention) and policy.rules.cuts_prompt:
             return policy if type(policy) is ExpectedAttention else replace(own, protected=0)
@@ -52,12 +52,27 @@ class Kvpress(ServingEngine):
             settings += f", window_size={policy.window}, kernel_size={policy.kernel}"
             notes.append("Put a question into the context, or its pipeline cuts before that votes.")
         press = f"{kind}Press({settings})"
+        loading = []
         if isinstance(policy, PyramidKV):
-            press = f"PyramidKVPress({settings}, beta={policy.beta:g})"
+            press = f"PyramidKVPress({settings}, beta={policy.beta}),"
+            loading = ['attn_implementation="flash_attention_2"']
+            notes.append(
+                "Load the model with that attention: any other gives all layers one mask, and "
+                "fails on layers of unequal length."
+            )
         if isinstance(policy, AdaKV):
             press = f"AdaKVPress(SnapKVPress({settings}), alpha_safeguard={policy.safeguard:g})"
             notes.append("It masks the keys that lose and does not free them: no memory is saved.")
-        serving.flags.append(press)
+        serving.flags.extend([press, *loading])
         notes.append(
             "kvpress 0.5.5 needs transformers below 5.3, and so an environment of its own."
         )
+
+
+def _steepest(capacity: int, window: int) -> float:
+    """Return the largest β, in hundredths, with which the last layer holds more than the window.
+
+    kvpress runs flat SnapKV if that layer would hold less. It works the capacity out of a ratio,
+    so a β that lies exactly on the limit can fall beyond it by rounding.
+    """
+    return (100 * capacity - 1) // window / 100

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from explorer.serving.base import Lengths, Serving, ServingEngine
+from explorer.serving.base import CannotRunError, Lengths, Serving, ServingEngine
 
 
 class Vllm(ServingEngine):
@@ -11,10 +11,18 @@ class Vllm(ServingEngine):
     def fill(self, serving: Serving, model: Any, lengths: Lengths) -> None:
         if stored := serving.policy.rules.format:
             serving.flags.extend(["--kv-cache-dtype", stored.name])
-            if stored.spares_ends:
+            if stored.name.startswith("turboquant"):
+                if model and (model.anatomy.native_window or model.anatomy.learned_sink):
+                    raise CannotRunError(
+                        "its attention for TurboQuant takes no sliding window and no learned sinks"
+                    )
                 serving.notes.append(
                     "A prompt's first chunk attends to unrounded keys, and so loses less."
                 )
+                if model is None:
+                    serving.notes.append(
+                        "It does not start on a model with a sliding window or learned sinks."
+                    )
 
 
 class Sglang(Vllm):

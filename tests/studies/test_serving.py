@@ -52,6 +52,17 @@ def test_flags(policy, engine, flags):
     assert options.version in str(options)
 
 
+def test_kvpress_keeps_the_pyramids_slope_at_every_length_of_prompt():
+    with pytest.raises(ValueError, match=r"the nearest that it runs is PyramidKV\(.*7\.99\)"):
+        ex.serving_options(ex.PyramidKV(256, 32, 7, "avg", beta=8), "kvpress")
+    options = ex.serving_options(ex.PyramidKV(256, 32, 7, "avg", beta=7.99), "kvpress")
+    beta = float(re.search(r"beta=([\d.]+)", options.flags[0])[1])
+    assert options.flags[1] == 'attn_implementation="flash_attention_2"'
+    # The capacity as kvpress gets it back from our ratio. It needs capacity ÷ β ≥ window.
+    capacities = [32 + n * (1 - (1 - 256 / n)) - 32 for n in range(600, 9000)]
+    assert min(capacities) / 8 < 32 <= min(capacities) / beta
+
+
 def test_triattention_on_tensorrt():
     options = ex.serving_options(ex.Pinned(ex.TriAttention(512, 128), "prompt"), "TensorRT-LLM")
     assert "budget=512, beta=128" in str(options)
@@ -91,6 +102,8 @@ def test_a_policy_that_is_only_near_is_refused_and_the_nearest_named(policy, eng
         (ex.Quantized(ex.Dense(), 4), "llama.cpp", "llama", "multiple of 32.*it runs is Dense$"),
         (ex.Knorm(4), "kvpress", "gpt_neox", "cuts all layers only of Llama"),
         (ex.Sink(), "vLLM", "llama", "can only keep everything"),
+        (stored("turboquant_k8v4"), "vLLM", "gemma3", "no sliding window"),
+        (stored("turboquant_k8v4"), "vLLM", "gpt_oss", "no learned sinks"),
         (stored("mlx_8bit"), "MLX-LM", "gemma3", "raises an error on the rotating cache"),
         (ex.Sink(4, 9, "original"), "MLX-LM", "llama", "ignores --max-kv-size"),
         (ex.Knorm(when="step"), "kvpress", "llama", "cut a prompt once"),
