@@ -211,7 +211,7 @@ def test_studies_saved_runs_replays_and_the_drop_in(policy, bare_folder, tmp_pat
     stream.trace.save(tmp_path / "run.sinktrace")
     assert ex.open_trace(tmp_path / "run.sinktrace") == stream.trace
     losses = ex.eviction_cost(model, IDS, policy).to_frame()["loss"][1:]
-    assert_allclose(losses, stream.nll, atol=0.02)
+    assert_allclose(losses, stream.nll, atol=1e-4)
     drop_in = ex.AutoModelForCausalLM.from_pretrained(bare_folder, policy=policy)
     for decoder in (ex.Greedy(), ex.Contrastive()):
         out = drop_in.generate(
