@@ -21,6 +21,8 @@ _STANDINGS = {
     "best": ("best", style.ACCENT),
     "tie": ("a tie with it", style.GREEN),
     "": ("others", style.GREY),
+    "unfinished": ("so far", style.GREY),
+    "stopped": ("stopped", style.GREY),
     "dropped": ("dropped early", style.EVICTED),
 }
 _SYMBOLS = ["circle", "diamond", "triangle-up", "square", "triangle-down", "star", "cross", "x"]

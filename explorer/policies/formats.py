@@ -33,7 +33,7 @@ class Format(NamedTuple):
     spares_ends: bool = False  # the first and last two layers stay in half precision
 
 
-USUAL = ("q8_0", "q4_0")  # that are tried where no engine is named
+USUAL = ("q8_0", "q8_0/q5_0", "q5_0", "q4_0")  # that are tried where no engine is named
 _LARGEST = 2**30
 _GGML = {"q8_0": 8, "q5_0": 5, "q4_0": 4}
 _FP8 = Code("fp8", 8)

@@ -38,6 +38,10 @@ class CannotRunError(Exception):
     """Its message is the reason."""
 
 
+class OtherKindError(ValueError):
+    """The engine has no policy of this kind, at any size."""
+
+
 class ServingEngine:
     name: ClassVar[str]
     version: ClassVar[str]
@@ -61,14 +65,14 @@ class ServingEngine:
             reasons = [str(reason)]
         if other := next(self._stand_ins(policy, model, lengths), None):
             reasons.append(f"the nearest that it runs is {other.label}")
-        raise self._refusal(policy, "; ".join(reasons))
+        raise ValueError(self._refusal(policy, "; ".join(reasons)))
 
     def most_like(self, policy: Policy) -> Policy:
         """`nearest`, in the nearest format."""
         try:
             return self._most_like(policy)
         except CannotRunError as reason:
-            raise self._refusal(policy, str(reason)) from None
+            raise OtherKindError(self._refusal(policy, str(reason))) from None
 
     def nearest(self, policy: Policy) -> Policy:
         """The policy that it runs which is most like `policy`, an unrounded one."""
@@ -118,8 +122,8 @@ class ServingEngine:
             with suppress(CannotRunError):
                 yield self._serving(self._most_like(each), model, lengths).policy
 
-    def _refusal(self, policy: Policy, reason: str) -> ValueError:
-        return ValueError(f"{self.name} cannot run {policy.label}: {reason}")
+    def _refusal(self, policy: Policy, reason: str) -> str:
+        return f"{self.name} cannot run {policy.label}: {reason}"
 
 
 def _tidied(policy: Policy) -> Policy:

@@ -52,9 +52,19 @@ def difference(ours: ByText, theirs: ByText, tail: float = 0.025) -> Estimate:
     return _jackknife(np.subtract, ours, theirs).interval(tail)
 
 
-def log_ratio(ours: ByText, theirs: ByText) -> Spread:
-    """Of two divergences. Those that lie within rounding of each other are alike."""
-    return _jackknife(lambda a, b: np.log((a + ROUNDING) / (b + ROUNDING)), ours, theirs)
+def log_ratio(ours: ByText, theirs: ByText, floor: float = ROUNDING) -> Spread:
+    """Of two divergences. `floor` is added to both, so that those within rounding are alike."""
+    return _jackknife(lambda a, b: np.log((a + floor) / (b + floor)), ours, theirs)
+
+
+def ratio(ours: ByText, theirs: ByText, tail: float = 0.025) -> Estimate:
+    """Of two divergences that are not zero."""
+    return exponential(log_ratio(ours, theirs, _TINY**2).interval(tail))
+
+
+def exponential(logarithm: Estimate) -> Estimate:
+    with np.errstate(over="ignore"):
+        return Estimate(*np.exp(logarithm).tolist())
 
 
 def share_difference(ours: ByText, theirs: ByText, tail: float = 0.025) -> Estimate:

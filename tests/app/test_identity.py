@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import explorer as ex
 from explorer.app.state.fingerprint import fingerprint_of
+from explorer.app.state.request import StudyRequest
 from tests import own, tiny
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
@@ -140,3 +141,25 @@ def test_a_winner_of_choose_opens_on_the_longest_row_that_was_studied(show):
     view.do("candidate", view.parts["study"]["rows"][1][0])
     assert view.assert_equals_fresh_run(tiny.speaker()).trace.text == " ".join(rows[1].split())
     assert not view.use("Tab", "Studies").rest().parts["studies"]["outdated"]
+
+
+def test_a_choice_that_is_cancelled_is_marked_as_stopped_and_has_no_winner(show, monkeypatch):
+    def cancelled_after_two(request, model, progress, show_finding):
+        def note(finding):
+            show_finding(finding)
+            if "after 2 of" in finding.summary:
+                view.session.studies.cancel()
+
+        run(request, model, progress, note)
+
+    run, story = StudyRequest.run, ex.sample_text().split()
+    monkeypatch.setattr(StudyRequest, "run", cancelled_after_two)
+    rows = [
+        f'{{"text": "{" ".join(x for x in story[at : at + 30] if x.isalpha())}"}}'
+        for at in range(0, 180, 30)
+    ]
+    view = show(text=None).use("Tab", "Studies").upload("rows.jsonl", "\n".join(rows).encode())
+    study = view.use("Budgets in MB", "3 kB").use("Run study").rest().parts["study"]
+    standings = [row[study["columns"].index("standing")] for row in study["rows"]]
+    assert set(standings[1:]) == {"stopped"}
+    assert "stopped after 2 of 6 texts, so there is no winner" in str(study)

@@ -124,7 +124,7 @@ def test_two_equal_policies_are_a_tie():
 def test_one_text_with_five_questions_is_one_text():
     rows = [{"text": PASSAGES[0], "question": f"What is {n}?", "answer": n} for n in range(5)]
     asked, plain = (
-        ex.choose(tiny.speaker(), x, 0.01, policies=[ex.Sink], bits=[])
+        ex.choose(tiny.speaker(), x, 0.055, policies=[ex.Sink], bits=[], by="divergence")
         for x in (rows, PASSAGES[:1])
     )
     shared = ["perplexity", "excess_low", "excess_high", "recall_gap_low"]
@@ -205,12 +205,12 @@ def test_a_list_a_folder_a_file_and_the_command_give_one_result(model_folder, tm
     (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"text": x}) for x in PASSAGES))
     options = {"policies": [ex.Sink], "bits": [], "max_tokens": 200}
     first, *others = (
-        ex.choose(tiny.speaker(), texts, 0.01, **options)
+        ex.choose(tiny.speaker(), texts, 0.048, **options)
         for texts in (PASSAGES, folder, str(tmp_path / "rows.jsonl"), sorted(folder.glob("*.txt")))
     )
     for other in others:
         pd.testing.assert_frame_equal(other.to_frame(), first.to_frame())
-    flags = f"--budget-mb 0.01 --policies Sink --bits --max-tokens 200 --csv {tmp_path}/a.csv"
+    flags = f"--budget-mb 0.048 --policies Sink --bits --max-tokens 200 --csv {tmp_path}/a.csv"
     assert main(["choose", str(folder), "--model", str(model_folder), *flags.split()]) == 0
     assert first.summary in capsys.readouterr().out
     assert pd.read_csv(tmp_path / "a.csv")["recall"].tolist() == first.to_frame()["recall"].tolist()
@@ -224,7 +224,11 @@ def test_a_list_a_folder_a_file_and_the_command_give_one_result(model_folder, tm
         ({"texts": [{"body": "x"}]}, r"""needs a "text", .*; it has \['body'\]"""),
         ({"texts": [{"text": "x", "question": "y"}]}, 'both a "question"'),
         ({"budget_mb": "200"}, "budget_mb must be a number"),
-        ({"budget_mb": 1e-4}, r"no policy can run within budget_mb: Sink\(0, 1\) needs 256 bytes"),
+        ({"budget_mb": 1e-4}, r"^the least budget .* is 0.000256 MB, for Sink\(0, 1\)"),
+        ({"budget_mb": 1e308}, "budget_mb must be a number from 1e-06 to 1000000000"),
+        ({"policies": {1: ex.Sink}}, "each key of policies must be a name"),
+        ({"policies": {"Dense": ex.Sink}}, "the name 'Dense', which is another policy's label"),
+        ({"policies": [ex.H2O(4, 4)], "bits": None, "engine": "vllm"}, "any budget: vLLM cannot"),
         ({"policies": ["Sink"]}, "policies must be a list of policy classes"),
         ({"bits": 8}, "bits must be a list"),
         ({"formats": ["q3"]}, "each of formats must be one of"),
@@ -234,7 +238,7 @@ def test_a_list_a_folder_a_file_and_the_command_give_one_result(model_folder, tm
         ({"template_options": {"enable_thinking": False}}, "no chat template with the option"),
         ({"kv_dtype": "fp8"}, "kv_dtype must be one of"),
         ({"engine": "ollama"}, "engine must be one of"),
-        ({"engine": "vllm"}, "vLLM cannot run Sink"),
+        ({"engine": "vllm"}, "^the least budget .* for Dense.*vLLM can only keep everything"),
         ({"by": "answers"}, "no text has a question"),
         ({"texts": ["word " * 3000], "max_tokens": 2500}, "trained length of 2,048"),
     ],

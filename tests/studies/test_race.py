@@ -79,7 +79,7 @@ TEXTS = [tiny.ids(60, seed) for seed in range(7)]
 FIELD = {"policies": [ex.Sink, ex.Knorm, ex.Quantized(ex.Dense())], "bits": [], "new_tokens": 8}
 
 
-def test_a_row_says_when_it_was_dropped_and_the_table_fills_in():
+def test_a_row_says_when_it_was_dropped_and_the_table_fills_in(tmp_path):
     shown, shares = [], []
     result = ex.choose(
         tiny.model(), TEXTS, 0.005, **FIELD, on_result=shown.append, progress=shares.append
@@ -94,7 +94,17 @@ def test_a_row_says_when_it_was_dropped_and_the_table_fills_in():
     pd.testing.assert_frame_equal(table[:2], whole[:2])
     assert table["perplexity"][2:].isna().all()  # of other texts than the rest
     assert [each.to_frame()["texts"][0] for each in shown] == [1, 2, 3, 4, 5, 7]
-    assert shown[0].summary.startswith("So far, after 1 of 7 texts")
+    assert shown[1].summary.startswith("So far, after 2 of 7 texts, there is no winner")
+    assert shown[1].to_frame()["standing"].tolist() == [""] + ["unfinished"] * 3
+    assert len(shown[1].by_text) == 4 * 2  # later scores do not reach it
+    stopped = shown[2].stopped()
+    assert stopped.summary == "The study was stopped after 3 of 7 texts, so there is no winner."
+    stopped.to_csv(tmp_path / "stopped.csv")
+    standings = pd.read_csv(tmp_path / "stopped.csv")["standing"].tolist()
+    assert standings[1:] == ["stopped", "dropped", "dropped"]
+    for each in (shown[1], stopped):
+        assert sum(len(points.y) for points in each.figure().data) == 4 * 2
+    assert result.stopped() is result
     assert shares == sorted(shares) and shares[-1] == 1
     with ThreadPoolExecutor(2) as pool:
         parallel = ex.choose(tiny.model(), TEXTS, 0.005, **FIELD, executor=pool)

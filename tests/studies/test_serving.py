@@ -180,14 +180,14 @@ def test_with_no_engine_the_verdict_says_which_can_run_the_winner():
     assert (
         "served by vLLM, SGLang;" in choose(60, [40], None, policies=[stored("fp8_e4m3")]).summary
     )
-    assert "No serving engine runs just this" in choose(60, [40], None, policies=[ex.H2O]).summary
+    assert "No serving engine runs just this" in choose(60, [116], None, policies=[ex.H2O]).summary
 
 
 def test_kvpress():
     kinds = [ex.SnapKV, ex.AdaKV, ex.SnapKV(9, 2), ex.Sink]
-    result = choose(70, [40], "kvpress", policies=kinds)
+    result = choose(70, [130], "kvpress", policies=kinds)
     assert list(result.left_out) == ["AdaKV", "SnapKV(9, 2, 7)", "Sink"]
-    assert result.best == replace(ex.SnapKV.sized(11), pooling="avg")
+    assert result.best == replace(ex.SnapKV.sized(56), pooling="avg")
     assert "kvpress 0.5.5 needs transformers below 5.3" in result.summary
 
 

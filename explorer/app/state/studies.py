@@ -1,5 +1,6 @@
 """The Studies tab: its form, the study that is running, and each study's last finding."""
 
+from dataclasses import replace
 from typing import Any
 
 from explorer.app.state.catalogue import FIELDS, STUDIES
@@ -54,6 +55,14 @@ class Studies:
 
     def cancel(self) -> None:
         self.running = None
+
+    def mark_stopped(self, name: str) -> None:
+        """Once a study no longer runs, a finding that it left unfinished says so."""
+        finding = self.findings.get(name)
+        if finding and hasattr(finding.result, "stopped"):
+            stopped = finding.result.stopped()
+            if stopped is not finding.result:
+                self.findings[name] = replace(finding, result=stopped, summary=stopped.summary)
 
     def is_outdated(self, setup: Setup, size: int) -> bool:
         """Whether Run study would now compute something else than the chosen study's finding."""

@@ -288,6 +288,7 @@ class Worker:
             session.error = _explain(error)
         finally:
             with session.changing():
+                studies.mark_stopped(request.name)
                 if studies.running is request:
                     studies.cancel()
 

@@ -154,10 +154,11 @@ class Race:
             right = case.quiz.scored[next(pending).guessed] if case.quiz else []
             recalled = [np.isin(probe.tokens, right).all() for probe in case.probes]
             entry.values["recall"].append(np.array(recalled, float))
-        for outcome in outcomes:
-            entry.cache_bytes = max(
-                entry.cache_bytes, self._sizer.served(policy, outcome.cache_bytes)
-            )
+        tasks = [task for name in measures for task in case.tasks(name)]
+        for task, outcome in zip(tasks, outcomes, strict=True):
+            if task in self._sizer.tasks:
+                held = self._sizer.served(policy, outcome.cache_bytes)
+                entry.cache_bytes = max(entry.cache_bytes, held)
         entry.peak_bytes = max(entry.peak_bytes, entry.cache_bytes)
 
 

@@ -1,7 +1,7 @@
 """Which of the measured candidates is best, which cannot be told from it, and which are behind."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -30,6 +30,11 @@ class Entry:
     replies: list[tuple[str, Reply, float]] = field(default_factory=list)  # document, reply, mark
     tested: int = 0  # cases in which it evicted or changed anything
     dropped_at: int = 0  # the race's look at which it was, counted from 1
+
+    def snapshot(self) -> "Entry":
+        """Return a copy that later scores do not change."""
+        values = {measure: list(arrays) for measure, arrays in self.values.items()}
+        return replace(self, values=values, replies=list(self.replies))
 
     def mean(self, measure: str) -> float:
         values = np.concatenate([np.zeros(0), *self.values[measure]])

@@ -13,18 +13,19 @@ from explorer.core.engine import Engine
 from explorer.policies import Dense, Policy
 from explorer.policies.quantized import stored_in
 from explorer.serving import Lengths, ServingEngine
-from explorer.studies.choosing.workload import Task, Workload
+from explorer.studies.choosing.workload import Case, Task, Workload
 
 _KV_DTYPES = ("float32", "bfloat16", "float16")
 
 
 class Sizer:
     def __init__(
-        self, model: Model, workload: Workload, kv_dtype: Any, engine: ServingEngine | None
+        self, model: Model, workload: Workload, by: str, kv_dtype: Any, engine: ServingEngine | None
     ) -> None:
         self._model, self.engine = model, engine
         self.kv_dtype = _precision(model, kv_dtype, engine)
-        self._shapes = _largest({(task.length, task.prompt) for task in workload.tasks()})
+        self.tasks = {task for case in workload.cases for task in _budgeted(case, by)}
+        self._shapes = _largest({(task.length, task.prompt) for task in self.tasks})
         length, self._prompt = map(max, zip(*self._shapes, strict=True))
         self.lengths = Lengths(length, workload.longest_request)
         self._scale = getattr(torch, self.kv_dtype).itemsize / model.anatomy.dtype.itemsize
@@ -45,6 +46,10 @@ class Sizer:
         if not policy.rules.cuts_prompt:
             return 0
         return self.served(policy, self._cache(policy).forecast(self._prompt))
+
+    def dense_bytes(self, length: int) -> int:
+        """The bytes of an unrounded cache that keeps all of a text of this length."""
+        return self.served(Dense(), self._cache(Dense()).forecast(length))
 
     def served(self, policy: Policy, held: int) -> int:
         """From the bytes that a run holds here."""
@@ -86,6 +91,17 @@ class Sizer:
         engine = Engine(self._model, policy)
         engine.pin_prompt(prompt)
         return engine.cache
+
+
+def _budgeted(case: Case, by: str) -> list[Task]:
+    """Return the tasks on which the budget must hold: the user's own, and those that rank.
+
+    The others only look into the cache. A policy that cuts its prompt need keep no room for them.
+    """
+    questions = case.tasks("answers")
+    if by == "answers" and questions:
+        return questions
+    return [case.reading, *questions, *case.tasks(by)]
 
 
 def _precision(model: Model, given: Any, engine: ServingEngine | None) -> str:

@@ -8,42 +8,106 @@ import numpy as np
 from explorer.core.checked_model import Model
 from explorer.policies import Policy
 from explorer.serving import ENGINES
+from explorer.serving.base import Lengths, rounded_up
 from explorer.studies import base, intervals
+from explorer.studies.choosing.harm import LEAST_SKILL
 from explorer.studies.choosing.ranking import MEASURES, Entry, leader, ties
 from explorer.studies.choosing.sizing import Sizer
 from explorer.studies.choosing.workload import Case
+from explorer.studies.texts import Tokenized
 from explorer.words import counted, listed, size_text
 
 _FEWEST_TEXTS = 5
 _MOST_NAMED = 5  # ties; the table marks them all
-_LEAST_SKILL = 0.2  # a dense model that scores less says little about a cache
+_MOST_COUNTED = 200_000  # tokens of a text, beyond those that are read
 
 
-def at_budget(most: int, fitting: Sequence[Entry], dense: Entry, by: str, sizer: Sizer) -> str:
-    if not fitting:
-        return f"No policy fits in {size_text(most)}."
-    best = leader(fitting, by)
-    parts = [f"With {size_text(most)}, run {best.label}, holding {size_text(best.cache_bytes)}."]
-    if best is dense:
-        parts.append("The whole cache fits, so nothing need be lost.")
+def cut(model: Model, documents: Sequence[Tokenized], sizer: Sizer) -> str:
+    """Return the paragraph with which a verdict opens if any text was cut, or ""."""
+    if not (long := [document for document in documents if document.is_cut]):
+        return ""
+    read = len(long[0].ids)
+    which = "the text" if len(documents) == 1 else "each text"
+    if len(long) < len(documents):
+        which = f"{len(long):,} of the {len(documents):,} texts"
+    parts = [
+        f"Only the first {read:,} tokens of {which} are read, so nothing here says what budget a "
+        "whole text needs."
+    ]
+    if prose := [document.text for document in long if document.replies is None]:
+        length = len(model.vocabulary.ids(max(prose, key=len), most=read + _MOST_COUNTED))
+        count = f"over {length - 1:,}" if length == read + _MOST_COUNTED else f"{length:,}"
+        size = size_text(sizer.dense_bytes(length))
+        subject = "It" if len(documents) == 1 else "One"
+        parts.append(f"{subject} has {count} tokens, for which a dense cache takes {size}.")
+    if read == model.trained_length:
+        parts.append("Dense cannot be measured past the model's trained length.")
     else:
-        parts += [_cost(best, dense), *_tested(best), *_rivals(best, fitting, by)]
-    if best.policy.budget is None:
-        longest = sizer.lengths.text
-        parts.append(f"Its cache grows, and was sized for texts of up to {longest:,} tokens.")
-    if best.peak_bytes > most:
-        parts.append(
-            f"It must first hold the whole prompt, which takes {size_text(best.peak_bytes)}."
-        )
-        if always := [entry for entry in fitting if entry.peak_bytes <= most]:
-            parts.append(f"The best that never passes the budget is {leader(always, by).label}.")
+        parts.append("Raise max_tokens to read more.")
     return " ".join(parts)
 
 
-def serving(policy: Policy, model: Model, sizer: Sizer) -> str:
-    """The winner's flags, or else which engines could run it."""
+def advice(most: int, fitting: Sequence[Entry], dense: Entry, by: str, is_cut: bool) -> str:
+    """Name the winner among `fitting`, which does no serious harm, and what it costs."""
+    best = leader(fitting, by)
+    holding = f"{_named(best)}, holding {size_text(best.cache_bytes)}"
+    if is_cut:
+        parts = [f"For the tokens that are read, the best within {size_text(most)} is {holding}."]
+    else:
+        parts = [f"With {size_text(most)}, run {holding}."]
+    if best is not dense:
+        parts += [_cost(best, dense), *_tested(best), *_rivals(best, fitting, by)]
+    elif not is_cut:
+        parts.append("The whole cache fits, so nothing need be lost.")
+    return " ".join(parts)
+
+
+def warning(most: int, fitting: Sequence[Entry], dense: Entry, by: str, harmless: Entry) -> str:
+    """In place of advice, where the winner does serious harm.
+
+    `harmless` is the best of `fitting` that does none, or else the smallest that was found.
+    """
+    best = leader(fitting, by)
+    if harmless in fitting:
+        parts = [
+            f"With {size_text(most)}, {_named(best)} is the best on {by}, but it does serious "
+            f"harm. The best that does not is {_named(harmless)}."
+        ]
+    else:
+        parts = [
+            f"Every candidate within {size_text(most)} does serious harm, and the least budget "
+            f"found in which one does not is {budget_text(harmless.cache_bytes)}, for "
+            f"{_named(harmless)}. The best within {size_text(most)} is {_named(best)}."
+        ]
+    return " ".join([*parts, _cost(best, dense), *_tested(best), *_rivals(best, fitting, by)])
+
+
+def growth(most: int, fitting: Sequence[Entry], by: str, sizer: Sizer) -> Iterator[str]:
+    """When the winner would hold more than its budget."""
+    best = leader(fitting, by)
+    if best.policy.budget is None:
+        yield f"Its cache grows, and was sized for texts of up to {sizer.lengths.text:,} tokens."
+    if best.peak_bytes > most:
+        yield f"It must first hold the whole prompt, which takes {size_text(best.peak_bytes)}."
+        if always := [entry for entry in fitting if entry.peak_bytes <= most]:
+            yield f"The best that never passes the budget is {leader(always, by).label}."
+
+
+def least_budget(policy: Policy, needed: int) -> str:
+    return f"the least budget in which a policy runs is {budget_text(needed)}, for {policy.label}"
+
+
+def budget_text(size: int) -> str:
+    """In megabytes, rounded up to three digits, so that it will do as `budget_mb`."""
+    unit = 10 ** max(0, len(str(size)) - 3)
+    return f"{np.format_float_positional(rounded_up(size, unit) / 1e6, trim='-')} MB"
+
+
+def serving(policy: Policy, model: Model, sizer: Sizer, is_cut: bool) -> str:
+    """The winner's flags, or else which engines could run it. None is fitted to a cut text."""
+    lengths = Lengths() if is_cut else sizer.lengths
     if sizer.engine:
-        return str(sizer.engine.options(policy, model, sizer.lengths))
+        return str(sizer.engine.options(policy, model, lengths))
     names = []
     for engine in ENGINES.values():
         with suppress(ValueError):
@@ -83,7 +147,7 @@ def doubts(entries: Sequence[Entry], by: str, cases: Sequence[Case], idle: int) 
             "thinking, and score 0. Raise reply_tokens, or turn thinking off in template_options."
         )
     for measure in MEASURES[2:]:
-        if (skill := dense.mean(measure)) < _LEAST_SKILL:
+        if (skill := dense.mean(measure)) < LEAST_SKILL:
             yield (
                 f"The evidence on {measure} is too thin: even with a dense cache, this model "
                 f"scores only {skill:.0%}."
@@ -103,11 +167,19 @@ def method(entries: Sequence[Entry], by: str, cases: Sequence[Case]) -> Iterator
         yield f"For {counted(written, 'prompt')} with no reply, Dense writes the one to score."
     if dropped := sum(bool(entry.dropped_at) for entry in entries):
         yield f"The race dropped {counted(dropped, 'candidate')} early, as clearly behind."
-    if cut := [case.document for case in cases if case.document.is_cut]:
-        which = "each text" if len(cut) == len(cases) else f"{len(cut)} of the texts"
-        yield f"Only the first {len(cut[0].ids):,} tokens of {which} are read."
+    if by == "answers" and any(entry.policy.rules.cuts_prompt for entry in entries):
+        yield (
+            "A policy that cuts its prompt keeps room just for the reply, so it holds more than "
+            "its budget while divergence, perplexity and recall are measured."
+        )
     if not any(case.quiz for case in cases):
         yield "Recall is not measured: that needs a tokenizer, and texts of some 200 tokens."
+
+
+def _named(entry: Entry) -> str:
+    """A name of the user's own says nothing of the settings, so they are added."""
+    settings = entry.policy.label
+    return entry.label if settings in entry.label else f"{entry.label} ({settings})"
 
 
 def _cost(best: Entry, dense: Entry) -> str:
@@ -115,11 +187,16 @@ def _cost(best: Entry, dense: Entry) -> str:
     excess = base.interval_text(*intervals.excess_columns(best.gap(dense, "perplexity")).values())
     costs = [f"its divergence in nats is {divergence}", f"its perplexity is {excess}"]
     if best.texts("recall"):
-        recalled = best.mean("recall"), dense.mean("recall")
-        costs.append("it recalls {:.0%} of planted facts, to dense's {:.0%}".format(*recalled))
+        facts = sum(map(len, best.values["recall"]))
+        costs.append(
+            f"it recalls {best.mean('recall'):.0%} of {facts:,} facts planted in "
+            f"{counted(best.texts('recall'), 'text')}, to dense's {dense.mean('recall'):.0%}"
+        )
     if best.texts("answers"):
-        scores = best.mean("answers"), dense.mean("answers")
-        costs.append("its answers score {:.0%}, to dense's {:.0%}".format(*scores))
+        costs.append(
+            f"it scores {best.mean('answers'):.0%} on {counted(len(best.replies), 'question')}, "
+            f"to dense's {dense.mean('answers'):.0%}"
+        )
     return f"Against the dense cache of {size_text(dense.cache_bytes)}, {'; '.join(costs)}."
 
 
