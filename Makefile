@@ -27,6 +27,8 @@ lint: .venv/.ready node_modules/.ready
 .venv/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	# The tests read only trl's chat templates, so they need nothing that it depends on.
+	$(BIN)/python -m pip install --constraint constraints.txt --no-deps trl
 	touch $@
 
 node_modules/.ready: package.json

@@ -6,8 +6,8 @@ channels:
 dependencies:
   - python>=3.11,<3.14
   - accelerate>=1.10
-  - anywidget>=0.11
-  - chardet>=7.4
+  - anywidget>=0.9.21
+  - beautifulsoup4>=4.12
   - filelock>=3.13
   - filetype>=1.2
   - huggingface_hub>=1.5
@@ -19,8 +19,9 @@ dependencies:
   - numpy>=2
   - packaging>=24
   - pandas>=2.2
-  - plotly>=7.1
-  - psutil>=6
+  - plotly>=5.24.1
+  - psutil>=5.9.5
+  - pyarrow>=18
   - pytorch>=2.10
   - safetensors>=0.6
   - scipy>=1.13

@@ -8,19 +8,24 @@ import os
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from explorer.checks import known_keywords
-from explorer.words import over_limit
+from explorer.words import over_limit, size_text
 
 TEXT_LIMIT = 10_000_000  # bytes of a file, and characters of a string; a long novel has 3 million
 
 _JSON_FILES = (".jsonl", ".ndjson", ".json")
-# A few words with one accent fit many encodings about equally, and this one is far the commonest.
-_WEIGHTS = {"Windows-1252": 2}
+_ADDED_SUFFIXES = re.compile(r"(\.(txt|gz|bz2|zst|[\d-]+))+$")  # by editors, packers and loggers
+_CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd"}  # filetype's names, and pyarrow's
+# Western text with few accents fits these about as well as Windows-1252, and they are far rarer.
+_RARE_ENCODINGS = [
+    *("maccentraleurope", "viscii", "windows-1257", "windows-1258"),
+    *(f"ibm{page}" for page in (852, 855, 862, 865, 866)),
+    *(f"iso-8859-{part}" for part in (3, 4, 5, 10, 13, 15, 16)),
+]
 _KINDS = {
     "pdf": "a PDF",
     "doc": "a Word document",
@@ -40,6 +45,12 @@ class Decoded:
     text: str
     note: str = ""  # names the encoding, if it had to be guessed
 
+    def announced(self) -> str:
+        """Return the text, with a warning if its encoding is a guess."""
+        if self.note:
+            warnings.warn(self.note, stacklevel=4)
+        return self.text
+
 
 @known_keywords
 def read_text(path: str | os.PathLike[str], *, encoding: str | None = None) -> str:
@@ -47,20 +58,55 @@ def read_text(path: str | os.PathLike[str], *, encoding: str | None = None) -> s
 
     It warns with the encoding's name if that had to be guessed. `encoding` overrules the guess.
     """
-    decoded = read_file(path, encoding)
-    if decoded.note:
-        warnings.warn(decoded.note, stacklevel=3)
-    return decoded.text
+    return read_file(path, encoding).announced()
 
 
 def read_file(path: str | os.PathLike[str], encoding: str | None = None) -> Decoded:
-    with _opened(path, TEXT_LIMIT) as file:
-        data = file.read(TEXT_LIMIT + 1)  # a pipe has no size to ask for
-    return decode(data, str(path), encoding)
+    return decode(read_bytes(path, TEXT_LIMIT), str(path), encoding)
+
+
+def read_bytes(path: str | os.PathLike[str], limit: int) -> bytes:
+    """Return the bytes of a file, which may have up to `limit` of them."""
+    try:
+        with Path(path).open("rb") as file:
+            check_size(str(path), os.fstat(file.fileno()).st_size, limit)
+            data = file.read(limit + 1)  # a pipe has no size to ask for
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    check_size(str(path), len(data), limit)
+    return data
+
+
+def unpacked(data: bytes, name: str, limit: int) -> bytes:
+    """Return what a compressed file holds, or the bytes of any other as they are."""
+    import filetype
+
+    codec = _CODECS.get(filetype.guess_extension(data))
+    if not codec:
+        return data
+    import pyarrow
+
+    try:
+        content = pyarrow.input_stream(pyarrow.py_buffer(data), codec).read(limit + 1)
+    except OSError as error:
+        raise ValueError(f"{name} is damaged, and cannot be unpacked ({error})") from error
+    if len(content) > limit:
+        raise unpacks_too_far(name, limit)
+    return content
+
+
+def suffix(name: str) -> str:
+    """Return the suffix that says what a file holds: ".jsonl" for "Log.JSONL.1.gz"."""
+    return Path(_ADDED_SUFFIXES.sub("", name.lower())).suffix
+
+
+def is_json(name: str) -> bool:
+    return suffix(name) in _JSON_FILES
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
-    return parse_json(read_text(path, encoding="utf-8"), str(path))
+    data = read_bytes(path, TEXT_LIMIT)
+    return parse_json(decode(data, str(path), json.detect_encoding(data)).text, str(path))
 
 
 def parse_json(text: str, name: str, first_line: int = 1) -> Any:
@@ -69,18 +115,8 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
     except json.JSONDecodeError as error:
         place = f"{name}, line {first_line + error.lineno - 1}"
         raise ValueError(f"{place}: not valid JSON ({error.msg})") from error
-
-
-def is_json(name: str) -> bool:
-    """Return whether a file of this name holds JSON or JSON Lines. Editors like to add ".txt"."""
-    return name.lower().removesuffix(".txt").endswith(_JSON_FILES)
-
-
-def read_lines(path: str | os.PathLike[str], limit: int, encoding: str) -> Iterator[str]:
-    """Yield the lines of a file of up to `limit` bytes, one at a time."""
-    with _opened(path, limit) as file:
-        _refuse_other_formats(file.peek(), str(path))
-        yield from _lines(file, str(path), encoding)
+    except RecursionError:
+        raise ValueError(f"{name}, line {first_line}: its JSON is nested too deeply") from None
 
 
 def read_numbers(path: str | os.PathLike[str]) -> list[list[float]]:
@@ -117,34 +153,38 @@ def _number(cell: str, where: str) -> float:
 
 
 def decode(data: bytes, name: str, encoding: str | None = None) -> Decoded:
-    _check_size(name, len(data), TEXT_LIMIT)
-    _refuse_other_formats(data, name)
-    used = encoding or ("utf-8" if is_json(name) else _guess(data))
-    if used is None:  # chardet also takes a text that begins with "BM" for a picture
-        _refuse_controls(data[:10_000].decode("latin-1"), name)
-        used = "utf-8"
-    text = "".join(_lines(io.BytesIO(data), name, used))
-    _refuse_controls(text[:10_000], name)
-    sure = encoding or used in ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
-    note = "" if sure else f"{name} is not UTF-8. It was read as {used}, which is a guess."
-    return Decoded(clean(text, name), note)
+    """Return the text of a file, which may be compressed. JSON's encoding is never guessed."""
+    check_size(name, len(data), TEXT_LIMIT)
+    data = unpacked(data, name, TEXT_LIMIT)
+    refuse_other_formats(data, name)
+    if encoding or is_json(name):
+        decoded = Decoded("".join(lines(data, name, encoding or json.detect_encoding(data))))
+    else:
+        decoded = _in_any_encoding(data, name)
+    return Decoded(clean(decoded.text, name), decoded.note)
 
 
-def _guess(data: bytes) -> str | None:
-    import chardet
+def _in_any_encoding(data: bytes, name: str) -> Decoded:
+    from bs4 import UnicodeDammit
 
-    era = chardet.EncodingEra.MODERN_WEB
-    found = chardet.detect_all(data, ignore_threshold=True, encoding_era=era, max_bytes=TEXT_LIMIT)
-    best = max(found, key=lambda x: x["confidence"] * _WEIGHTS.get(x["encoding"] or "", 1))
-    return best["encoding"] and best["encoding"].lower()
+    found = UnicodeDammit(data, user_encodings=["utf-8"], exclude_encodings=_RARE_ENCODINGS)
+    text, encoding = found.unicode_markup or "", found.original_encoding or "utf-8"
+    if len(_CONTROLS.findall(text[:10_000])) > len(text[:10_000]) / 50:
+        raise _not_text(name, "a binary file")
+    if text and found.contains_replacement_characters:
+        line = text.partition("\N{REPLACEMENT CHARACTER}")[0].count("\n") + 1
+        raise _damaged(name, line, encoding)
+    if encoding.startswith("utf-"):
+        return Decoded(text)
+    return Decoded(text, f"{name} is not UTF-8. It was read as {encoding}, which is a guess.")
 
 
-def _lines(file: IO[bytes], name: str, encoding: str) -> Iterator[str]:
-    """Yield the file's lines as text, and refuse the first one that is not in `encoding`."""
+def lines(data: bytes, name: str, encoding: str) -> Iterator[str]:
+    """Yield a file's lines as text, and refuse the first one that is not in `encoding`."""
     number = 1
     try:
         # Bad bytes become surrogates, since an error would not say in which line they are.
-        for line in io.TextIOWrapper(file, encoding, "surrogateescape"):
+        for line in io.TextIOWrapper(io.BytesIO(data), encoding, "surrogateescape"):
             if _SURROGATES.search(line):
                 raise UnicodeError
             yield line
@@ -154,10 +194,7 @@ def _lines(file: IO[bytes], name: str, encoding: str) -> Iterator[str]:
             f"encoding must be one such as 'utf-8' or 'cp1252', not {encoding!r}"
         ) from None
     except UnicodeError:
-        raise ValueError(
-            f"{name}, line {number}: this is damaged, or not {encoding} text. Save the file as "
-            "UTF-8, or name its `encoding` where that is an option"
-        ) from None
+        raise _damaged(name, number, encoding) from None
 
 
 def clean(text: str, name: str) -> str:
@@ -167,26 +204,16 @@ def clean(text: str, name: str) -> str:
     return text
 
 
-def check_length(text: str) -> None:
+def check_length(text: str, name: str = "text") -> None:
     if len(text) > TEXT_LIMIT:
         raise ValueError(
-            f"text has {len(text):,} characters, and the limit is {TEXT_LIMIT:,} at a time"
+            f"{name} has {len(text):,} characters, and the limit is {TEXT_LIMIT:,} at a time"
         )
     if lone := _SURROGATES.search(text):
-        raise ValueError(f"text holds half of a character at place {lone.start()}")
+        raise ValueError(f"{name} holds half of a character at place {lone.start()}")
 
 
-@contextmanager
-def _opened(path: str | os.PathLike[str], limit: int) -> Iterator["io.BufferedReader[io.FileIO]"]:
-    try:
-        with io.BufferedReader(io.FileIO(Path(path))) as file:
-            _check_size(str(path), os.fstat(file.fileno()).st_size, limit)
-            yield file
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from error
-
-
-def _refuse_other_formats(data: bytes, name: str) -> None:
+def refuse_other_formats(data: bytes, name: str) -> None:
     import filetype
 
     kind = filetype.guess(data) if data else None
@@ -195,15 +222,21 @@ def _refuse_other_formats(data: bytes, name: str) -> None:
         raise _not_text(name, _KINDS.get(kind.extension, f"a binary file ({kind.mime})"))
 
 
-def _refuse_controls(start: str, name: str) -> None:
-    if len(_CONTROLS.findall(start)) > len(start) / 50:
-        raise _not_text(name, "a binary file")
-
-
-def _check_size(name: str, size: int, limit: int) -> None:
+def check_size(name: str, size: int, limit: int) -> None:
     if size > limit:
         raise ValueError(over_limit(name, size, limit))
 
 
+def unpacks_too_far(name: str, limit: int) -> ValueError:
+    return ValueError(f"{name} unpacks to more than the limit of {size_text(limit)}")
+
+
 def _not_text(name: str, kind: str) -> ValueError:
     return ValueError(f"{name} is {kind}, not plain text. Save it as UTF-8 text first")
+
+
+def _damaged(name: str, line: int, encoding: str) -> ValueError:
+    return ValueError(
+        f"{name}, line {line}: this is damaged, or not {encoding} text. Save the file as UTF-8, "
+        "or name its `encoding` where that is an option"
+    )

@@ -1,4 +1,4 @@
-"""The one reader of rows: JSON Lines, JSON, CSV and TSV. Keys come in small letters."""
+"""The one reader of rows: JSON Lines, JSON, CSV, TSV and Parquet. Keys come in small letters."""
 
 import ast
 import csv
@@ -7,112 +7,237 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 from explorer import reader
 
-JSON_LIMIT = 500_000_000  # bytes of a file, which holds many texts
-# A quoted string or the end of an object, and any space that alone parts it from the next.
-_ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|})(\s+(?=['"{]))?""")
-_NO_LITERAL = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
-Rows = Iterator[tuple[str, dict[str, Any]]]  # each with its place, such as "line 3"
+ROWS_LIMIT = 500_000_000  # bytes of a file of JSON or Parquet, which holds many texts
+# A table's headings are the first line that has one of these.
+_MAIN_KEYS = {
+    *("text", "context", "question", "query", "problem", "input", "instruction"),
+    *("messages", "conversations", "conversation", "contents"),
+}
+# A table's cell under one of these may spell a list or an object.
+_NESTED_KEYS = {
+    *("answers", "answer", "target", "outputs", "all_classes", "ctxs", "passages", "documents"),
+    *("contexts", "messages", "conversations", "conversation", "contents", "tools", "functions"),
+}
+_DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
+_PARQUET = b"PAR1"
+_JSON_START = re.compile(r'\ufeff?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_NESTED_START = re.compile(r"""\[\s*['"{]|\{\s*['"]|\[\s*\]$""")
+_FENCE = re.compile(r"```\w*\s*")  # a line around rows that were copied from Markdown
+_NUMBERS = re.compile(r"\[[-+\d\s.,]+\]")
+
+Row = dict[str, Any]
+# Each row comes with its place, such as "line 3". One that cannot be read comes as the error.
+Rows = Iterator[tuple[str, Row | ValueError]]
 
 
-def holds_rows(name: str) -> bool:
-    return reader.is_json(name) or _is_table(name)
+def read_rows(
+    path: str | os.PathLike[str], encoding: str | None = None
+) -> Iterator[tuple[str, Row]]:
+    """Yield a file's rows with their places, and refuse the first that cannot be read."""
+    for place, row in rows_in(read_unpacked(path), str(path), encoding):
+        if isinstance(row, ValueError):
+            raise row
+        yield place, row
 
 
-def read_rows(path: str | os.PathLike[str], encoding: str | None = None) -> Rows:
-    """Yield a file's rows. JSON is UTF-8, unless `encoding` says otherwise."""
-    if _is_table(name := str(path)):
-        return rows_in(reader.read_text(path, encoding=encoding), name)
-    return _checked(_objects(reader.read_lines(path, JSON_LIMIT, encoding or "utf-8"), name), name)
+def read_unpacked(path: str | os.PathLike[str]) -> bytes:
+    return reader.unpacked(reader.read_bytes(path, ROWS_LIMIT), str(path), ROWS_LIMIT)
 
 
-def rows_in(text: str, name: str) -> Rows:
-    """Yield the rows of a file that has been read already."""
-    found = _records(text, name) if _is_table(name) else _objects(io.StringIO(text), name)
-    return _checked(found, name)
+def is_named_for_rows(name: str) -> bool:
+    return reader.is_json(name) or reader.suffix(name) in (*_DELIMITERS, ".parquet")
 
 
-def with_plain_keys(row: Mapping[Any, Any], name: str) -> dict[str, Any]:
-    return _keyed(list(row.items()), name)
+def holds_rows(name: str, data: bytes) -> bool:
+    """Return whether a file holds rows. JSON and Parquet do under any name."""
+    start = data[:4096].decode(json.detect_encoding(data), "ignore")
+    return is_named_for_rows(name) or _is_parquet(data) or bool(_JSON_START.match(start))
 
 
-def _keyed(pairs: list[tuple[Any, Any]], name: str) -> dict[str, Any]:
+def rows_in(data: bytes, name: str, encoding: str | None = None) -> Rows:
+    """Yield the rows of a file that has been read and unpacked."""
+    if _is_parquet(data):
+        found = _parquet_rows(data, name)
+    elif reader.suffix(name) in _DELIMITERS:
+        found = _table_rows(reader.decode(data, name, encoding).announced(), name)
+    else:
+        reader.refuse_other_formats(data[:8192], name)
+        found = _json_rows(reader.lines(data, name, encoding or json.detect_encoding(data)), name)
+    if (first := next(found, None)) is None:
+        raise ValueError(f"{name} is empty: it holds no rows")
+    yield first
+    yield from found
+
+
+def as_text(data: bytes, name: str) -> reader.Decoded:
+    """Return any file as text that the page can show. Parquet becomes JSON Lines."""
+    if not _is_parquet(data):
+        return reader.decode(data, name)
+    records = _parquet_records(data, name, reader.TEXT_LIMIT)
+    lines = (json.dumps(each, ensure_ascii=False, default=str) for each in records)
+    return reader.decode("\n".join(lines).encode(), name, "utf-8")
+
+
+def with_plain_keys(pairs: Iterable[tuple[Any, Any]], name: str) -> Row:
     row = {}
     for given, value in pairs:
-        if (key := str(given).strip().lower()) in row:
+        if (key := _plain(given)) in row:
             raise ValueError(f"{name} has the key {key!r} twice")
         if key:  # pandas leaves its index without a name
             row[key] = value
     return row
 
 
-def _is_table(name: str) -> bool:
-    return name.lower().removesuffix(".txt").endswith((".csv", ".tsv"))
+def _plain(key: Any) -> str:
+    # Files that were joined have a byte-order mark in the middle, also before a quote.
+    return str(key).strip('\ufeff\xa0\t "').lower()
 
 
-def _checked(found: Iterable[tuple[str, Any]], name: str) -> Rows:
-    place = ""
-    for place, row in found:
-        if not isinstance(row, dict):
-            raise ValueError(f"{name}, {place}: expected a JSON object")
-        yield place, with_plain_keys(row, f"{name}, {place}")
-    if not place:
-        raise ValueError(f"{name} is empty: it holds no rows")
+def _row(value: Any, name: str) -> Row | ValueError:
+    if not isinstance(value, dict):
+        return ValueError(f"{name}: expected a JSON object")
+    try:
+        return with_plain_keys(value.items(), name)
+    except ValueError as error:
+        return error
 
 
-def _objects(lines: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
-    # Files that were joined have a byte-order mark in the middle.
-    numbered = enumerate((line.lstrip("\ufeff") for line in lines), 1)
-    filled = ((number, line) for number, line in numbered if line.strip())
-    for number, line in filled:
-        if line.lstrip().startswith("[") or line.rstrip().endswith(("{", "[", ",")):
-            rest = chain([line], (each for _, each in numbered))  # one value, over many lines
-            whole = reader.parse_json("".join(rest), name, number)
-            listed = whole if isinstance(whole, list) else [whole]
-            yield from ((f"row {at}", row) for at, row in enumerate(listed, 1))
-        else:
-            yield f"line {number}", reader.parse_json(line.rstrip(), name, number)
+def _json_rows(lines: Iterator[str], name: str) -> Rows:
+    bare = ("\n" if _FENCE.fullmatch(line) else line.lstrip("\ufeff") for line in lines)
+    numbered = enumerate(bare, 1)
+    filled = ((number, line.rstrip()) for number, line in numbered if line.strip())
+    for at, (number, line) in enumerate(filled):
+        if at == 0 and (line.lstrip().startswith("[") or line.endswith(("{", "[", ","))):
+            text = "".join(chain([line, "\n"], (rest for _, rest in numbered)))
+            yield from _json_document(text, name, number)
+            return
+        place = f"line {number}"
+        try:
+            yield place, _row(reader.parse_json(line, name, number), f"{name}, {place}")
+        except ValueError as error:
+            yield place, error
 
 
-def _records(text: str, name: str) -> Iterator[tuple[str, Any]]:
-    text = re.sub(r"\Asep=.$", "", text, flags=re.MULTILINE)  # a line that is meant for Excel
-    heading = text.lstrip().partition("\n")[0]
-    cut = max("\t,;" if ".tsv" in name.lower() else ",;\t", key=heading.count)
+def _json_document(text: str, name: str, first_line: int) -> Rows:
+    """Yield the rows of one value that may take many lines: an array of objects, or an object."""
+    whole = reader.parse_json(text, name, first_line)
+    for number, value in enumerate(whole if isinstance(whole, list) else [whole], 1):
+        yield f"row {number}", _row(value, f"{name}, row {number}")
+
+
+def _is_parquet(data: bytes) -> bool:
+    return data.startswith(_PARQUET) and data.endswith(_PARQUET)
+
+
+def _parquet_rows(data: bytes, name: str) -> Rows:
+    for number, record in enumerate(_parquet_records(data, name, ROWS_LIMIT), 1):
+        yield f"row {number}", _row(record, f"{name}, row {number}")
+
+
+def _parquet_records(data: bytes, name: str, limit: int) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    size = 0
+    try:
+        for batch in pyarrow.parquet.ParquetFile(io.BytesIO(data)).iter_batches(batch_size=32):
+            size += batch.nbytes
+            if size > limit:
+                raise reader.unpacks_too_far(name, limit)
+            yield from map(_without_nulls, batch.to_pylist())
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ValueError(f"{name} is damaged, and cannot be read as Parquet ({error})") from error
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object the keys of all others in its column, with null for a value."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+
+
+def _table_rows(text: str, name: str) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), reader.TEXT_LIMIT))
-    table = csv.reader(io.StringIO(text), delimiter=cut, strict=True, skipinitialspace=True)
-    keys, line = list[str](), 1
+    lines = io.StringIO(text).readlines()
+    above, delimiter = _find_headings(lines, name)
+    table = csv.reader(lines[above:], delimiter=delimiter, strict=True, skipinitialspace=True)
+    headings: list[str] = []
+    next_line = above + 1
     try:
         for cells in table:
-            place, line = f"line {line}", table.line_num + 1
-            if not "".join(cells).strip():
-                continue
-            if not keys:
-                keys = cells
-            elif "".join(cells[len(keys) :]).strip():
-                raise ValueError(
-                    f"{name}, {place}: {len(cells)} cells under {len(keys)} headings. A cell that "
-                    f"holds {cut!r} needs quotes around it, and the headings must come first"
-                )
-            else:
-                yield place, _keyed(list(zip(keys, map(_cell, cells), strict=False)), name)
+            place = f"line {next_line}"
+            next_line = above + table.line_num + 1
+            if not headings or _are_headings_again(cells, headings):
+                headings = list(map(_plain, cells))
+                with_plain_keys(((key, "") for key in headings), name)  # refuses doubles
+            elif "".join(cells).strip() and not _FENCE.fullmatch(delimiter.join(cells)):
+                yield place, _table_row(headings, cells, delimiter, f"{name}, {place}")
     except csv.Error as error:
-        raise ValueError(f"{name}, line {line}: a quote is out of place ({error})") from error
+        raise ValueError(f"{name}, line {next_line}: a quote is out of place ({error})") from error
 
 
-def _cell(text: str) -> Any:
-    """Answers or messages are written as JSON, or by pandas as Python; an array has no commas."""
-    if not text.startswith("["):
-        return text
-    spelled = _ITEM_END.sub(lambda end: end[1] + "," * bool(end[2]), text)
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(*_NO_LITERAL), warnings.catch_warnings(action="ignore"):
-            listed = parse(spelled)
-            if isinstance(listed, list) and all(isinstance(each, str | dict) for each in listed):
-                return listed
-    return text
+def _find_headings(lines: list[str], name: str) -> tuple[int, str]:
+    """Return how many lines lie above the headings, and the mark that sets our keys apart there."""
+    for above, line in enumerate(lines[:100]):
+        for delimiter in _DELIMITERS[reader.suffix(name)]:
+            if _MAIN_KEYS.intersection(map(_plain, line.strip().split(delimiter))):
+                return above, delimiter
+    raise ValueError(
+        f'{name} has no row of headings: it needs a "text", a "question", "messages", '
+        '"conversations" or an "instruction"'
+    )
+
+
+def _are_headings_again(cells: list[str], headings: list[str]) -> bool:
+    """Return whether a second table begins here. Its columns may be in another order."""
+    keys = set(map(_plain, cells)) - {""}
+    is_all_keys = len(keys) > 1 and keys <= {*headings, *_MAIN_KEYS, *_NESTED_KEYS}
+    return is_all_keys or keys == set(headings) - {""}
+
+
+def _table_row(
+    headings: list[str], cells: list[str], delimiter: str, name: str
+) -> Row | ValueError:
+    if "".join(cells[len(headings) :]).strip():
+        return ValueError(
+            f"{name}: {len(cells)} cells under {len(headings)} headings. A cell that holds "
+            f"{delimiter!r} needs quotes around it"
+        )
+    if len(cells) == 1 < len(headings):  # such as a note under the table
+        return ValueError(f"{name}: one cell under {len(headings)} headings")
+    row: Row = {key: cell for key, cell in zip(headings, cells, strict=False) if key}
+    for key in _NESTED_KEYS.intersection(row):
+        cell = row[key].strip()
+        is_numbers = bool(_NUMBERS.fullmatch(cell))
+        if is_numbers and key in ("answer", "target"):
+            return ValueError(
+                f'{name}: the {key} {cell[:40]} may be one answer or several. Write ["{cell[:40]}"]'
+                ' for one, or use the heading "answers" for several'
+            )
+        if is_numbers or _NESTED_START.match(cell):
+            row[key] = _nested(cell)
+            if row[key] is None:
+                return ValueError(
+                    f'{name}: the cell under "{key}" begins like JSON, but is not: {cell[:40]}. '
+                    "Save the table as JSON Lines or Parquet"
+                )
+    return row
+
+
+def _nested(cell: str) -> Any:
+    """Return the value that a cell spells as JSON, or exactly as Python prints it, or None."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    unreadable = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
+    with suppress(*unreadable), warnings.catch_warnings(action="ignore"):
+        value = ast.literal_eval(cell)
+        # numpy prints ['a' 'b'], which Python would read as ['ab'].
+        if repr(value).replace(" ", "") == cell.replace(" ", ""):
+            return value
+    return None

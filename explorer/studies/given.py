@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,12 @@ Texts = str | os.PathLike[str] | Iterable[Any]
 _LONGEST_PATH = 1024
 # What systems and editors leave in a folder.
 _HIDDEN = re.compile(r"\..*|~\$.*|.*~|desktop\.ini|thumbs\.db|__macosx|icon\r", re.IGNORECASE)
+_WORD = re.compile(r"[-\w~:]{1,40}", re.ASCII)
 _PATH_SHAPES = re.compile(
     r"""
-      [-\w~:]{1,40}                                        # one word
-    | [-\w~:./\\]*[/\\][-\w~.]{0,40}                       # no spaces, and a folder
+      [-\w~:./\\]*[/\\][-\w~.]{0,40}                       # no spaces, and a folder
     | \S+\.[a-z]\w{0,7}                                    # no spaces, and a suffix
-    | .+\.(txt|text|md|rst|csv|tsv|json|jsonl|ndjson)      # a text file's suffix
+    | .+\.(txt|text|md|rst|csv|tsv|json|jsonl|ndjson|gz|parquet)  # a text file's suffix
     | (/|~/|\.\.?[/\\]|[a-z]:[/\\])[^\s/*].*               # the start of a path
     """,
     re.VERBOSE | re.IGNORECASE | re.ASCII,
@@ -30,14 +31,19 @@ _PATH_SHAPES = re.compile(
 Text = str | os.PathLike[str] | Iterable[int] | GivenText
 
 
-def is_path(given: Any) -> bool:
-    """Return whether this is a `Path`, or a string that names a file or is shaped like a path."""
+def _is_path(given: Any, among_prose: bool = False) -> bool:
+    """Return whether this is a `Path`, or a string that names a file or is shaped like a path.
+
+    A single word is taken for a mistyped name, unless it stands among prose.
+    """
     if not isinstance(given, str):
         return isinstance(given, os.PathLike)
     if len(given) > _LONGEST_PATH or "\n" in given:
         return False
     # Path.exists raises on a long name.
-    return os.path.exists(given) or bool(_PATH_SHAPES.fullmatch(given))  # noqa: PTH110
+    if os.path.exists(given) or _PATH_SHAPES.fullmatch(given):  # noqa: PTH110
+        return True
+    return bool(_WORD.fullmatch(given)) and not among_prose
 
 
 def one_or_more(text: Any) -> Iterator[GivenText]:
@@ -83,15 +89,27 @@ def _from_items(texts: Texts, encoding: str | None) -> Iterator[GivenText]:
         return
     if isinstance(texts, Mapping) or not isinstance(texts, Iterable) or hasattr(texts, "columns"):
         raise ValueError(f"texts must be a list, a folder or a file, not a {type(texts).__name__}")
-    for at, item in enumerate(texts):
-        yield from _from_item(f"texts[{at}]", item, encoding)
+    items = list(texts)
+    has_prose = any(isinstance(item, str) and not _is_path(item) for item in items)
+    for at, item in enumerate(items):
+        if has_prose and isinstance(item, str) and _is_path(item, among_prose=True):
+            raise ValueError(
+                f"texts mixes paths and prose: texts[{at}] is {item[:200]!r}. Give a file as "
+                'Path(…), and a string that is to be studied as {"text": …}'
+            )
+    for at, item in enumerate(items):
+        name = f"texts[{at}]"
+        if has_prose and isinstance(item, str):
+            yield GivenText(name, item)
+        else:
+            yield from _from_item(name, item, encoding)
 
 
 def _from_item(name: str, item: Any, encoding: str | None) -> Iterator[GivenText]:
-    if is_path(item):
+    if _is_path(item):
         yield from _from_path(item, encoding)
     elif isinstance(item, Mapping) and "input_ids" not in item:
-        yield from_row(name, rows.with_plain_keys(item, name))
+        yield from_row(name, rows.with_plain_keys(item.items(), name))
     else:
         yield item if isinstance(item, GivenText) else GivenText(name, item)
 
@@ -101,14 +119,34 @@ def _from_path(path: str | os.PathLike[str], encoding: str | None) -> Iterator[G
         hint = '. To study the string itself, give {"text": …}' if isinstance(path, str) else ""
         raise ValueError(f"there is no file or folder {str(path)[:200]!r}{hint}")
     for file in files_in(Path(path)):
-        if rows.holds_rows(file.name):
-            yield from from_rows(str(file), rows.read_rows(file, encoding))
+        name = str(file)
+        data = rows.read_unpacked(file)
+        if rows.holds_rows(name, data):
+            yield from _from_rows(name, rows.rows_in(data, name, encoding))
         else:
-            yield GivenText(str(file), reader.read_text(file, encoding=encoding))
+            yield GivenText(name, reader.decode(data, name, encoding).announced())
 
 
-def from_rows(name: str, found: rows.Rows) -> Iterator[GivenText]:
-    return (from_row(f"{name}, {place}", row) for place, row in found)
+def from_upload(name: str, text: str) -> Iterator[GivenText]:
+    """Yield the texts of a file that is text already. Nothing in it is taken for a path."""
+    file_name = re.sub(r" \(\d+\)$", "", name)  # see `numbered`
+    data = text.encode()
+    if rows.holds_rows(file_name, data):
+        yield from _from_rows(name, rows.rows_in(data, file_name, "utf-8"))
+    else:
+        yield GivenText(name, text)
+
+
+def _from_rows(name: str, found: rows.Rows) -> Iterator[GivenText]:
+    for place, row in found:
+        if isinstance(row, ValueError):
+            yield GivenText(f"{name}, {place}", fault=str(row))
+            continue
+        text = from_row(f"{name}, {place}", row)
+        if text.fault and not rows.is_named_for_rows(name):
+            hint = 'To study the file as prose, give [{"text": ex.read_text(path)}]'
+            text = replace(text, fault=f"{text.fault}. {hint}")
+        yield text
 
 
 def files_in(path: Path) -> list[Path]:

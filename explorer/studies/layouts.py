@@ -1,20 +1,21 @@
 """What a row means: a text, a question, a chat, or a benchmark's task. It needs no torch."""
 
-import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
-from explorer import reader
+from explorer.studies import messages
+from explorer.studies.fields import Fields
 
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model", "bot"), "assistant"),
-    "function_call": "assistant",
-    **dict.fromkeys(("tool", "function", "observation"), "tool"),
-}
 _LETTERS = "ABCD"
+_CHAT_KEYS = {"messages", "conversations", "conversation", "contents"}
+_PASSAGE_KEYS = ("ctxs", "passages", "documents", "contexts")
+# These hold ways to the answer, or other replies, which no model is shown.
+_NOT_FOR_THE_MODEL = {"solution", "rationale", "explanation", "reasoning", "chosen", "rejected"}
+_LONGEST_LABEL = 100  # characters of unused prose that never refuse a row
+_WORKED_ANSWER = re.compile(r"(?:^|\s)#### *(\S[^\n]*?)\s*\Z")  # GSM8K's last line
+_RULERS_QUESTIONS = "Answer the question based on the given documents."
 
 
 @dataclass(frozen=True)
@@ -25,119 +26,156 @@ class GivenText:
     text: Any = field(default="", repr=False)
     question: str = ""
     answers: tuple[str, ...] = ()
-    marking: str = "words"  # or RULER's "found", or LongBench v2's "letter"
-    reply_start: str = ""  # which RULER puts into the model's mouth
+    # RULER looks for "all" of the answers or for "any", and LongBench v2 for a "letter".
+    marking: Literal["words", "all", "any", "letter"] = "words"
+    reply_start: str = ""  # which a benchmark puts into the model's mouth
     messages: tuple[dict[str, Any], ...] = field(default=(), repr=False)  # in place of `text`
+    tools: tuple[dict[str, Any], ...] = field(default=(), repr=False)  # of a chat
     unused: tuple[str, ...] = ()  # keys of its row
     fault: str = ""  # why its row cannot be read, in a sentence that names the row
 
 
-class _Row:
-    """Hands out a row's values, and knows which are left."""
-
-    def __init__(self, name: str, row: Mapping[str, Any]) -> None:
-        self.name = name
-        self.left = {key: value for key, value in row.items() if not _is_blank(value)}
-
-    def take(self, *keys: str) -> Any:
-        return next((self.left.pop(key) for key in keys if key in self.left), None)
-
-    def words(self, *keys: str) -> str:
-        key = next((each for each in keys if each in self.left), "")
-        if not isinstance(value := self.left.pop(key, ""), str):
-            raise ValueError(f'{self.name} needs a string as its "{key}"')
-        return value and reader.clean(value, self.name)
-
-    def answers(self, *keys: str) -> tuple[str, ...]:
-        given = self.take(*keys)
-        listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
-        if not all(type(each) in (str, int, float) for each in listed):
-            raise ValueError(f'{self.name} needs one string or a list of them as its "{keys[0]}"')
-        return tuple(map(str, listed))
-
-
 def from_row(name: str, given: Mapping[str, Any]) -> GivenText:
-    """Return what a row means, or a text with a `fault`. Its keys are in small letters."""
+    """Return what a row means, or a text with a `fault`."""
+    row = Fields(name, given)
     try:
-        return _understood(name, given)
+        prose = {key: _prose_length(value) for key, value in row.left.items()}
+        text = _understood(row)
+        _refuse_unread_prose(row, prose)
     except ValueError as error:
         return GivenText(name, fault=str(error))
-
-
-def _understood(name: str, given: Mapping[str, Any]) -> GivenText:
-    row = _Row(name, given)
-    if messages := _messages(row):
-        text = GivenText(name, messages=messages)
-    elif "outputs" in row.left and "input" in row.left:
-        start = row.words("answer_prefix")
-        text = GivenText(name, row.words("input"), "", row.answers("outputs"), "found", start)
-    else:
-        text = _text(row, is_summary="input" in given and "input" not in row.left)
+    except RecursionError:
+        return GivenText(name, fault=f"{name} is nested too deeply")
     return replace(text, unused=tuple(row.left))
 
 
-def _text(row: _Row, is_summary: bool) -> GivenText:
-    """LongBench's summaries have answers, and an empty question."""
-    keys, text = list(row.left), row.words("text", "context")
+def _understood(row: Fields) -> GivenText:
+    has = row.left.keys()
+    if has & _CHAT_KEYS:
+        return GivenText(row.name, messages=messages.messages_of(row), tools=messages.tools_of(row))
+    if "instruction" in has:
+        return _instruction(row)
+    if has >= {"input", "outputs"}:
+        return _ruler_task(row, row.words("input"), row.words("answer_prefix"))
+    if has >= {"context", "answer_prefix", "answer"} and "choice_a" not in has:
+        return _kvpress_task(row)
+    return _text(row)
+
+
+def _instruction(row: Fields) -> GivenText:
+    """Read Alpaca's layout."""
+    request = "\n\n".join(filter(None, [row.words("instruction"), row.words("input", "context")]))
+    turns = [{"role": "user", "content": request}]
+    if reply := row.words("output", "response"):
+        turns.append({"role": "assistant", "content": reply})
+    return GivenText(row.name, messages=messages.with_system_prompt(row, turns))
+
+
+def _kvpress_task(row: Fields) -> GivenText:
+    """kvpress cuts RULER's prompt into three, and leaves the spaces at the end of each piece."""
+    context, question = row.words("context"), row.words("question")
+    prompt = context + question if context[-1].isspace() else f"{context}\n{question}"
+    reply_start = row.words("answer_prefix")
+    if not reply_start[0].isspace():
+        reply_start = f" {reply_start}"
+    return _ruler_task(row, prompt.rstrip(), reply_start)
+
+
+def _ruler_task(row: Fields, prompt: str, reply_start: str) -> GivenText:
+    """The outputs of RULER's question answering are alternatives. Only kvpress names the task."""
+    task = str(row.take("task") or "")
+    asks_questions = task.startswith("qa") or _RULERS_QUESTIONS in prompt
+    asks_questions = asks_questions or reply_start.strip() == "Answer:"
+    answers = _answers(row, "outputs", "answer")
+    return GivenText(row.name, prompt, "", answers, "any" if asks_questions else "all", reply_start)
+
+
+def _text(row: Fields) -> GivenText:
+    keys = list(row.left)
+    # LongBench's summaries have answers, and an empty question.
+    is_summary = "input" in row.keys and "input" not in row.left
+    text = _passages(row) or row.words("text", "context")
     question = row.words("question", "query", "problem", "input")
+    if not (text or question) and _CHAT_KEYS.intersection(row.keys):
+        raise ValueError(f"{row.name} is a chat with no turns")
     if not (text or question):
         raise ValueError(
             f'{row.name} needs a "text", a "question", "messages", "conversations" or an '
             f'"instruction"; it has {keys}'
         )
-    answers = () if is_summary and not question else row.answers("answers", "answer", "target")
+    if is_summary and not question:
+        return GivenText(row.name, text)
+    answers = _answers(row, "answers", "answer", "target")
     if bool(question) != bool(answers):
         raise ValueError(f'{row.name} needs both a "question" and "answers"; it has {keys}')
-    if "choice_a" not in row.left:
-        return GivenText(row.name, text, question, answers)
-    choices = [
-        f"({x}) {row.take(f'choice_{x.lower()}')}"
-        for x in _LETTERS
-        if f"choice_{x.lower()}" in row.left
-    ]
-    letters = tuple(each.strip(" ()").upper() for each in answers)
-    if len(letters) != 1 or letters[0] not in [each[1] for each in choices]:
+    if "choice_a" in row.left:
+        return _multiple_choice(row, GivenText(row.name, text, question, answers))
+    reply_start = row.words("answer_prefix") if question else ""
+    return GivenText(row.name, text, question, tuple(map(_result, answers)), "words", reply_start)
+
+
+def _passages(row: Fields) -> str:
+    """Take a list of retrieved passages, each a string or an object with a text and any title."""
+    keys = (key for key in ("context", *_PASSAGE_KEYS) if isinstance(row.left.get(key), list))
+    texts = []
+    for number, given in enumerate(row.take(*keys) or [], 1):
+        fields = given if isinstance(given, Mapping) else {"text": given}
+        passage = Fields(f"{row.name}, passage {number}", fields)
+        title, text = passage.words("title"), passage.words("text", "content")
+        if not text:
+            raise ValueError(f'{passage.name} needs a "text"; it has {passage.keys}')
+        texts.append(f"{title}\n{text}" if title else text)
+    return "\n\n".join(texts)
+
+
+def _multiple_choice(row: Fields, asked: GivenText) -> GivenText:
+    keys = {letter: f"choice_{letter.lower()}" for letter in _LETTERS}
+    choices = {letter: row.take(key) for letter, key in keys.items() if key in row.left}
+    letters = tuple(each.strip(" ()").upper() for each in asked.answers)
+    if len(letters) != 1 or letters[0] not in choices:
         raise ValueError(f'{row.name} needs the letter of one of its choices as its "answer"')
-    return GivenText(row.name, text, "\n".join([question, *choices]), letters, "letter")
+    lines = [asked.question, *(f"({letter}) {choice}" for letter, choice in choices.items())]
+    return replace(asked, question="\n".join(lines), answers=letters, marking="letter")
 
 
-def _messages(row: _Row) -> tuple[dict[str, Any], ...]:
-    listed = row.take("messages", "conversations", "conversation")
-    if listed is None and "instruction" in row.left:
-        request = "\n\n".join(
-            filter(None, [row.words("instruction"), row.words("input", "context")])
-        )
-        turns = {"user": request, "assistant": row.words("output", "response")}
-        listed = [{"role": role, "content": said} for role, said in turns.items() if said]
-    if listed is None:
+def _answers(row: Fields, *keys: str) -> tuple[str, ...]:
+    """Take one answer or a list of them. SQuAD has its answers under "text"."""
+    given = _inner_text(row.take(*keys))
+    if given is None:
         return ()
-    if not isinstance(listed, list | tuple) or not all(isinstance(x, Mapping) for x in listed):
-        raise ValueError(f"{row.name} needs a list of objects as its messages")
-    messages = [_message(each, f"{row.name}, message {at}") for at, each in enumerate(listed, 1)]
-    if messages[0]["role"] != "system" and (system := row.words("system")):
-        messages.insert(0, {"role": "system", "content": system})
-    return tuple(messages)
+    listed = [_inner_text(each) for each in given] if isinstance(given, list) else [given]
+    if not all(type(each) in (str, int, float) and str(each).strip() for each in listed):
+        raise ValueError(f'{row.name} needs one string or a list of them as its "{keys[0]}"')
+    return tuple(str(each).strip() for each in listed)
 
 
-def _message(given: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """Whatever else it holds, such as calls of tools, is for the template."""
-    row = _Row(name, {str(key).lower(): value for key, value in given.items()})
-    role, content = str(row.take("role", "from")), row.take("content", "value") or ""
-    if role.lower() not in _ROLES:
-        raise ValueError(f"{name} needs a role such as system, user or assistant, not {role!r}")
-    parts = content if isinstance(content, list) else [content]
-    parts = [each.get("text") if isinstance(each, Mapping) else each for each in parts]
-    if not all(isinstance(each, str) for each in parts):
-        raise ValueError(f"{name} holds something other than text, which cannot be read")
-    return {**row.left, "role": _ROLES[role.lower()], "content": "\n".join(parts)}
+def _inner_text(value: Any) -> Any:
+    if not isinstance(value, Mapping) or "text" not in value:
+        return value
+    return Fields("", value).take("text")
 
 
-def _is_blank(value: Any) -> bool:
-    """pandas gives NaN for an empty cell."""
+def _result(answer: str) -> str:
+    worked = _WORKED_ANSWER.search(answer)
+    return worked[1] if worked else answer
+
+
+def _refuse_unread_prose(row: Fields, prose: dict[str, int]) -> None:
+    """Refuse a row if most of its text is left, since that text may be what fills the cache."""
+    unread = {key: prose[key] for key in row.left if key not in _NOT_FOR_THE_MODEL}
+    read = sum(length for key, length in prose.items() if key not in row.left)
+    if sum(unread.values()) > max(read, _LONGEST_LABEL):
+        key = max(unread, key=unread.__getitem__)
+        raise ValueError(
+            f'{row.name} has most of its text under "{key}", which is not understood. Move it to '
+            '"context" or "messages", or remove it'
+        )
+
+
+def _prose_length(value: Any) -> int:
+    """Count the characters of a value's strings, except those of ids, addresses and the like."""
     if isinstance(value, str):
-        return not value.strip()
-    return (
-        value is None
-        or (isinstance(value, list | tuple) and not value)
-        or (isinstance(value, float) and math.isnan(value))
-    )
+        return len(value) if " " in value or not value.isascii() else 0
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return sum(map(_prose_length, value)) if isinstance(value, list) else 0

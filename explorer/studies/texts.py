@@ -11,10 +11,11 @@ from explorer.core.checked_model import Model, require_model
 from explorer.studies.given import Text, nothing_readable, one_or_more, only_one
 from explorer.studies.layouts import GivenText
 from explorer.text import chat
-from explorer.text.transcript import awaits_reply, transcript
+from explorer.text.thoughts import set_apart
+from explorer.text.transcript import Messages, Template, Transcript, awaits_reply
 from explorer.words import counted, listed, numbered
 
-_SHORT_ANSWER = "Question: {}\nAnswer:"
+LONGEST_TOKEN = 16  # characters, on average over any stretch of a text
 _MOST_NAMED = 3  # skipped rows, in a summary
 
 
@@ -24,10 +25,12 @@ class Tokenized:
     ids: list[int]
     is_cut: bool
     given: GivenText
-    text: Any = field(repr=False)  # all of it; a chat's is in the template
+    text: Any = field(repr=False)  # all of it; a chat's is in the template, and may stop early
     replies: np.ndarray | None = None  # of a chat: the indices of their tokens
-    system: int = 0  # the tokens up to the end of a chat's system prompt
+    system: int = 0  # the tokens up to the end of a chat's system prompt and tools
     awaits_reply: bool = False
+    # What was read of a chat's system prompt and of its turns, without the template's own text.
+    said: tuple[str, str] | None = field(default=None, repr=False)
 
     def scored(self, first: int) -> np.ndarray:
         """The indices, from `first` on, of the tokens whose predictions count."""
@@ -104,8 +107,9 @@ def tokenized(
     """Return the first `max_tokens` of each text, under names that differ."""
     if max_tokens is not None:
         checks.whole("max_tokens", max_tokens, least)
-    require_model(model)
-    corpus, names = Corpus(), set[str]()
+    template = Template(require_model(model).tokenizer, template_options or {})
+    corpus = Corpus()
+    names: set[str] = set()
     for given in texts:
         name = next(x for x in numbered(given.name) if x not in names)
         names.add(name)
@@ -113,7 +117,7 @@ def tokenized(
             corpus.skipped_rows[name] = given.fault
         elif given.messages or (given.question and not given.text):
             try:
-                corpus.append(_chat(model, given, name, max_tokens, template_options or {}))
+                corpus.append(_chat(model, given, name, max_tokens, template))
             except ValueError as error:
                 corpus.skipped_rows[name] = str(error)
         elif len((text := _prose(model, given, name, max_tokens)).ids) < least:
@@ -135,34 +139,74 @@ def _prose(model: Model, given: GivenText, name: str, most: int | None) -> Token
 
 
 def _chat(
-    model: Model, given: GivenText, name: str, most: int | None, options: Mapping[str, Any]
+    model: Model, given: GivenText, name: str, most: int | None, template: Template
 ) -> Tokenized:
     """A question that has no text is a chat's first turn."""
-    messages = given.messages or ({"role": "user", "content": given.question},)
-    if is_templated := chat.has_template(model.tokenizer):
-        try:
-            text, spans, system = transcript(model.tokenizer, messages, **options)
-        except ValueError as error:
-            raise ValueError(f"{given.name}: {error}") from None
-    elif given.messages:
+    all_messages = given.messages or ({"role": "user", "content": given.question},)
+    messages = _first_turns(all_messages, most)
+    is_templated = chat.has_template(model.tokenizer)
+    if given.messages and not is_templated:
         raise ValueError(
             f"{given.name} is a chat, but {model.name} has no chat template. Take a model that "
             "has one, such as its Instruct version"
         )
-    else:
-        text, spans, system = _SHORT_ANSWER.format(given.question), [], 0
-    ids, pieces = model.vocabulary.encode(text, starts_stream=not is_templated)
-    ends = np.cumsum([len(piece) for piece in pieces])
-
-    def token_at(character: int) -> int:
-        """The first of those that spell it: one that holds only a part of it has no piece."""
-        last = int(np.searchsorted(ends, character, "right"))
-        return int(np.searchsorted(ends, ends[last - 1])) + 1 if last else 0
+    try:
+        if is_templated:
+            text, spans, opening = template.transcript(messages, given.tools)
+        else:
+            text, spans, opening = _plain_question(given.question)
+        text += given.reply_start
+        ids, pieces = model.vocabulary.encode(text, starts_stream=not is_templated)
+    except ValueError as error:
+        raise ValueError(f"{given.name}: {error}") from None
 
     kept = ids[:most]
-    in_replies = (range(token_at(a), int(np.searchsorted(ends, b)) + 1) for a, b in spans)
-    replies = np.array([at for span in in_replies for at in span if 0 < at < len(kept)], int)
-    is_cut = len(kept) < len(ids)
-    pinned = min(len(kept), token_at(system - 1) + 1) if system else 0
-    awaits = awaits_reply(messages) and not is_cut
-    return Tokenized(name, kept, is_cut, given, text, replies, pinned, awaits)
+    ends = np.cumsum([len(piece) for piece in pieces])
+    read = text[: ends[len(kept) - 1]]
+    in_reply = np.zeros(len(kept), bool)
+    for role, start, end in spans:
+        if role == "assistant":
+            in_reply[max(1, _first_token(ends, start)) : np.searchsorted(ends, end) + 1] = True
+    system_words = " ".join(read[start:end] for role, start, end in spans if role == "system")
+    turn_words = " ".join(read[start:end] for role, start, end in spans if role != "system")
+    is_cut = len(kept) < len(ids) or len(messages) < len(all_messages)
+    return Tokenized(
+        name,
+        kept,
+        is_cut,
+        given,
+        text,
+        replies=np.flatnonzero(in_reply),
+        system=min(len(kept), _first_token(ends, opening - 1) + 1) if opening else 0,
+        awaits_reply=awaits_reply(messages) and not is_cut,
+        said=(system_words, turn_words),
+    )
+
+
+def _first_turns(messages: Messages, tokens: int | None) -> Messages:
+    """Return the messages up to a reply by which there are surely so many tokens."""
+    if tokens is None:
+        return messages
+    left = tokens
+    for count, message in enumerate(messages, 1):
+        # A template adds a token at least, and may drop thoughts.
+        left -= 1 + len(set_apart(message["content"]).answer) // LONGEST_TOKEN
+        if left < 0 and message["role"] == "assistant":
+            return messages[:count]
+    return messages
+
+
+def _plain_question(question: str) -> Transcript:
+    """Return the prompt for a model that has no chat template."""
+    before = "Question: "
+    span = "user", len(before), len(before + question)
+    return Transcript(f"{before}{question}\nAnswer:", [span], opening=0)
+
+
+def _first_token(ends: np.ndarray, character: int) -> int:
+    """Return the first of the tokens that spell a character, given where each token's piece ends.
+
+    A token that holds only a part of a character has an empty piece.
+    """
+    last = int(np.searchsorted(ends, character, "right"))
+    return int(np.searchsorted(ends, ends[last - 1])) + 1 if last else 0

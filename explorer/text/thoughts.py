@@ -12,6 +12,7 @@ _MARKS = (
     ("<|channel>", "<channel|>"),  # Gemma 4
     ("<|channel|>", "<|channel|>final<|message|>"),  # gpt-oss
 )
+TAGS = [tag for pair in _MARKS[:3] for tag in pair]  # those that may stand in a message's words
 _BARE_FINAL = "assistantfinal"  # gpt-oss's, where special tokens have been dropped
 
 
@@ -31,6 +32,17 @@ def set_apart(reply: str, prompt: str = "") -> Reply:
     if reply.startswith("analysis") and _BARE_FINAL in reply:
         return Reply(reply.rpartition(_BARE_FINAL)[2].lstrip(), True)
     return Reply(reply)
+
+
+def closing_awaited(prompt: str) -> str:
+    """Return the tag that ends the thought which a prompt has just begun, or ""."""
+    return next((closing for opening, closing in _MARKS if prompt.rstrip().endswith(opening)), "")
+
+
+def end_of_last(text: str) -> int:
+    """Return the place where the last thought in a text ends, or 0 if none does."""
+    ends = (text.rindex(closing) + len(closing) for _, closing in _MARKS if closing in text)
+    return max(ends, default=0)
 
 
 def of_tokens(tokenizer: Any, reply: list[int], prompt: list[int]) -> Reply:

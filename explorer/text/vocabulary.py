@@ -50,6 +50,7 @@ class Vocabulary:
             raise ValueError(f"{name} has more than {_MOST_IDS:,} token ids; give them in parts")
         try:
             if isinstance(tokens, Mapping):
+                _refuse_unused_keys(tokens, name)
                 ids, mask = _one_row(tokens["input_ids"]), tokens.get("attention_mask")
                 tokens = ids if mask is None else list(compress(ids, _one_row(mask)))
             items = _one_row(tokens)
@@ -147,6 +148,18 @@ class Vocabulary:
         if all(character in _BYTE_OF for character in piece):
             return f"‹{bytes(_BYTE_OF[character] for character in piece).hex(' ').upper()}›"
         return str(piece)
+
+
+def _refuse_unused_keys(encoded: Mapping[str, Any], name: str) -> None:
+    """Refuse what a processor gives beside the ids, such as a picture, which would be ignored."""
+    unused = [key for key in encoded if key not in ("input_ids", "attention_mask")]
+    if "token_type_ids" in unused and not any(_one_row(encoded["token_type_ids"])):
+        unused.remove("token_type_ids")  # many tokenizers give zeros, which say nothing
+    if unused and "input_ids" in encoded:
+        raise ValueError(
+            f"{name} has {', '.join(map(str, unused))}, which would not be used. Only text is "
+            "read, from input_ids and attention_mask"
+        )
 
 
 def _one_row(tokens: Any) -> list[Any]:

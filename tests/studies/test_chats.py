@@ -2,6 +2,7 @@
 
 import copy
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ import torch
 import explorer as ex
 from explorer.cli import main
 from explorer.studies import facts
+from explorer.studies.choosing import formulas
 from explorer.studies.given import given_texts
 from explorer.studies.texts import tokenized
 from tests import tiny
@@ -110,7 +112,7 @@ def test_a_reply_is_found_whatever_it_says(reply):
     )
     [read] = tokenized(model, given_texts([{"messages": turns}]), None)
     before = model.tokenizer.decode(read.ids[: read.replies[0]])
-    assert before.endswith("<|im_start|>assistant\n")
+    assert before.endswith("<|im_start|>assistant\n<think></think>")  # the prompt's, closed
     assert model.tokenizer.decode(np.take(read.ids, read.replies)) == reply.split("</think> ")[-1]
 
 
@@ -148,18 +150,6 @@ def test_a_last_turn_that_has_no_reply_gets_denses():
     ):
         table = choose([{"messages": messages}], **options).to_frame()
         assert table["perplexity"][0] == pytest.approx(np.exp(np.mean(losses)), rel=2e-3)
-
-
-def test_a_call_of_a_tool_is_a_reply():
-    model = thinker()
-    model.tokenizer.chat_template = THINKING.replace(
-        "<|im_end|>", "{% for x in m.tool_calls %}Call: {{ x.name }}{% endfor %}<|im_end|>"
-    )
-    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "tides"}]}
-    rows = [{"messages": [chat(0)[1], call, {"role": "tool", "content": "High"}, chat(0)[2]]}]
-    [read] = tokenized(model, given_texts(rows), None)
-    said = model.tokenizer.decode(np.take(read.ids, read.replies))
-    assert said == "Call: tides" + chat(0)[2]["content"]
 
 
 def test_periodic_policies_are_judged_on_a_long_reply_that_dense_writes():
@@ -215,6 +205,11 @@ RULER = {
     "outputs": ["1234", "5678"],
     "answer_prefix": " They are",
 }
+RULER_QA = {
+    "input": f"Answer the question based on the given documents. {STORY[:300]} Question: Where?",
+    "outputs": ["France", "Normandy", "Gaul"],
+    "answer_prefix": " Answer:",
+}
 HARMONY = (
     "<|channel|>analysis<|message|>Red?<|end|><|start|>assistant<|channel|>final<|message|>Green"
 )
@@ -232,10 +227,19 @@ HARMONY = (
         ({"problem": "Sine?", "answer": r"\frac{1}{23}"}, r"\boxed{\frac{12}{3}}", 0),
         ({"problem": "Sum?", "answer": 5}, r"\boxed{-5}", 0),
         ({"problem": "Sum?", "answer": 15}, "1.5", 0),
-        ({"problem": "Sum?", "answer": -5}, "It is -5.", 0.5),
+        ({"problem": "Sum?", "answer": -5}, "Let me see.\nIt is -5.", 1),
+        ({"question": "Eggs?", "answer": "9 * 2 = <<9*2=18>>18\n#### 18"}, r"\boxed{18}", 1),
+        ({"question": "Eggs?", "answer": "9 * 2 = <<9*2=18>>18\n#### 18"}, r"\boxed{9}", 0),
+        ({"problem": "Sum?", "answer": "025"}, r"\boxed{25}", 1),
+        ({"problem": "Sum?", "answer": 27.0}, r"\boxed{27}", 1),
+        (QUESTION | {"answer": 27.0}, "27", 1),
+        ({"problem": "Who?", "answer": "New York"}, r"\boxed{\text{new york}}", 1),
+        ({"problem": "Who?", "answer": "team"}, r"\boxed{meat}", 0),
         (QUESTION | {"answer": "A"}, "A.", 1),
         (RULER, " 1234,\nand 5678.", 1),
         (RULER, " 91234", 0.5),
+        (RULER_QA, " In France.", 1),
+        (RULER_QA, " In Spain.", 0),
         (QUESTION | CHOICES | {"answer": "B"}, "A door.\nThe correct answer is **(B)**", 1),
         (QUESTION | CHOICES | {"answer": "B"}, "B is wrong. The correct answer is C", 0),
     ],
@@ -246,6 +250,26 @@ def test_answers_are_marked_as_their_kind_of_row_asks(row, reply, score, monkeyp
     assert choose([row], reply_tokens=most).replies["score"].tolist() == pytest.approx([score] * 2)
     assert ("(C) blue" in prompts[-1]) == ("choice_C" in row)
     assert prompts[-1].endswith("assistant\n" + row.get("answer_prefix", ""))
+
+
+def test_a_formula_that_cannot_be_worked_out_is_wrong_and_harms_no_other(monkeypatch):
+    with monkeypatch.context() as patch, ThreadPoolExecutor() as thread:
+        patch.setattr(formulas, "SECONDS", 0.5)
+        assert not thread.submit(formulas.is_right, r"\boxed{9^{9^{9^9}}}", "5").result()
+    assert formulas.is_right(r"\boxed{9^{1/2}}", "3")
+
+
+def test_kvpresss_layout_of_ruler_gives_the_prompt_of_rulers_own(monkeypatch):
+    prompts = tiny.script(monkeypatch, tiny.speaker().tokenizer, " 1234")
+    theirs = {
+        "context": STORY[:300] + " ",
+        "question": "Which numbers? ",
+        "answer_prefix": "They are",
+        "answer": RULER["outputs"],
+    }
+    rows = [RULER, theirs | {"task": "niah_multivalue"}, theirs | {"task": "qa_1"}]
+    assert [choose([row]).replies["score"][0] for row in rows] == [0.5, 0.5, 1]
+    assert len(set(prompts)) == 1
 
 
 def test_rulers_rows_share_their_filler_and_keep_their_request(monkeypatch):

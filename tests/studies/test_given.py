@@ -1,5 +1,7 @@
 """One rule for what a study takes as its text."""
 
+import bz2
+import gzip
 import json
 from functools import partial
 from pathlib import Path
@@ -9,7 +11,8 @@ import pandas as pd
 import pytest
 
 import explorer as ex
-from explorer.studies.given import given_texts
+from explorer.rows import as_text
+from explorer.studies.given import from_upload, given_texts
 from tests import tiny
 
 TEXT = ex.sample_text()[:330]
@@ -67,6 +70,7 @@ ROW = {
     "question": "Its colour?",
     "answers": ["green", "vert"],
 }
+SQUAD = {"text": ROW["answers"], "answer_start": [24, 24]}
 CELLS = '"A ""door"", of oak;\nit is green."', "Its colour?", "\"['green', 'vert']\""
 
 
@@ -78,30 +82,91 @@ CELLS = '"A ""door"", of oak;\nit is green."', "Its colour?", "\"['green', 'vert
         ("typed.csv", "sep=;\ntext; question; answers\n" + "; ".join(CELLS)),
         ("rows.tsv", "text\tquery\ttarget\n" + "\t".join(CELLS)),
         ("pandas.csv", pd.DataFrame([ROW]).to_csv()),
-        ("parquet.csv", pd.DataFrame([ROW | {"answers": np.array(ROW["answers"])}]).to_csv()),
+        ("title.csv", "Our questions, 2031\n\ntext;question;answers\n" + ";".join(CELLS)),
+        ("fenced.csv", "```csv\ntext,question,answers\n" + ",".join(CELLS) + "\n```\n"),
+        ("fenced.json", f"```json\n{json.dumps([ROW], indent=2)}\n```\n"),
+        ("squad.csv", pd.DataFrame([ROW | {"answers": SQUAD}]).to_csv()),
+        ("squad.jsonl", json.dumps(ROW | {"answers": SQUAD})),
+        ("rows.parquet", pd.DataFrame([ROW | {"answers": SQUAD}]).to_parquet()),
+        ("rows.jsonl.gz", gzip.compress(json.dumps(ROW).encode())),
+        ("rows.csv.bz2", bz2.compress(pd.DataFrame([ROW]).to_csv().encode())),
+        *((name, json.dumps(ROW) + "\n") for name in ("app.log", "rows.txt", "rows.jsonl.1")),
         ("rows.jsonl.txt", json.dumps({key.title(): value for key, value in ROW.items()})),
         ("one.json", json.dumps(ROW, indent=2)),
         ("list.json", json.dumps([ROW], indent=2)),
     ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
 )
 def test_rows_as_people_save_them(name, content, tmp_path):
-    (tmp_path / name).write_bytes(content.encode())
+    data = content.encode() if isinstance(content, str) else content
+    (tmp_path / name).write_bytes(data)
     for litter in ("desktop.ini", "Thumbs.db", "~$notes.docx"):
         (tmp_path / litter).write_text("[.ShellClassInfo]")
-    [read] = given_texts(tmp_path)
-    assert (read.text, read.question, list(read.answers), read.unused) == (*ROW.values(), ())
+    for [read] in (given_texts(tmp_path), from_upload(name, as_text(data, name).text)):
+        assert (read.text, read.question, list(read.answers), read.unused) == (*ROW.values(), ())
 
 
-@pytest.mark.parametrize("answer", ["[0, 1]", "[{{1}}]", "[sic] it's 'a' 'b'", "[" * 300])
+def test_two_tables_that_were_joined_give_the_rows_of_both(tmp_path):
+    joined = 'question,answer\nOne?,1\n\ufeff"Answer","Question"\n2,Two?\nanswer,question\n3,Three?'
+    (tmp_path / "rows.csv").write_text(joined)
+    read = [(each.question, *each.answers) for each in given_texts(tmp_path)]
+    assert read == [("One?", "1"), ("Two?", "2"), ("Three?", "3")]
+
+
+def test_a_log_whose_rows_are_not_ours_says_how_to_mean_prose(tmp_path):
+    (tmp_path / "app.log").write_text('{"level": "info"}\n{"level": "debug"}\n')
+    with pytest.raises(ValueError, match=r'as prose, give \[\{"text": ex\.read_text'):
+        list(given_texts(tmp_path))
+
+
+def test_a_damaged_line_costs_only_its_own_row(tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text('{"text": "A b"}\n{"text": "C",\n{"text": "D e"}')
+    first, damaged, last = given_texts(path)
+    assert (first.text, last.text) == ("A b", "D e")
+    assert damaged.fault.startswith(f"{path}, line 2: not valid JSON")
+
+
+def test_a_list_holds_paths_or_prose(tmp_path):
+    (private := tmp_path / "private.txt").write_text("A secret.")
+    with pytest.raises(ValueError, match=r"mixes paths and prose: texts\[1\]"):
+        next(given_texts(["Please reply.", str(private)]))
+    assert [x.text for x in given_texts(["Please reply.", private])] == [
+        "Please reply.",
+        "A secret.",
+    ]
+    texts = ["Thanks", "See you at nine."]
+    assert [each.text for each in given_texts(texts)] == texts
+
+
+def test_retrieved_passages_are_read_and_text_that_is_not_refuses_its_row():
+    asked = {"question": "Its colour?", "answers": ["green"]}
+    passages = [{"title": "Doors", "text": TEXT, "score": 0.5}, {"text": "It is green."}]
+    [read] = given_texts([asked | {"ctxs": passages}])
+    assert read.text == f"Doors\n{TEXT}\n\nIt is green."
+    with pytest.raises(ValueError, match='most of its text under "evidence"'):
+        list(given_texts([asked | {"id": 7, "evidence": passages}]))
+    assert next(given_texts([asked | {"solution": TEXT}])).unused == ("solution",)
+
+
+@pytest.mark.parametrize("study", STUDIES.values(), ids=STUDIES)
+def test_a_picture_beside_the_token_ids_is_refused(study):
+    encoded = {**tiny.speaker().tokenizer(TEXT), "pixel_values": np.zeros((1, 3, 4, 4))}
+    with pytest.raises(ValueError, match="has pixel_values, which would not be used"):
+        study(tiny.speaker(), [encoded] if study is STUDIES["choose"] else encoded)
+
+
+@pytest.mark.parametrize("answer", ["[0, 1)", "[sic] it's 'a' 'b'", "[" * 300])
 def test_a_cell_in_brackets_that_lists_no_texts_is_a_text(answer, tmp_path):
     pd.DataFrame([ROW | {"answers": answer}]).to_csv(tmp_path / "rows.csv")
     assert next(given_texts(tmp_path)).answers == (answer,)
 
 
-def test_messages_that_pandas_wrote_as_an_array(tmp_path):
+def test_cells_that_pandas_wrote_from_lists(tmp_path):
     turns = [{"role": "user", "content": "It's {} {}"}, {"role": "assistant", "content": "'a' 'b'"}]
-    pd.DataFrame([{"messages": np.array(turns)}]).to_csv(tmp_path / "rows.csv")
-    assert list(next(given_texts(tmp_path)).messages) == turns
+    rows = [{"messages": turns}, {"question": "Which?", "answers": [3, 12]}]
+    pd.DataFrame(rows).to_csv(tmp_path / "rows.csv")
+    chat, asked = given_texts(tmp_path)
+    assert (list(chat.messages), asked.answers) == (turns, ("3", "12"))
 
 
 @pytest.mark.parametrize(
@@ -111,6 +176,10 @@ def test_messages_that_pandas_wrote_as_an_array(tmp_path):
         ("text,question\nOne, and two,Why?", "line 2: 3 cells under 2 headings"),
         ('id,text\n1,"Open\n2,Next', "line 2: a quote is out of place"),
         ("Text,text\na,b", "has the key 'text' twice"),
+        ('question,answer\nWhere?,"[3, 12]"', r"\[3, 12\] may be one answer or several"),
+        ("question,answers\nWhich?,['green' 'vert']", "begins like JSON, but is not"),
+        ("question,answers\nWhich?,{'text': array(['green'])}", "begins like JSON, but is not"),
+        ("text,id\nExported today", "line 2: one cell under 2 headings"),
         ("text,id", "holds no rows"),
         ("It was a dark night\nand stormy", 'needs a "text"'),
     ],

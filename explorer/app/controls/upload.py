@@ -2,7 +2,7 @@
 
 import io
 
-from explorer import reader
+from explorer import reader, rows
 from explorer.app.state.session import Session
 from explorer.app.state.setup import Document
 from explorer.record import archive
@@ -17,5 +17,5 @@ def open_file(session: Session, name: str, data: bytes) -> None:
         file.name = name
         session.replay(open_trace(file))
     else:
-        decoded = reader.decode(data, name)
+        decoded = rows.as_text(data, name)
         session.read(Document(name, decoded.text, decoded.note))

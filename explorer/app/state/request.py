@@ -1,20 +1,19 @@
 """How a study's form becomes its arguments, and its result a finding."""
 
 import inspect
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from explorer import checks, rows
+from explorer import checks
 from explorer.app.state import typed
 from explorer.app.state.catalogue import FIELDS, STUDIES, in_the_forms_words
 from explorer.app.state.choices import PolicyChoices
 from explorer.app.state.passages import as_studied
 from explorer.app.state.setup import Document, Setup, is_own
 from explorer.policies import Dense, Policy, Sink, name_of
-from explorer.studies.given import from_rows
+from explorer.studies.given import from_upload
 from explorer.studies.layouts import GivenText
 
 if TYPE_CHECKING:
@@ -163,7 +162,4 @@ def _argument(name: str, value: Any) -> Any:
 
 def _given(documents: list[Document]) -> Iterator[GivenText]:
     for each in documents:
-        if rows.holds_rows(name := re.sub(r" \(\d+\)$", "", each.name)):  # see `numbered`
-            yield from from_rows(each.name, rows.rows_in(each.text, name))
-        else:
-            yield GivenText(each.name, each.text)
+        yield from from_upload(each.name, each.text)

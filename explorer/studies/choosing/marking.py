@@ -3,13 +3,17 @@
 import re
 import unicodedata
 from itertools import accumulate
+from statistics import fmean
 
+from explorer.studies.choosing import formulas
 from explorer.studies.copies import UNSPACED
 from explorer.studies.layouts import GivenText
 from explorer.studies.longbench.metrics import word_f1
 
 _BOX = "\\boxed{"
-_LAYOUT = re.compile(r"\s|\$|\\(left|right|text|[,;!])|(?<=\\)[dt](?=frac)|(?<=\d),(?=\d{3})")
+_NUMBER = re.compile(r"[-+$]{0,2}\.?\d[\d,./]*")
+_PLAIN_WORDS = re.compile(r"[^\W\d_]{2}[\w .,'’-]*")
+_STYLE = re.compile(r"\\(text|math)[a-z]*")
 _IN_NUMBER = re.compile(r"(?<![\w-])-(?=\d)|(?<=\d)[./](?=\d)")
 _LETTER = (
     r"The correct answer is \(([A-D])\)",
@@ -20,16 +24,22 @@ _LETTER = (
 
 def marked(reply: str, given: GivenText) -> tuple[str, float]:
     """Return the part of a reply that is marked, and its mark."""
-    if given.marking == "found":
-        found = sum(each.lower() in reply.lower() for each in given.answers)
-        return reply.strip(), found / len(given.answers)
+    if given.marking in ("all", "any"):
+        found = [each.lower() in reply.lower() for each in given.answers]
+        return reply.strip(), float(any(found)) if given.marking == "any" else fmean(found)
     if given.marking == "letter":
         letters = (re.search(pattern, reply.strip().replace("*", "")) for pattern in _LETTER)
         return reply.strip(), float(next((x[1] for x in letters if x), "") in given.answers)
     if boxed := _boxed(reply):
-        return boxed, float(_formula(boxed) in map(_formula, given.answers))
+        return boxed, float(any(_is_in_box(boxed, each) for each in given.answers))
     line = reply.lstrip().partition("\n")[0]
-    return line, max(_overlap(_words(line), _words(each)) for each in given.answers)
+    overlap = max(_overlap(_words(line), _words(each)) for each in given.answers)
+    # A problem that comes alone is worked out over many lines. A text's question is not.
+    if overlap < 1 and (not given.text or _NUMBER.fullmatch(line.strip())):
+        worked = line if given.text else reply.strip()
+        if any(formulas.is_right(worked, each) for each in given.answers if _is_formula(each)):
+            return worked, 1.0
+    return line, overlap
 
 
 def _boxed(reply: str) -> str:
@@ -38,9 +48,15 @@ def _boxed(reply: str) -> str:
     return rest[: next((at for at, depth in enumerate(depths) if depth < 0), 0)]
 
 
-def _formula(text: str) -> str:
-    """Without what only changes its looks."""
-    return _LAYOUT.sub("", _boxed(text) or text).strip("{}.").casefold()
+def _is_in_box(boxed: str, answer: str) -> bool:
+    """Words are compared as words, since as a product of letters "team" would equal "meat"."""
+    if _PLAIN_WORDS.fullmatch(answer):
+        return _words(_STYLE.sub("", boxed)) == _words(answer)
+    return boxed == answer or formulas.is_right(f"{_BOX}{boxed}}}", answer)
+
+
+def _is_formula(answer: str) -> bool:
+    return bool(_NUMBER.fullmatch(answer)) or "\\" in answer
 
 
 def _overlap(ours: list[str], theirs: list[str]) -> float:

@@ -9,7 +9,7 @@ from explorer.core.checked_model import Model
 from explorer.studies import copies, facts
 from explorer.studies.longbench.prompting import fitted_prompt, longest_prompt
 from explorer.studies.replies import Asking, Limits
-from explorer.studies.texts import Corpus, Tokenized
+from explorer.studies.texts import LONGEST_TOKEN, Corpus, Tokenized
 from explorer.text import transcript
 
 _SCORED = 128  # tokens at the end of a text
@@ -17,7 +17,6 @@ _SCORED_OF_CHAT = 2048  # tokens of its replies; Dense's predictions of all are 
 _LONG_REPLY = 512  # tokens, where a prompt comes alone
 _SHORT_REPLY = 32  # or twice the longest answer's
 _BENCHMARK_REPLY = 128  # as RULER and LongBench v2 allow
-_LETTERS = 16  # that a token has at most, on average
 _NO_REPLY = Limits(0)
 _REQUESTS = {
     "words": "Question: {}\nShort answer:",
@@ -163,6 +162,8 @@ class Workload:
         model, given, options = self._model, document.given, self._asking.template_options
         text, limits, longest = self._text_and_limits(document)
         request = _REQUESTS[given.marking].format(given.question) if given.question else ""
+        if request and given.reply_start:  # the benchmark has worded its own request
+            request = given.question
         is_templated = transcript.is_templated(model.tokenizer, text)
         if is_templated and request:
             text = transcript.with_question(model.tokenizer, text, request, **options)
@@ -178,7 +179,7 @@ class Workload:
     def _text_and_limits(self, document: Tokenized) -> tuple[str, Limits, int | None]:
         """Also the length past which a prompt loses its middle, if not the model's own."""
         model, text, count = self._model, document.text, len(document.ids)
-        end, encode = _LETTERS * (count + 1), model.vocabulary.encode
+        end, encode = LONGEST_TOKEN * (count + 1), model.vocabulary.encode
         if document.given.marking == "words":
             size = max(len(encode(each, starts_stream=False)[0]) for each in document.given.answers)
             if document.is_cut:
