@@ -8,9 +8,10 @@ import os
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeAlias
 
 from explorer.checks import known_keywords
 from explorer.words import over_limit, size_text
@@ -39,6 +40,8 @@ _KINDS = {
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 _SURROGATES = re.compile(r"[\ud800-\udfff]")
 
+File: TypeAlias = "io.BufferedReader[Any]"
+
 
 @dataclass(frozen=True)
 class Decoded:
@@ -62,37 +65,53 @@ def read_text(path: str | os.PathLike[str], *, encoding: str | None = None) -> s
 
 
 def read_file(path: str | os.PathLike[str], encoding: str | None = None) -> Decoded:
-    return decode(read_bytes(path, TEXT_LIMIT), str(path), encoding)
+    with opened(path, TEXT_LIMIT) as file:
+        return decode(file.read(), str(path), encoding)
 
 
-def read_bytes(path: str | os.PathLike[str], limit: int) -> bytes:
-    """Return the bytes of a file, which may have up to `limit` of them."""
+@contextmanager
+def opened(path: str | os.PathLike[str], limit: int) -> Iterator[File]:
+    """Open a file of up to `limit` bytes. A compressed one is unpacked as it is read."""
     try:
-        with Path(path).open("rb") as file:
-            check_size(str(path), os.fstat(file.fileno()).st_size, limit)
-            data = file.read(limit + 1)  # a pipe has no size to ask for
+        with io.BufferedReader(io.FileIO(Path(path))) as file:
+            _check_size(str(path), os.fstat(file.fileno()).st_size, limit)
+            yield _unpacking(file, str(path), limit)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
-    check_size(str(path), len(data), limit)
-    return data
 
 
-def unpacked(data: bytes, name: str, limit: int) -> bytes:
-    """Return what a compressed file holds, or the bytes of any other as they are."""
+def _unpacking(file: File, name: str, limit: int) -> File:
     import filetype
 
-    codec = _CODECS.get(filetype.guess_extension(data))
-    if not codec:
-        return data
-    import pyarrow
+    source = file
+    if codec := _CODECS.get(filetype.guess_extension(file.peek())):
+        import pyarrow
 
-    try:
-        content = pyarrow.input_stream(pyarrow.py_buffer(data), codec).read(limit + 1)
-    except OSError as error:
-        raise ValueError(f"{name} is damaged, and cannot be unpacked ({error})") from error
-    if len(content) > limit:
-        raise unpacks_too_far(name, limit)
-    return content
+        source = pyarrow.CompressedInputStream(file, codec)
+    return io.BufferedReader(_Limited(source, name, limit))
+
+
+class _Limited(io.RawIOBase):
+    """Counts bytes as they come, since a pipe or a compressed file has no size to ask for."""
+
+    def __init__(self, source: File, name: str, limit: int) -> None:
+        self._source = source
+        self._name = name
+        self._limit = limit
+        self._size = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count = self._source.readinto(buffer)
+        except OSError as error:
+            raise ValueError(f"{self._name} is damaged, and cannot be read ({error})") from error
+        self._size += count
+        if self._size > self._limit:
+            raise holds_too_much(self._name, self._limit)
+        return count
 
 
 def suffix(name: str) -> str:
@@ -105,7 +124,8 @@ def is_json(name: str) -> bool:
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
-    data = read_bytes(path, TEXT_LIMIT)
+    with opened(path, TEXT_LIMIT) as file:
+        data = file.read()
     return parse_json(decode(data, str(path), json.detect_encoding(data)).text, str(path))
 
 
@@ -154,11 +174,12 @@ def _number(cell: str, where: str) -> float:
 
 def decode(data: bytes, name: str, encoding: str | None = None) -> Decoded:
     """Return the text of a file, which may be compressed. JSON's encoding is never guessed."""
-    check_size(name, len(data), TEXT_LIMIT)
-    data = unpacked(data, name, TEXT_LIMIT)
+    _check_size(name, len(data), TEXT_LIMIT)
+    data = _unpacking(io.BufferedReader(io.BytesIO(data)), name, TEXT_LIMIT).read()
     refuse_other_formats(data, name)
     if encoding or is_json(name):
-        decoded = Decoded("".join(lines(data, name, encoding or json.detect_encoding(data))))
+        known = encoding or json.detect_encoding(data)
+        decoded = Decoded("".join(lines(io.BytesIO(data), name, known)))
     else:
         decoded = _in_any_encoding(data, name)
     return Decoded(clean(decoded.text, name), decoded.note)
@@ -179,12 +200,12 @@ def _in_any_encoding(data: bytes, name: str) -> Decoded:
     return Decoded(text, f"{name} is not UTF-8. It was read as {encoding}, which is a guess.")
 
 
-def lines(data: bytes, name: str, encoding: str) -> Iterator[str]:
+def lines(file: IO[bytes], name: str, encoding: str) -> Iterator[str]:
     """Yield a file's lines as text, and refuse the first one that is not in `encoding`."""
     number = 1
     try:
         # Bad bytes become surrogates, since an error would not say in which line they are.
-        for line in io.TextIOWrapper(io.BytesIO(data), encoding, "surrogateescape"):
+        for line in io.TextIOWrapper(file, encoding, "surrogateescape"):
             if _SURROGATES.search(line):
                 raise UnicodeError
             yield line
@@ -222,13 +243,13 @@ def refuse_other_formats(data: bytes, name: str) -> None:
         raise _not_text(name, _KINDS.get(kind.extension, f"a binary file ({kind.mime})"))
 
 
-def check_size(name: str, size: int, limit: int) -> None:
+def _check_size(name: str, size: int, limit: int) -> None:
     if size > limit:
         raise ValueError(over_limit(name, size, limit))
 
 
-def unpacks_too_far(name: str, limit: int) -> ValueError:
-    return ValueError(f"{name} unpacks to more than the limit of {size_text(limit)}")
+def holds_too_much(name: str, limit: int) -> ValueError:
+    return ValueError(f"{name} holds more than the limit of {size_text(limit)}")
 
 
 def _not_text(name: str, kind: str) -> ValueError:

@@ -26,7 +26,7 @@ _NESTED_KEYS = {
     *("contexts", "messages", "conversations", "conversation", "contents", "tools", "functions"),
 }
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
-_PARQUET = b"PAR1"
+_PARQUET = b"PAR1\x15"  # its signature, and the start of its first page
 _JSON_START = re.compile(r'\ufeff?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _NESTED_START = re.compile(r"""\[\s*['"{]|\{\s*['"]|\[\s*\]$""")
 _FENCE = re.compile(r"```\w*\s*")  # a line around rows that were copied from Markdown
@@ -41,35 +41,34 @@ def read_rows(
     path: str | os.PathLike[str], encoding: str | None = None
 ) -> Iterator[tuple[str, Row]]:
     """Yield a file's rows with their places, and refuse the first that cannot be read."""
-    for place, row in rows_in(read_unpacked(path), str(path), encoding):
-        if isinstance(row, ValueError):
-            raise row
-        yield place, row
-
-
-def read_unpacked(path: str | os.PathLike[str]) -> bytes:
-    return reader.unpacked(reader.read_bytes(path, ROWS_LIMIT), str(path), ROWS_LIMIT)
+    with reader.opened(path, ROWS_LIMIT) as file:
+        for place, row in rows_in(file, str(path), encoding):
+            if isinstance(row, ValueError):
+                raise row
+            yield place, row
 
 
 def is_named_for_rows(name: str) -> bool:
     return reader.is_json(name) or reader.suffix(name) in (*_DELIMITERS, ".parquet")
 
 
-def holds_rows(name: str, data: bytes) -> bool:
-    """Return whether a file holds rows. JSON and Parquet do under any name."""
-    start = data[:4096].decode(json.detect_encoding(data), "ignore")
-    return is_named_for_rows(name) or _is_parquet(data) or bool(_JSON_START.match(start))
+def holds_rows(file: reader.File, name: str) -> bool:
+    """Return whether a file holds rows, and read none of it. JSON and Parquet do under any name."""
+    start = file.peek()
+    is_json = _JSON_START.match(start.decode(json.detect_encoding(start), "ignore"))
+    return is_named_for_rows(name) or start.startswith(_PARQUET) or bool(is_json)
 
 
-def rows_in(data: bytes, name: str, encoding: str | None = None) -> Rows:
-    """Yield the rows of a file that has been read and unpacked."""
-    if _is_parquet(data):
-        found = _parquet_rows(data, name)
+def rows_in(file: reader.File, name: str, encoding: str | None = None) -> Rows:
+    """Yield the rows of an open file. JSON Lines are read one at a time."""
+    start = file.peek()
+    if start.startswith(_PARQUET):
+        found = _parquet_rows(file.read(), name)
     elif reader.suffix(name) in _DELIMITERS:
-        found = _table_rows(reader.decode(data, name, encoding).announced(), name)
+        found = _table_rows(reader.decode(file.read(), name, encoding).announced(), name)
     else:
-        reader.refuse_other_formats(data[:8192], name)
-        found = _json_rows(reader.lines(data, name, encoding or json.detect_encoding(data)), name)
+        reader.refuse_other_formats(start, name)
+        found = _json_rows(reader.lines(file, name, encoding or json.detect_encoding(start)), name)
     if (first := next(found, None)) is None:
         raise ValueError(f"{name} is empty: it holds no rows")
     yield first
@@ -78,7 +77,7 @@ def rows_in(data: bytes, name: str, encoding: str | None = None) -> Rows:
 
 def as_text(data: bytes, name: str) -> reader.Decoded:
     """Return any file as text that the page can show. Parquet becomes JSON Lines."""
-    if not _is_parquet(data):
+    if not data.startswith(_PARQUET):
         return reader.decode(data, name)
     records = _parquet_records(data, name, reader.TEXT_LIMIT)
     lines = (json.dumps(each, ensure_ascii=False, default=str) for each in records)
@@ -132,10 +131,6 @@ def _json_document(text: str, name: str, first_line: int) -> Rows:
         yield f"row {number}", _row(value, f"{name}, row {number}")
 
 
-def _is_parquet(data: bytes) -> bool:
-    return data.startswith(_PARQUET) and data.endswith(_PARQUET)
-
-
 def _parquet_rows(data: bytes, name: str) -> Rows:
     for number, record in enumerate(_parquet_records(data, name, ROWS_LIMIT), 1):
         yield f"row {number}", _row(record, f"{name}, row {number}")
@@ -149,7 +144,7 @@ def _parquet_records(data: bytes, name: str, limit: int) -> Iterator[Any]:
         for batch in pyarrow.parquet.ParquetFile(io.BytesIO(data)).iter_batches(batch_size=32):
             size += batch.nbytes
             if size > limit:
-                raise reader.unpacks_too_far(name, limit)
+                raise reader.holds_too_much(name, limit)
             yield from map(_without_nulls, batch.to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(f"{name} is damaged, and cannot be read as Parquet ({error})") from error

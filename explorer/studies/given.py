@@ -1,5 +1,6 @@
 """The texts that a study is given: lists, folders, files and rows. It needs no torch."""
 
+import io
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -118,21 +119,20 @@ def _from_path(path: str | os.PathLike[str], encoding: str | None) -> Iterator[G
     if not os.path.exists(path):  # noqa: PTH110
         hint = '. To study the string itself, give {"text": …}' if isinstance(path, str) else ""
         raise ValueError(f"there is no file or folder {str(path)[:200]!r}{hint}")
-    for file in files_in(Path(path)):
-        name = str(file)
-        data = rows.read_unpacked(file)
-        if rows.holds_rows(name, data):
-            yield from _from_rows(name, rows.rows_in(data, name, encoding))
-        else:
-            yield GivenText(name, reader.decode(data, name, encoding).announced())
+    for name in map(str, files_in(Path(path))):
+        with reader.opened(name, rows.ROWS_LIMIT) as file:
+            if rows.holds_rows(file, name):
+                yield from _from_rows(name, rows.rows_in(file, name, encoding))
+            else:
+                yield GivenText(name, reader.decode(file.read(), name, encoding).announced())
 
 
 def from_upload(name: str, text: str) -> Iterator[GivenText]:
     """Yield the texts of a file that is text already. Nothing in it is taken for a path."""
     file_name = re.sub(r" \(\d+\)$", "", name)  # see `numbered`
-    data = text.encode()
-    if rows.holds_rows(file_name, data):
-        yield from _from_rows(name, rows.rows_in(data, file_name, "utf-8"))
+    file = io.BufferedReader(io.BytesIO(text.encode()))
+    if rows.holds_rows(file, file_name):
+        yield from _from_rows(name, rows.rows_in(file, file_name, "utf-8"))
     else:
         yield GivenText(name, text)
 
