@@ -20,6 +20,7 @@ _HOMES = {
         *("RKV", "TriAttention", "Quantized", "Pyramid", "Adaptive", "Shifted"),
         *("Pinned", "Knockout"),
     ],
+    "policies.opening": ["open_policy"],
     "decoders": ["Greedy", "Sample", "Contrastive", "Lookahead"],
     "record.step": ["Step"],
     "record.trace": ["Trace", "open_trace"],

@@ -39,6 +39,7 @@ from explorer.policies import Sink as Sink
 from explorer.policies import SnapKV as SnapKV
 from explorer.policies import TriAttention as TriAttention
 from explorer.policies import Window as Window
+from explorer.policies.opening import open_policy as open_policy
 from explorer.reader import read_text as read_text
 from explorer.record.step import Step as Step
 from explorer.record.trace import Trace as Trace

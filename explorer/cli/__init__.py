@@ -91,8 +91,9 @@ def _parser() -> ArgumentParser:
 
 def _dashboard_options(parser: ArgumentParser) -> None:
     parser.set_defaults(run=commands.dashboard)
-    parser.add_argument("--sinks", type=int, default=4)
-    parser.add_argument("--window", type=int, default=60)
+    parser.add_argument("--sinks", type=int, help="default: 4")
+    parser.add_argument("--window", type=int, help="default: 60")
+    parser.add_argument("--policy-file", type=Path, metavar="FILE", help="start with this policy")
     parser.add_argument("--memory-mb", type=float, default=512, help="for a run's attention")
     parser.add_argument("--text", type=Path, metavar="FILE", help="read this instead of a sample")
     parser.add_argument("--host", default="127.0.0.1")
@@ -126,10 +127,20 @@ def _choose_options(parser: ArgumentParser) -> None:
     option(
         "--policies",
         type=str.lower,
-        nargs="+",
+        nargs="*",
         choices=KINDS,
         metavar="NAME",
         help=f"of {', '.join(KINDS)}; default: all but recompute",
+    )
+    option(
+        "--policy-file",
+        dest="policy_paths",
+        type=Path,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE",
+        help="saved policies, which run as they are beside --policies",
     )
     option("--formats", type=_name_by(format_named), nargs="*", metavar="NAME", help=_FORMATS)
     option("--bits", type=int, nargs="*", choices=(8, 4), help="plain formats, or the engine's")
@@ -141,6 +152,7 @@ def _choose_options(parser: ArgumentParser) -> None:
     option("--new-tokens", type=int, help="scored (default: a text's last 128, a chat's replies)")
     _asking_options(parser)
     option("--csv", type=Path, metavar="FILE")
+    option("--save-best", type=Path, metavar="FILE", help="write the winner as a policy file")
 
 
 def _sweep_options(parser: ArgumentParser) -> None:
@@ -166,6 +178,7 @@ def _longbench_options(parser: ArgumentParser) -> None:
     option = parser.add_argument
     option("files", type=Path, nargs="+", metavar="FILE.jsonl")
     option("--policy", type=str.lower, choices=KINDS)
+    option("--policy-file", dest="policy_path", type=Path, metavar="FILE", help="a saved policy")
     for name, knob in KNOBS.items():
         kind: Callable[[str], Any] = str if knob.choices else float if knob.real else int
         shown = name.upper()

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from explorer import bundle, checks, reader
 from explorer.app.state.setup import MODELS
 from explorer.cli.outputs import model_files, refuse_overwriting
-from explorer.cli.policy import KINDS, PolicyOptions
+from explorer.cli.policy import KINDS, PolicyOptions, require_suits
 from explorer.policies import Sink
+from explorer.policies.opening import open_policy
 from explorer.record.files import check_writable
 from explorer.studies.given import given_texts
 
@@ -22,7 +23,14 @@ def dashboard(options: Namespace) -> None:
     from explorer.app.launch import Launch
     from explorer.app.serve.server import serve
 
-    Sink(options.sinks, options.window)
+    sinks = Launch.sinks if options.sinks is None else options.sinks
+    window = Launch.window if options.window is None else options.window
+    Sink(sinks, window)
+    policy_file = options.policy_file and str(options.policy_file.resolve())
+    if policy_file:
+        if options.sinks is not None or options.window is not None:
+            raise ValueError("--policy-file sets the whole policy; leave out --sinks and --window")
+        open_policy(options.policy_file)
     checks.number("--memory-mb", options.memory_mb, 1)
     checks.number("--port", options.port, 0, 65535)
     text = options.text and str(options.text.resolve())
@@ -33,7 +41,7 @@ def dashboard(options: Namespace) -> None:
     folder = Path(options.model)
     model = str(folder.resolve()) if folder.is_dir() else options.model
     machine = options.device, options.dtype, options.memory_mb
-    Launch(model, options.sinks, options.window, *machine, text, options.encoding).export()
+    Launch(model, sinks, window, *machine, text, options.encoding, policy_file).export()
     address = options.host, options.port, options.token
     serve(bundle.DASHBOARD, *address, not options.no_browser, options.base_url)
 
@@ -42,23 +50,33 @@ def choose(options: Namespace) -> None:
     for budget in options.budget_mb:
         checks.number("--budget-mb", budget, 1e-6)
     texts = list(given_texts(options.paths, options.encoding))
-    _check_csv(options, options.paths)
+    saved = {path: open_policy(path) for path in options.policy_paths}
+    if options.policies == [] and not saved:
+        raise ValueError("--policies needs at least one name, unless there is a --policy-file")
+    _check_outputs(options, [options.csv, options.save_best], [*options.paths, *saved])
+    from explorer.studies.choosing.candidates import usual_kinds
     from explorer.studies.choosing.choice import choose
 
+    model = _load(options)
+    for path, policy in saved.items():
+        require_suits(model, policy, path)
+    kinds = usual_kinds() if options.policies is None else [KINDS[x] for x in options.policies]
     names = ["budget_mb", "formats", "bits", "kv_dtype", "engine", "by", "race", "max_tokens"]
     names += ["new_tokens", "reply_tokens", "template_options"]
-    kinds = options.policies and [KINDS[name] for name in options.policies]
     given = {name: getattr(options, name) for name in names}
-    _study(options, partial(choose, texts=texts, policies=kinds, **given))
+    policies = [*saved.values(), *kinds]
+    choice = _study(options, partial(choose, model, texts, policies=policies, **given))
+    if options.save_best:
+        choice.best.save(options.save_best)
 
 
 def sweep(options: Namespace) -> None:
     text = list(given_texts(options.file, options.encoding))
-    _check_csv(options, [options.file])
+    _check_outputs(options, [options.csv], [options.file])
     from explorer.studies.sweep import sweep
 
     given = {name: getattr(options, name) for name in ("windows", "tolerance", "max_tokens")}
-    _study(options, partial(sweep, text=text, sinks=options.counts, **given))
+    _study(options, partial(sweep, _load(options), text, sinks=options.counts, **given))
 
 
 def longbench(options: Namespace) -> None:
@@ -119,18 +137,22 @@ def _load(options: Namespace) -> "Model":
     return load(options.model, options.device, options.dtype)
 
 
-def _check_csv(options: Namespace, inputs: list[Path]) -> None:
-    if options.csv:
-        check_writable(options.csv)
-        refuse_overwriting([options.csv], [*inputs, *model_files(options.model)])
+def _check_outputs(options: Namespace, given: list[Path | None], inputs: list[Path]) -> None:
+    if not (outputs := [path for path in given if path]):
+        return
+    if len({path.resolve() for path in outputs}) < len(outputs):
+        raise ValueError(f"cannot write two results to {outputs[0]}")
+    for path in outputs:
+        check_writable(path)
+    refuse_overwriting(outputs, [*inputs, *model_files(options.model)])
 
 
-def _study(options: Namespace, study: Callable[..., Any]) -> None:
+def _study(options: Namespace, study: Callable[..., Any]) -> Any:
     from tqdm import tqdm
 
-    model = _load(options)
     with tqdm(total=1.0, bar_format="{l_bar}{bar}| {elapsed}<{remaining}") as bar:
-        result = study(model, progress=lambda share: bar.update(share - bar.n))
+        result = study(progress=lambda share: bar.update(share - bar.n))
     print(result)
     if options.csv:
         result.to_csv(options.csv)
+    return result

@@ -1,4 +1,4 @@
-"""The policy that `longbench`'s options describe."""
+"""The policies that a command's options describe."""
 
 from argparse import Namespace
 from dataclasses import replace
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from explorer import checks, reader
 from explorer.policies import POLICIES, DuoAttention, Policy, Shifted
 from explorer.policies.duo_pattern import Pattern, read_pattern
+from explorer.policies.opening import open_policy
 from explorer.policies.quantized import stored_in
 
 if TYPE_CHECKING:
@@ -32,7 +33,13 @@ class PolicyOptions:
         self._format, self._shifted = options.format, options.shifted
         self._by_pattern: tuple[Pattern, DuoAttention] | None = None
         self._policy: Policy
-        if options.snapkv_config:
+        self._path: Path | None = options.policy_path
+        if self._path:
+            if fields or options.policy or options.snapkv_config or self._format or self._shifted:
+                raise ValueError("--policy-file sets the whole policy; leave out other settings")
+            self._policy = open_policy(self._path)
+            self.files = [self._path]
+        elif options.snapkv_config:
             if fields or options.policy not in (None, "snapkv"):
                 raise ValueError(
                     "--snapkv-config sets the whole policy; leave out the other settings"
@@ -57,8 +64,21 @@ class PolicyOptions:
         from explorer.studies.base import as_run
 
         policy = self._policy
+        if self._path:
+            require_suits(model, policy, self._path)
+            return as_run(model, policy)
         if self._by_pattern:
             pattern, duo = self._by_pattern
             policy = replace(duo, full_heads=heads_of_pattern(model, pattern).top(self._full_share))
         policy = Shifted(policy) if self._shifted else policy
         return as_run(model, stored_in(policy, self._format))
+
+
+def require_suits(model: "Model", policy: Policy, path: Path) -> None:
+    """Refuse a file's policy if the model cannot run it, as when it is for another shape."""
+    from explorer.core.stream import Stream
+
+    try:
+        Stream(model, policy, memory_mb=0)
+    except ValueError as error:
+        raise ValueError(f"{path} does not suit {model.name}: {error}") from error

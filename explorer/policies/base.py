@@ -5,6 +5,7 @@ gives them as tensors on the device. The built-in policies use only operators th
 so that the screen can ask them about a saved run without torch.
 """
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from explorer.policies.files import save_policy
 from explorer.policies.formats import Format
 from explorer.policies.tokens import Indices, Tokens
 from explorer.policies.view import View
@@ -117,6 +119,10 @@ class Policy(Settings):
     def budget(self) -> int | None:
         """The most tokens that a head holds between steps, on average. None if that grows."""
         return None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a built-in policy to a JSON file, for `open_policy`."""
+        save_policy(self, path)
 
     def sees(self, index: Array, origins: Array) -> Array:
         """Which earlier tokens a query may attend to. What the next one may not is evicted."""

@@ -1,6 +1,7 @@
 """A result is current only while all that it depends on is known to be the same."""
 
 import functools
+import json
 import sys
 
 import pytest
@@ -152,12 +153,10 @@ def test_a_choice_that_is_cancelled_is_marked_as_stopped_and_has_no_winner(show,
 
         run(request, model, progress, note)
 
-    run, story = StudyRequest.run, ex.sample_text().split()
+    run = StudyRequest.run
+    story = ex.sample_text().split()
     monkeypatch.setattr(StudyRequest, "run", cancelled_after_two)
-    rows = [
-        f'{{"text": "{" ".join(x for x in story[at : at + 30] if x.isalpha())}"}}'
-        for at in range(0, 180, 30)
-    ]
+    rows = [json.dumps({"text": " ".join(story[at : at + 30])}) for at in range(0, 180, 30)]
     view = show(text=None).use("Tab", "Studies").upload("rows.jsonl", "\n".join(rows).encode())
     study = view.use("Budgets in MB", "3 kB").use("Run study").rest().parts["study"]
     standings = [row[study["columns"].index("standing")] for row in study["rows"]]
