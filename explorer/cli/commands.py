@@ -64,7 +64,7 @@ def choose(options: Namespace) -> None:
     names = ["budget_mb", "formats", "bits", "kv_dtype", "engine", "by", "race", "max_tokens"]
     names += ["new_tokens", "reply_tokens", "template_options"]
     given = {name: getattr(options, name) for name in names}
-    policies = [*saved.values(), *kinds]
+    policies: list[Any] = [*saved.values(), *kinds]
     choice = _study(options, partial(choose, model, texts, policies=policies, **given))
     if options.save_best:
         choice.best.save(options.save_best)
