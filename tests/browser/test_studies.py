@@ -1,6 +1,9 @@
+import gzip
 import io
 import json
 import re
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,12 +12,24 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import explorer as ex
+from explorer.bench import driver
 from explorer.bench.driver import choose, number_of, press, set_slider, settled, until
 from explorer.serving import ENGINES
 from tests import tiny
-from tests.browser.screen import download, fresh, opacity, open_study, read, run_study, upload
+from tests.browser.screen import (
+    download,
+    fresh,
+    opacity,
+    open_study,
+    panel,
+    read,
+    run_study,
+    upload,
+)
 from tests.studies.test_chats import chat, reply_losses
+from tests.studies.test_templates import call, result, tool, under
 
+FIGURES = ["policy", "texts", "cache_bytes", "divergence", "perplexity"]
 DRAWN = "document.querySelector('.sx-study .js-plotly-plot')._fullData"
 OVERPRINTED = """(plot) => {
     const boxes = [...plot.querySelectorAll(".main-svg text")]
@@ -132,33 +147,87 @@ def test_from_two_uploaded_files_to_a_verdict_and_its_policy_live(lab):
     settled(page, "s.status.tab === 'Live' && s.run.policy === 'Dense'")
 
 
-def test_from_an_uploaded_chat_log_to_a_verdict_and_its_winner_live(lab):
-    page, chats = lab.show(), [chat(number) for number in range(6)]
-    open_study(page, "Choose")
-    upload(page, "log.jsonl", chat_log(chats))
-    expect(page.get_by_role("checkbox", name="log.jsonl", exact=True)).to_be_checked()
-    tick_only(page, "Sink", "SnapKV")
-    type_in(page, "Budgets in MB", "0.025")
-    run_study(page)
-    model, rows = tiny.speaker(), [{"messages": x} for x in chats]
-    expected = ex.choose(model, rows, 0.025, policies=[ex.Sink, ex.SnapKV], formats=[])
-    expect(page.locator(".sx-finding p")).to_have_text(expected.summary.split("\n"))
-    expect(page.locator(".sx-study td:first-child")).to_have_text(list(expected.policies))
+def agents_row(number, spelled=json.dumps):
+    system, ask, reply, ask_again, last_reply = chat(number)
+    looked_up = [call(1, f"Port {number}", spelled), result(1, f"Flood at {number}")]
+    return {"messages": [system, ask, *looked_up, reply, ask_again, last_reply], "tools": [tool()]}
 
-    texts = [model.tokenizer.apply_chat_template(x, tokenize=False) for x in chats]
-    text = max(texts, key=lambda each: len(model.tokenizer(each)["input_ids"]))
-    ids = model.tokenizer(text)["input_ids"]
-    prompt = len(model.tokenizer(text.partition("assistant\n")[0] + "assistant")["input_ids"])
-    pinned = next(x for x in expected.policies if x.startswith("Pinned(Sink"))
-    for label in (expected.best.label, pinned):
+
+def test_the_dashboard_goes_from_an_agents_log_to_a_verdict_and_its_winner_live(
+    page, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    model, rows = under("qwen2_5"), [agents_row(number) for number in range(5)]
+    for part in (model.hf_model, model.tokenizer):
+        part.save_pretrained("agent")
+    lines = [*map(json.dumps, rows), '{"messages": []}', '{"messages": [{"role']
+    Path("log.jsonl.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
+    pd.DataFrame(rows).to_parquet("log.parquet")
+    expected = ex.choose(model, "log.jsonl.gz", 0.1, policies=[ex.Sink, ex.SnapKV], formats=[])
+
+    with driver.serving([*driver.DASHBOARD, "--model", str(tmp_path / "agent")]) as (url, _):
+        page.goto(url)
+        settled(page, "s.plotly")
         open_study(page, "Choose")
-        page.get_by_role("button", name=label, exact=True).click()
-        settled(page, f"s.run.policy === '{label}' && s.step.index === {len(ids) - 1}")
-        policy = expected.policies[label]
-        trace = fresh(page, policy, prompt=prompt * policy.rules.needs_prompt, text=text)
-        assert read(page, "[...s.step.sinkMass]") == pytest.approx(
-            trace[-1].sink_mass.ravel(), abs=1e-3
+        tick_only(page, "Sink", "SnapKV")
+        type_in(page, "Budgets in MB", "0.1")
+        upload(page, "log.parquet", Path("log.parquet").read_bytes())
+        expect(page.get_by_role("checkbox", name="log.parquet")).to_be_checked()
+        run_study(page)
+        from_parquet = pd.read_csv(download(page, "Download CSV").path())
+        pd.testing.assert_frame_equal(
+            from_parquet[FIGURES], expected.to_frame()[FIGURES], rtol=1e-2
         )
+
+        press(page, "Remove log.parquet")
+        upload(page, "log.jsonl.gz", Path("log.jsonl.gz").read_bytes())
+        expect(page.get_by_role("checkbox", name="log.jsonl.gz")).to_be_checked()
+        run_study(page)
+        expect(page.locator(".sx-finding p").first).to_have_text(expected.summary.split("\n")[0])
+        expect(page.locator(".sx-finding")).to_contain_text("2 rows had to be left out")
+        page.get_by_text("Left out: 2").click()
+        expect(page.locator(".sx-skipped p")).to_have_text(re.compile("line 6.*line 7", re.DOTALL))
+        expect(page.locator(".sx-study td:first-child")).to_have_text(list(expected.policies))
+
+        built = (agents_row(number, dict) for number in range(5))  # as a server parses arguments
+        render = partial(model.tokenizer.apply_chat_template, tokenize=False)
+        texts = [render(row["messages"], tools=row["tools"]) for row in built]
+        text = max(texts, key=lambda each: len(model.tokenizer(each)["input_ids"]))
+        before_reply = text.partition("<|im_start|>assistant")[0] + "<|im_start|>assistant"
+        prompt = len(model.tokenizer(before_reply)["input_ids"])
+        pinned = next(x for x in expected.policies if x.startswith("Pinned(Sink"))
+        for label in (expected.best.label, pinned):
+            open_study(page, "Choose")
+            page.get_by_role("button", name=label, exact=True).click()
+            settled(page, f"s.status.tab === 'Live' && s.run.policy === '{label}'")
+            expect(panel(page, "text")).to_contain_text("Flood at")
+            policy = expected.policies[label]
+            trace = fresh(page, policy, model, prompt * policy.rules.needs_prompt, text)
+            assert len(trace) == len(model.tokenizer(text)["input_ids"])
+            assert read(page, "[...s.step.sinkMass]") == pytest.approx(
+                trace[-1].sink_mass.ravel(), abs=1e-3
+            )
+        page.goto("about:blank")
+
+
+def test_a_cancelled_choice_is_marked_as_stopped_and_has_no_winner(lab):
+    page, words = lab.show(), ex.sample_text().split()
+    texts = np.random.default_rng(0).choice(words, (300, 60))
+    open_study(page, "Choose")
+    upload(page, "many.jsonl", "\n".join(json.dumps({"text": " ".join(x)}) for x in texts).encode())
+    expect(page.get_by_role("checkbox", name="many.jsonl")).to_be_checked()
+    tick_only(page, "Sink", "H2O")
+    type_in(page, "Budgets in MB", "0.01")
+    press(page, "Run study")
+    expect(page.locator(".sx-finding")).to_contain_text("So far")
+    press(page, "Cancel")
+    expect(page.locator(".sx-finding")).to_have_text(
+        re.compile(r"The study was stopped after \d+ of 300 texts, so there is no winner.")
+    )
+    shown = read(page, "s.study.rows.map((row) => row[s.study.columns.indexOf('standing')])")
+    saved = pd.read_csv(download(page, "Download CSV").path(), keep_default_na=False)["standing"]
+    assert shown == saved.tolist()
+    assert {"stopped"} <= set(shown) <= {"", "stopped", "dropped"}
 
 
 def test_only_a_chats_replies_count_and_errors_use_the_forms_words(lab):
@@ -183,7 +252,7 @@ def test_only_a_chats_replies_count_and_errors_use_the_forms_words(lab):
     expect(page.locator(".sx-error")).not_to_contain_text("_")
 
 
-def test_axes_keys_and_colours_can_be_read_in_both_themes(lab):
+def test_figures_can_be_read_in_both_themes_and_flags_copied(lab):
     page = lab.show("policy=ex.Sink(2, 30)", "tiny.speaker(head_dim=32)")
     plot = page.locator(".sx-study .js-plotly-plot")
     open_study(page, "Sweep")
@@ -206,6 +275,11 @@ def test_axes_keys_and_colours_can_be_read_in_both_themes(lab):
     lines = read(page, f"{DRAWN}.filter((x) => x.showlegend === false).map((x) => x.line.color)")
     assert len(set(lines)) == 1 + len(formats) == 10
     assert plot.evaluate(OVERPRINTED) == []
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.get_by_role("button", name="Copy the flags").last.click()
+    expect(page.get_by_role("dialog", name="Flags")).to_contain_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == "-ctk q8_0 -ctv q8_0"
+    press(page, "Close")
 
     open_study(page, "Knock-out map")
     choose(page, "In each", "head")

@@ -10,6 +10,7 @@ from explorer.app.state.request import Finding
 class StudyRecord(TypedDict):
     caption: str
     summary: str
+    flags: dict[str, str]  # by the paragraph of the summary that gives them
     skipped: list[str]  # why each row that was left out was
     figure: dict[str, Any]  # plotly's
     narrow: dict[str, Any]  # the same, for a phone
@@ -22,9 +23,11 @@ def study_record(finding: Finding) -> StudyRecord:
     from explorer.plots.stacking import stacked  # and plotly, which must not delay the first paint
 
     result, figure = finding.result, finding.result.figure()
+    servings = getattr(result, "serving", {}).values()
     record: StudyRecord = {
         "caption": finding.caption,
         "summary": finding.summary,
+        "flags": {str(each): " ".join(each.flags) for each in servings if each.flags},
         "skipped": [*map(in_the_forms_words, getattr(result, "skipped_rows", {}).values())],
         "figure": json.loads(figure.to_json()),
         "narrow": json.loads(stacked(figure).to_json()),

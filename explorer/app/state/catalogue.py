@@ -83,8 +83,11 @@ FIELDS = {
 
 
 def in_the_forms_words(message: str) -> str:
-    """Replace the names of a study's arguments by the labels of their fields."""
+    """Replace the names of a study's arguments by the labels of their fields.
+
+    Names within code, such as an engine's flags, and within the names of files stay.
+    """
     for name, field in FIELDS.items():
         if "_" in name:  # the others are plain words
-            message = re.sub(rf"\b{name}\b(?!\.\w)", f"“{field.label}”", message)
+            message = re.sub(rf"(?<![\w\"]){name}\b(?![=\"]|\.\w)", f"“{field.label}”", message)
     return message.replace("The result's skipped_rows", "The list below")

@@ -91,9 +91,10 @@ export function createCodeBox() {
     button("Close", () => element.hidePopover()),
     state,
   );
-  const element = Object.assign(el(".code", code, tools), { popover: "auto", role: "dialog", ariaLabel: "Python" });
+  const element = Object.assign(el(".code", code, tools), { popover: "auto", role: "dialog" });
   /** @param {string} text */
-  function show(text) {
+  function show(text, name = "Python") {
+    element.ariaLabel = name;
     setText(code, text);
     if (!element.matches(":popover-open")) element.showPopover();
     tools.querySelector("button")?.focus();

@@ -27,7 +27,7 @@ export function createPage(post, downloads, view) {
     el("span.hint.keys", "← and → step, the space bar plays"),
     button("Switch theme", switchTheme),
   ];
-  const { element, panels, body, bar } = layOut({ store, outbox, send, redraw, point: pointer.point, offer: menu.offer, row: controls.row, view }, footer);
+  const { element, panels, body, bar } = layOut({ store, outbox, send, redraw, point: pointer.point, offer: menu.offer, showCode: codeBox.show, row: controls.row, view }, footer);
   panels.push({ needs: ["controls", "heard"], always: true, draw: controls.draw, store });
   element.append(pointer.element, menu.element, codeBox.element);
   Object.assign(element, { store, tabIndex: -1 }).classList.toggle("sx-whole-window", alone);

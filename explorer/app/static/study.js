@@ -41,7 +41,9 @@ export function studyPanel(page) {
     if (!study || now.every((part, i) => part === drawn[i])) return;
     drawn = now;
 
-    finding.replaceChildren(...study.summary.split("\n").map((words) => el("p", words)));
+    const copier = (flags) => button("Copy the flags", () => page.showCode(flags, "Flags"));
+    const paragraph = (words) => el("p", words, Object.hasOwn(study.flags, words) ? copier(study.flags[words]) : null);
+    finding.replaceChildren(...study.summary.split("\n").map(paragraph));
     setText(caption, study.caption);
     extra.replaceChildren();
     if (study.skipped.length) extra.append(skippedView(study.skipped));

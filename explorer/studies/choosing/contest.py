@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from explorer.core import limits
+from explorer.serving.base import Serving
 from explorer.studies import base, trials
 from explorer.studies.choosing import harm, ranking, tables, verdict
 from explorer.studies.choosing.field import Field
@@ -124,6 +125,7 @@ class Contest:
             summary=summary,
             best=best[max(best)].policy,
             best_by_budget={mb: entry.policy for mb, entry in best.items()},
+            serving=self._serving(best) if done is None else {},
             left_out=left_out,
             skipped_rows=self._remarks.skipped_rows,
             facts=tables.facts(list(rows), self._cases),
@@ -133,6 +135,12 @@ class Contest:
             _documents=[case.document.name for case in self._cases],
             _done=done,
         )
+
+    def _serving(self, best: dict[float, Entry]) -> dict[float, Serving]:
+        model, sizer, is_cut = self._field.model, self._field.sizer, bool(self._remarks.cut)
+        advised = {mb: entry.policy for mb, entry in best.items() if not self._harms(entry)}
+        found = {mb: verdict.engine_options(x, model, sizer, is_cut) for mb, x in advised.items()}
+        return {mb: options for mb, options in found.items() if options}
 
     def _paragraphs(self, pools: Pools, left_out: dict[str, str]) -> Iterator[str]:
         yield self._remarks.cut

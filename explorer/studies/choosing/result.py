@@ -8,6 +8,7 @@ from plotly.graph_objects import Figure
 from explorer import checks
 from explorer.plots.choice import choice_figure
 from explorer.policies import Policy
+from explorer.serving.base import Serving
 from explorer.studies import base
 from explorer.studies.choosing import tables
 from explorer.studies.choosing.ranking import Entry
@@ -19,6 +20,7 @@ class Choice(base.Result):
     summary: str
     best: Policy  # within the largest budget; until the study has finished, just the leader
     best_by_budget: dict[float, Policy]  # by megabytes
+    serving: dict[float, Serving]  # likewise: the engine's flags for each winner that is advised
     left_out: dict[str, str]  # why a kind was not measured
     skipped_rows: dict[str, str]  # why a row of the texts was not, by the row's name
     facts: pd.DataFrame  # policy, document, depth, distance, recalled

@@ -8,7 +8,7 @@ import numpy as np
 from explorer.core.checked_model import Model
 from explorer.policies import Policy
 from explorer.serving import ENGINES
-from explorer.serving.base import Lengths, rounded_up
+from explorer.serving.base import Lengths, Serving, rounded_up
 from explorer.studies import base, intervals
 from explorer.studies.choosing.harm import LEAST_SKILL
 from explorer.studies.choosing.ranking import MEASURES, Entry, leader, ties
@@ -103,11 +103,16 @@ def budget_text(size: int) -> str:
     return f"{np.format_float_positional(rounded_up(size, unit) / 1e6, trim='-')} MB"
 
 
-def serving(policy: Policy, model: Model, sizer: Sizer, is_cut: bool) -> str:
-    """The winner's flags, or else which engines could run it. None is fitted to a cut text."""
+def engine_options(policy: Policy, model: Model, sizer: Sizer, is_cut: bool) -> Serving | None:
+    """Return the flags for the engine that was named, if any. None is fitted to a cut text."""
     lengths = Lengths() if is_cut else sizer.lengths
-    if sizer.engine:
-        return str(sizer.engine.options(policy, model, lengths))
+    return sizer.engine.options(policy, model, lengths) if sizer.engine else None
+
+
+def serving(policy: Policy, model: Model, sizer: Sizer, is_cut: bool) -> str:
+    """The winner's flags, or else which engines could run it."""
+    if options := engine_options(policy, model, sizer, is_cut):
+        return str(options)
     names = []
     for engine in ENGINES.values():
         with suppress(ValueError):
