@@ -32,6 +32,19 @@ def send_if_reply(comm, data=None, *rest, **more):
 
 Comm.handle_msg, Comm.send = handle_and_note, send_if_reply
 """
+# Colab's kernel has loaded these before the install cell runs, and requests loads chardet.
+WITH_WHAT_IS_LOADED = """
+import anywidget, psutil, requests
+import gzip, pandas
+import explorer as ex
+
+text = "“Déjà vu,” said the café’s owner. " * 9
+open("old.txt.gz", "wb").write(gzip.compress(text.encode("cp1252")))
+assert ex.read_text("old.txt.gz") == text
+pandas.DataFrame({"text": [text]}).to_parquet("rows.parquet")
+model = ex.load("HuggingFaceTB/SmolLM2-135M")
+assert ex.compare(model, "rows.parquet", [ex.Dense(), ex.Sink(1, 9)]).figure().to_json()
+"""
 RUN_ALL = """(code) => {
     Jupyter.notebook.insert_cell_at_index("code", 0).set_text(code);
     Jupyter.notebook.execute_all_cells();
@@ -51,8 +64,8 @@ with tempfile.TemporaryDirectory() as folder, driver.chromium() as browser:
         page = browser.new_page()
         page.goto(url.replace("/?", "/notebooks/colab.ipynb?"))
         page.wait_for_function("window.Jupyter?.notebook?.kernel?.info_reply.status === 'ok'")
-        page.evaluate(RUN_ALL, ONLY_REPLIES)
-        page.locator(".sx-page").scroll_into_view_if_needed(timeout=60_000)
+        page.evaluate(RUN_ALL, ONLY_REPLIES + WITH_WHAT_IS_LOADED)
+        page.locator(".sx-page").scroll_into_view_if_needed(timeout=120_000)
         driver.until(page, "s.step?.index === 199 && s.plotly")
         driver.set_slider(page, "Sinks", 0)
         driver.settled(page, "s.run.sinks === 0")

@@ -48,7 +48,7 @@ def source_controls(session: Session) -> Iterator[Control]:
             yield choice(
                 "select", "text", "Text", named([*page_state.documents, _PASTE]), text, pick_text
             )
-    yield Control("file", "file", "Open file", value=LIMITS, help="A plain text, or a saved run")
+    yield Control("file", "file", "Open file", value=LIMITS, help="A text, rows, or a saved run")
 
 
 def entry_rows(session: Session) -> dict[str, list[Control]]:
