@@ -43,7 +43,16 @@ open("old.txt.gz", "wb").write(gzip.compress(text.encode("cp1252")))
 assert ex.read_text("old.txt.gz") == text
 pandas.DataFrame({"text": [text]}).to_parquet("rows.parquet")
 model = ex.load("HuggingFaceTB/SmolLM2-135M")
-assert ex.compare(model, "rows.parquet", [ex.Dense(), ex.Sink(1, 9)]).figure().to_json()
+sink = ex.Sink(1, 9)
+for result in (
+    ex.compare(model, "rows.parquet", [ex.Dense(), sink], max_tokens=32),
+    ex.choose(model, text, 1, policies=[sink], max_tokens=32),
+    ex.sweep(model, text, [1], [9], max_tokens=32),
+    ex.eviction_cost(model, text, sink, max_tokens=32),
+    ex.sink_profile(model, text, sink),
+):
+    result.figure()  # plotly refuses any setting that only later versions know
+del model
 """
 RUN_ALL = """(code) => {
     Jupyter.notebook.insert_cell_at_index("code", 0).set_text(code);

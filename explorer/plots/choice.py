@@ -148,7 +148,7 @@ def _add_key(figure: Figure, colours: dict[str, str], symbols: dict[str, str]) -
 def _log_axis(values: Any) -> dict[str, Any]:
     """With ticks that are neither missing nor overprinted, however far the values spread."""
     decades = float(np.ptp(np.log10(values)))
-    axis = {"type": "log", "exponentformat": "none", "minorloglabels": "complete"}
+    axis = {"type": "log", "exponentformat": "none", "tickformat": ",~r"}
     if decades < 0.5:
         return axis | {"nticks": 5}
     return axis | {"dtick": "D2" if decades < 1.5 else 1 + int(decades > 4)}  # "D2" is 1, 2 and 5

@@ -56,7 +56,7 @@ def comparison_figure(
     for row, (unit, kind) in enumerate([("nats", "-"), ("", "log"), ("MB", "-"), ("ms", "log")], 1):
         figure.update_yaxes(title_text=unit, type=kind, row=row, col=1)
     # Left alone, a log axis labels every digit between two powers of ten.
-    figure.update_yaxes(nticks=3, minorloglabels="complete", selector={"type": "log"})
+    figure.update_yaxes(nticks=3, tickformat=",~r", selector={"type": "log"})
     figure.update_xaxes(title_text="stream index", row=4, col=1)
     for number, eviction in enumerate(evictions):
         style.mark(figure, eviction, "" if number else "first eviction")
