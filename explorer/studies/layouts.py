@@ -110,6 +110,11 @@ def _text(row: Fields) -> GivenText:
         raise ValueError(f'{row.name} needs both a "question" and "answers"; it has {keys}')
     if "choice_a" in row.left:
         return _multiple_choice(row, GivenText(row.name, text, question, answers))
+    if question and row.left.keys() & {"choices", "options"}:
+        raise ValueError(
+            f'{row.name} needs its choices under "choice_A" to "choice_D", and a letter as its '
+            '"answer"'
+        )
     reply_start = row.words("answer_prefix") if question else ""
     return GivenText(row.name, text, question, tuple(map(_result, answers)), "words", reply_start)
 

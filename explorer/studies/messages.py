@@ -19,6 +19,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
 _CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
+_MEDIA_KEYS = {"image", "images", "image_url", "audio", "inlinedata", "inline_data"}
 _LABEL_KEYS = {"name", "id", "tool_call_id", "type", "status", "weight", "timestamp"}
 
 
@@ -81,7 +82,7 @@ class _Content:
         elif isinstance(given, Mapping):
             self._add_part(Fields(self.name, given))
         elif given is not None:
-            raise self._unreadable()
+            raise _not_text(self.name)
 
     def add_call(self, given: Any) -> None:
         """Servers parse a call's arguments before the template sees them."""
@@ -113,18 +114,19 @@ class _Content:
         elif kind == "thinking" or part.take("thought"):
             self.thoughts.append(part.words("thinking", "text"))
         elif "text" in part.keys or "refusal" in part.keys:
-            if part.left.keys() & {"inlinedata", "inline_data", "image", "image_url"}:
-                raise self._unreadable()
+            if part.left.keys() & _MEDIA_KEYS:
+                raise _not_text(self.name)
             self.texts.append(part.words("text", "refusal"))
         else:
-            raise self._unreadable()
+            raise _not_text(self.name)
 
     def _add_result(self, content: str, **labels: Any) -> None:
         known = {key: value for key, value in labels.items() if value}
         self.results.append({"role": "tool", "content": content, **known})
 
-    def _unreadable(self) -> ValueError:
-        return ValueError(f"{self.name} holds something other than text, which cannot be read")
+
+def _not_text(name: str) -> ValueError:
+    return ValueError(f"{name} holds something other than text, which cannot be read")
 
 
 def _read_message(given: Fields) -> list[Message]:
@@ -135,6 +137,8 @@ def _read_message(given: Fields) -> list[Message]:
         raise ValueError(
             f"{given.name} needs a role such as system, user or assistant, not {speaker!r}"
         )
+    if given.left.keys() & _MEDIA_KEYS:
+        raise _not_text(given.name)
     content = _Content(given.name)
     said = given.take(*_CONTENT_KEYS)
     if speaker.lower() == "function_call" and isinstance(said, str):  # ShareGPT's

@@ -180,6 +180,7 @@ def test_cells_that_pandas_wrote_from_lists(tmp_path):
         ("question,answers\nWhich?,['green' 'vert']", "begins like JSON, but is not"),
         ("question,answers\nWhich?,{'text': array(['green'])}", "begins like JSON, but is not"),
         ("text,id\nExported today", "line 2: one cell under 2 headings"),
+        ("question,choices,answer\nWhich?,red or blue,1", 'needs its choices under "choice_A"'),
         ("text,id", "holds no rows"),
         ("It was a dark night\nand stormy", 'needs a "text"'),
     ],

@@ -210,6 +210,7 @@ def test_every_dialect_of_an_agents_log_reads_alike():
         (agent()[4:], "begins with the assistant"),
         ([said("user", "Half of \ud83e")], "half of a character"),
         ([{"role": "user", "body": "Hello"}], r"message 1 has no \"content\", and \['body'\]"),
+        ([said("user", "What is this?", images=["cat.png"])], "something other than text"),
         ([said("user", "", body="Hello")], r"\['body'\] is not understood"),
         ([said("user", "Hi"), {"role": "assistant"}], 'message 2 has no "content"'),
         ([said("user", "Hi"), call(1, "Oban", str)], "a call's arguments, line 1: not valid JSON"),
