@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 import grimp
@@ -29,6 +30,15 @@ def test_only_the_policies_ask_which_kind_a_policy_is():
         if kinds & {getattr(part, "id", None) for part in ast.walk(node.args[1])}
     ]
     assert asked == []
+
+
+def test_the_core_reads_a_policys_rules_in_one_place():
+    readers = {
+        path.name
+        for path in (PACKAGE / "core").rglob("*.py")
+        if re.search(r"policy\.rules\b", path.read_text(encoding="utf-8"))
+    }
+    assert readers == {"spec.py"}
 
 
 def test_type_checkers_see_every_public_name_where_it_lives():

@@ -9,7 +9,6 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import explorer as ex
-from explorer.core.engine import Engine
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 PYTHIA = "EleutherAI/pythia-70m"
@@ -198,15 +197,14 @@ def note_tokens(monkeypatch, model, note):
 
 def script(monkeypatch, tokenizer, reply):
     """Every reply is `reply`, whatever the weights say. Returns a list that gathers the prompts."""
-    generate, prompts = Engine.generate, []
     ids = [*tokenizer(reply, add_special_tokens=False)["input_ids"], tokenizer.eos_token_id]
+    prompts = []
 
-    def scripted(engine, count, decoder, *_):
+    def scripted(_, engine):
         prompts.append(tokenizer.decode(engine.tokens.tolist()))
         words = iter(ids)
-        return generate(
-            engine, count, decoder, lambda _, x: x.index_fill(0, torch.tensor(next(words)), 1e9)
-        )
+        return lambda _: next(words)
 
-    monkeypatch.setattr(Engine, "generate", scripted)
+    for decoder in (ex.Greedy, ex.Sample):
+        monkeypatch.setattr(decoder, "begin", scripted)
     return prompts

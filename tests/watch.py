@@ -89,5 +89,5 @@ def trace(step):
         raise RuntimeError("a tensor is read on the host")
 
     with Reads(refuse), Tape() as tape:
-        outcome = step.compute()
+        outcome = step.compute(for_graph=True)
     return lambda: tape.replay() or outcome

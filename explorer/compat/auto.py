@@ -34,12 +34,12 @@ class AutoModelForCausalLM:
         attention_sink_size: int | None = None,
         attention_sink_window_size: int | None = None,
         policy: Policy | None = None,
-        compile: bool = False,
+        compile: bool | None = None,
         **options: Any,
     ) -> Any:
         """The cache is `policy`, or else sinks (4) and a window (1,020)."""
         chosen = _policy(policy, attention_sink_size, attention_sink_window_size)
-        checks.one_of("compile", compile, (False, True))
+        checks.one_of("compile", compile, (None, False, True))
         for name in ("output_attentions", "output_hidden_states", "output_loading_info"):
             if options.get(name):
                 raise ValueError(f"{name} is not supported with a sink cache")

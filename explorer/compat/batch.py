@@ -1,8 +1,8 @@
 """The cache that scripts pass around: one engine for each row of a batch, padding left out."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,54 +10,158 @@ from transformers import Cache, DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
 from explorer.compat.conversation import Conversation
+from explorer.core.batching import Job
+from explorer.core.cache.spec import Timing
 from explorer.core.checked_model import Model
 from explorer.core.engine import Engine
-from explorer.core.forward import Pass
+from explorer.core.tried import Pass
 from explorer.policies import Policy
+from explorer.policies.base import ENDLESS
 
 
-class Rows(CacheLayerMixin):
-    """It stands in for each layer of a transformers `Cache`, so a script's own object works."""
+class Unread(NamedTuple):
+    """What a row has still to read of a prompt."""
+
+    tokens: list[int]
+    afresh: bool = False  # the row starts again with an empty cache
+    follows: bool = False  # the prompt held only what is new
+
+
+@dataclass
+class Row:
+    engine: Engine
+    conversation: Conversation = field(default_factory=Conversation)
+    # transformers leaves generate's last token out of the cache, and scripts feed it next.
+    # Ours holds it already.
+    is_ahead: bool = False
+
+    def copy(self) -> "Row":
+        return replace(self, engine=self.engine.copy())
+
+    def read(
+        self,
+        tokens: list[int],
+        logits: int = 1,
+        longest: int = ENDLESS,
+        note: Callable[[int, Pass | None], None] = lambda *_: None,
+    ) -> Job[None]:
+        """Feed the row in chunks of at most `longest`, with the logits of its last `logits` tokens.
+
+        After each chunk, `note` is given how many tokens are done and the pass that read them. A
+        token that the cache held already has no pass.
+        """
+        engine = self.engine
+        done = 0
+        if not len(engine):
+            self.conversation = Conversation(opening=len(tokens))
+        if self.is_ahead and tokens[:1] == [engine.tokens[-1]]:
+            done = 1
+            note(done, None)
+        self.is_ahead = False
+        if done == len(tokens):
+            return
+        for request in engine.chunks(tokens[done:], logits=logits, longest=longest):
+            tried = yield request
+            engine.accept(tried)
+            done += len(tried.tokens)
+            note(done, tried)
+            del tried  # or two chunks' tensors would be alive at once
+
+    def unread(self, prompt: list[int], only_new: bool, tokenizer: Any) -> Unread:
+        """`prompt` is the whole conversation or only what is new. `only_new` says which."""
+        seen = self.engine.tokens.tolist()
+        if not seen:
+            return Unread(prompt)
+        is_whole = not only_new and prompt[: len(seen)] == seen
+        if not (is_whole or only_new) and self.conversation.is_retold_by(prompt, seen, tokenizer):
+            return Unread(prompt, afresh=True)
+        new = prompt[len(seen) :] if is_whole else prompt
+        if self._is_rest_of_prompt(new):
+            return Unread(seen + new, afresh=True)
+        return Unread(new, follows=not is_whole)
+
+    def _is_rest_of_prompt(self, new: list[int]) -> bool:
+        """Whether a policy that cuts a prompt has been given only its beginning so far.
+
+        A context that has been cut, and is followed by no more than a short question, is complete.
+        """
+        spec = self.engine.spec
+        if spec.timing is not Timing.PROMPT or self.conversation.replies or not new:
+            return False
+        capacity = min(head.capacity for layer in spec.heads for head in layer)
+        return spec.prompt <= capacity or len(new) > capacity
+
+
+class _Layer(CacheLayerMixin):
+    """It stands in for a layer of a transformers `Cache`, so that a script's own object works."""
+
+    rows: list[Row]
+
+    def get_seq_length(self) -> int:
+        """Return the tokens held, which never exceeds the policy's budget."""
+        return max((row.engine.cache.held for row in self.rows), default=0)
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError(
+            "a sink cache can be passed back to its own model, copied with copy.deepcopy, "
+            "repeated or reset; it cannot be cropped, reordered or used by another model"
+        )
+
+    lazy_initialization = update = get_mask_sizes = crop = reorder_cache = _refuse
+    batch_select_indices = _refuse
+
+
+class Rows(_Layer):
+    """The first layer of the cache, which holds all that there is."""
 
     def __init__(self) -> None:
         super().__init__()
         self.reset()
 
     def reset(self) -> None:
-        self.engines: list[Engine] = []
+        self.rows = []
         self.policy: Policy | None = None
-        self.conversations: dict[int, Conversation] = {}  # by row
-        # transformers leaves generate's last token out of the cache, and scripts feed it next.
-        # Ours holds it already.
-        self.ahead: set[int] = set()
 
-    def resume(self, model: Model, policy: Policy, rows: int) -> Policy:
-        """`policy` is for a cache that is still empty. It returns the one in force."""
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.rows = [row.copy() if turn else row for row in self.rows for turn in range(repeats)]
+
+    def resume(self, model: Model, policy: Policy, count: int) -> list[Row]:
+        """Return the row that each of `count` inputs goes on from. A single one is shared by all.
+
+        `policy` is for a cache that is still empty.
+        """
         if self.policy is None:
-            self.engines, self.policy = [Engine(model, policy) for _ in range(rows)], policy
-        if len(self.engines) != rows:
-            raise ValueError(f"the cache has {len(self.engines)} rows, but input_ids has {rows}")
-        if self.engines[0].model is not model:
+            self.rows = [Row(Engine(model, policy)) for _ in range(count)]
+            self.policy = policy
+        if len(self.rows) not in (1, count):
+            raise ValueError(f"the cache has {len(self.rows)} rows, but input_ids has {count}")
+        if self.rows[0].engine.model is not model:
             raise ValueError("the cache comes from another model")
-        return self.policy
+        return self.rows * (count // len(self.rows))
 
-    def require_shown(self, mask: Tensor | None, ids: Tensor) -> None:
-        """The columns of a mask that come before `ids` may hide padding, which was never read."""
-        for number, row in enumerate(() if mask is None else mask[:, : -ids.shape[1]]):
-            if row.count_nonzero() < len(self.engines[number]) - (number in self.ahead) <= len(row):
-                raise ValueError("attention_mask cannot hide tokens that the cache has read")
+    def spread(self, count: int) -> None:
+        """Give each of `count` inputs a row of its own."""
+        self.batch_repeat_interleave(count // len(self.rows))
 
-    def get_seq_length(self) -> int:
-        """The tokens held, which never exceeds the policy's budget."""
-        return max((engine.cache.held for engine in self.engines), default=0)
-
-    def get_max_length(self) -> int:
-        return -1
+    def prepare(self, unread: Sequence[Unread]) -> None:
+        """Get each row ready for what it has still to read."""
+        assert self.policy
+        self.spread(len(unread))
+        for number, (row, own) in enumerate(zip(self.rows, unread, strict=True)):
+            if own.afresh:
+                self.rows[number] = Row(Engine(row.engine.model, self.policy))
+            elif own.follows:
+                row.conversation = replace(row.conversation, given_in_pieces=True)
+            else:
+                row.is_ahead = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Rows":
         twin = Rows()
-        twin.engines, twin.policy = [engine.copy() for engine in self.engines], self.policy
-        twin.conversations, twin.ahead = dict(self.conversations), set(self.ahead)
+        twin.rows = [row.copy() for row in self.rows]
+        twin.policy = self.policy
         return twin
 
     def __reduce__(self) -> NoReturn:
@@ -66,62 +170,32 @@ class Rows(CacheLayerMixin):
             "token ids and read them again, or copy the cache in memory with copy.deepcopy"
         )
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise ValueError(
-            "a sink cache can be passed back to its own model, copied with copy.deepcopy, or "
-            "reset; it cannot be cropped, reordered, repeated or used by another model"
-        )
 
-    lazy_initialization = update = get_mask_sizes = crop = reorder_cache = _refuse
-    batch_repeat_interleave = batch_select_indices = _refuse
+class _LaterLayer(_Layer):
+    """Any other layer. What a `Cache` does to each of its layers, the first does for all."""
 
-    def read(
-        self, number: int, tokens: list[int], logits: int = 1
-    ) -> Iterator[tuple[int, Pass | None]]:
-        """Feed one row. For each chunk, how many tokens are done, and the pass that read them.
+    def __init__(self, first: Rows) -> None:
+        super().__init__()
+        self._first = first
 
-        It has the logits of the row's last `logits` tokens. A token that was `ahead` has no pass.
-        """
-        engine, done = self.engines[number], 0
-        if not len(engine):
-            self.conversations[number] = Conversation(opening=len(tokens))
-        if number in self.ahead and tokens[:1] == [engine.tokens[-1]]:
-            done = 1
-            yield done, None
-        self.ahead.discard(number)
-        if tokens[done:]:
-            for tried in engine.read(tokens[done:], logits=logits):
-                done += len(tried.tokens)
-                yield done, tried
+    @property
+    def rows(self) -> list[Row]:  # type: ignore[override]
+        return self._first.rows
 
-    def unread(self, prompts: list[list[int]], only_new: bool) -> list[list[int]]:
-        """Return what is left to read of each row's prompt, and empty the rows that start again.
+    def reset(self) -> None:
+        return
 
-        A prompt is the whole conversation or only what is new. `only_new` says that it is known
-        to be the second.
-        """
-        rows, retold = [engine.tokens.tolist() for engine in self.engines], set()
-        for number, (prompt, seen) in enumerate(zip(prompts, rows, strict=True)):
-            is_unclear = not only_new and prompt[: len(seen)] != seen
-            if is_unclear and self.conversations[number].is_retold_by(prompt, seen):
-                retold.add(number)
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        return
 
-        left = list(prompts)  # nothing is changed until no row can be refused
-        for number, (prompt, seen) in enumerate(zip(prompts, rows, strict=True)):
-            if number in retold and self.policy:
-                self.engines[number] = Engine(self.engines[number].model, self.policy)
-                self.ahead.discard(number)
-            elif not seen or (not only_new and prompt[: len(seen)] == seen):
-                left[number] = prompt[len(seen) :]
-                self.ahead.discard(number)
-            else:
-                told = self.conversations[number]
-                self.conversations[number] = replace(told, given_in_pieces=True)
-        return left
 
-    def begin_reply(self, number: int) -> None:
-        told = self.conversations[number]
-        self.conversations[number] = told.with_reply(len(self.engines[number]))
+def require_shown(rows: Sequence[Row], mask: Tensor | None, ids: Tensor) -> None:
+    """The columns of a mask that come before `ids` may hide padding, which was never read."""
+    if mask is None:
+        return
+    for row, earlier in zip(rows, mask[:, : -ids.shape[1]], strict=True):
+        if earlier.count_nonzero() < len(row.engine) - row.is_ahead <= len(earlier):
+            raise ValueError("attention_mask cannot hide tokens that the cache has read")
 
 
 def take_cache(options: dict[str, Any], model: Model) -> tuple[Any, Rows]:
@@ -138,7 +212,8 @@ def take_cache(options: dict[str, Any], model: Model) -> tuple[Any, Rows]:
         raise ValueError("past_key_values must be a cache that this model has filled, or empty")
     if "Quantized" in type(past).__name__:
         raise ValueError("a QuantizedCache is not supported; use policy=Quantized(Sink())")
-    past.layers = [Rows()] * model.config.num_hidden_layers
+    first = Rows()
+    past.layers = [first, *[_LaterLayer(first)] * (model.config.num_hidden_layers - 1)]
     return past, past.layers[0]
 
 

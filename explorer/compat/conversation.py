@@ -1,6 +1,7 @@
 """Tells whether a prompt is a whole conversation, or only what follows the tokens of a cache."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 _CUE = 3  # the last tokens before a reply, such as the end of a template's "assistant" header
 _INTO_REPLY = 2  # tokens after a cue, by which a reply is known again
@@ -18,13 +19,15 @@ class Conversation:
     def with_reply(self, start: int) -> "Conversation":
         return replace(self, replies=(*self.replies, start))
 
-    def is_retold_by(self, prompt: list[int], seen: list[int]) -> bool:
+    def is_retold_by(self, prompt: list[int], seen: list[int], tokenizer: Any) -> bool:
         """Whether `prompt` tells the conversation `seen` again, perhaps changed, or follows it.
 
         A prompt that could be either is refused.
         """
         pairs = enumerate(zip(prompt, seen, strict=False))
         common = next((at for at, (a, b) in pairs if a != b), min(len(prompt), len(seen)))
+        if not self.replies and _joins_otherwise(prompt, seen, common, tokenizer):
+            return True
         # One first token in common is no evidence, since tokenizers give every text a start token.
         begins_alike = common > 1 or (common == len(prompt) and prompt != seen[-1:])
         # Someone who gives only what is new may well send the first message once more.
@@ -33,7 +36,8 @@ class Conversation:
             return True
         phrases = _stretches(seen[: self.opening], _PHRASE)
         repeats_opening = 2 * len(phrases & _stretches(prompt, _PHRASE)) > len(phrases)
-        resembles, has_reply = begins_alike or repeats_opening, self._has_reply(prompt, seen)
+        resembles = begins_alike or repeats_opening
+        has_reply = self._has_reply(prompt, seen)
         if resembles and (has_reply or self._has_several_turns(prompt, seen)):
             return True
         if resembles or has_reply:
@@ -54,6 +58,13 @@ class Conversation:
         cue = prompt[-_CUE:]
         is_cue = any(seen[start - _CUE : start] == cue for start in self.replies)
         return is_cue and tuple(cue) in _stretches(prompt[:-_CUE], _CUE)
+
+
+def _joins_otherwise(prompt: list[int], seen: list[int], common: int, tokenizer: Any) -> bool:
+    """Whether `prompt` goes on with the text of `seen`, whose end has become other tokens."""
+    if tokenizer is None:
+        return common >= max(2, len(seen) - 1)
+    return bool(tokenizer.decode(prompt).startswith(tokenizer.decode(seen)))
 
 
 def _stretches(tokens: list[int], size: int) -> set[tuple[int, ...]]:

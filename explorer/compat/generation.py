@@ -1,22 +1,29 @@
-"""The drop-in's decoding loop. The library's own loop would drop streamers and replace caches."""
+"""The drop-in's decoding loop. The library's own loop would drop streamers and replace caches.
+
+The rows of a batch step together, so logits processors and stopping criteria see what they would in
+transformers: the whole batch with its padding, once a step.
+"""
 
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import fields
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from explorer.compat.batch import drop_token_types, rows_of, take_cache
+from explorer.compat.batch import Rows, drop_token_types, require_shown, rows_of, take_cache
 from explorer.compat.request import Request
+from explorer.core import batching, passes
 from explorer.core.checked_model import Model
-from explorer.core.model.guards import TENSOR_LOCK
-from explorer.decoders import Contrastive
-from explorer.decoders.base import require_decoder
+from explorer.core.engine import Engine
+from explorer.core.model.guards import TENSOR_LOCK, without_autocast
+from explorer.decoders import Contrastive, Decoder
+from explorer.decoders.base import Guessed, require_decoder
 from explorer.policies import Policy
+
+Tokens = Generator[Tensor, None, Any]  # yields what a streamer gets, and returns a result
 
 
 def cache_field(output: type) -> str:
@@ -24,12 +31,21 @@ def cache_field(output: type) -> str:
     return "cache" if "cache" in {item.name for item in fields(output)} else "past_key_values"
 
 
+class _Method(NamedTuple):
+    """How tokens are chosen, and for how long."""
+
+    decoder: Decoder | None  # None draws as transformers does, so `torch.manual_seed` holds
+    processors: list[Any]
+    criteria: Any
+    new_tokens: int
+
+
 class _Sequences:
     """The batch's tokens so far, in a buffer that grows as they come."""
 
     def __init__(self, prompt: Tensor) -> None:
-        self._buffer, self._length = prompt.clone(), prompt.shape[1]
-        self._scored: dict[int, tuple[int, Tensor]] = {}
+        self._buffer = prompt.clone()
+        self._length = prompt.shape[1]
 
     @property
     def ids(self) -> Tensor:
@@ -40,23 +56,6 @@ class _Sequences:
             self._buffer = torch.cat([self._buffer, torch.empty_like(self._buffer)], 1)
         self._buffer[:, self._length] = tokens
         self._length += 1
-
-    def adjust(
-        self, processors: list[Any], row: int, start: int, following: list[int], logits: Tensor
-    ) -> Tensor:
-        """Processors see one row at a time, from where its padding ends."""
-        if not following and self._scored.get(row, (0,))[0] == self._length:
-            return self._scored[row][1]  # a processor with a state must run once per token
-        if not processors:
-            return logits
-        history, scores = self.ids[row, None, start:].to(logits.device), logits.clone()[None]
-        if following:
-            history = torch.cat([history, history.new_tensor([following])], 1)
-        for process in processors:
-            scores = process(history, scores)
-        if not following:
-            self._scored[row] = self._length, scores[0]
-        return scores[0]
 
 
 def generate(
@@ -72,7 +71,7 @@ def generate(
         work = _generate(model, policy, model_config, inputs, given_config, options)
         while True:
             try:
-                with TENSOR_LOCK:
+                with TENSOR_LOCK, without_autocast():
                     tokens = next(work)
             except StopIteration as end:
                 return end.value
@@ -90,74 +89,130 @@ def _generate(
     inputs: Tensor | None,
     given_config: Any,
     options: dict[str, Any],
-) -> Generator[Tensor, None, Any]:
-    """Yields what a streamer gets, and returns the result."""
+) -> Tokens:
     model.refresh()
     cache, past = take_cache(options, model)
     drop_token_types(options)
-    names = ("attention_mask", "policy", "decoder", "tokenizer")
-    mask, policy, decoder, tokenizer = (options.pop(name, None) for name in names)
+    mask = options.pop("attention_mask", None)
+    policy = options.pop("policy", None)
+    given_decoder = options.pop("decoder", None)
+    tokenizer = options.pop("tokenizer", None)
     own_processors = list(options.pop("logits_processor", None) or [])
     own_criteria = list(options.pop("stopping_criteria", None) or [])
     request = Request(model_config, given_config, options)
+    decoder = request.decoder(given_decoder)
+    copies = request.sequences(decoder)
 
-    pad = request["pad_token_id"]
-    if inputs is None and request["bos_token_id"] is not None:
-        inputs = torch.tensor([[request["bos_token_id"]]])
-    if mask is None and isinstance(inputs, Tensor) and pad is not None and pad not in request.eos:
-        mask = inputs != pad
-    whole_mask = mask
-    ids, mask, rows = rows_of(model, inputs, mask)
-    if not all(rows):
+    ids, mask = request.inputs(inputs, mask)
+    ids, is_real, prompts = rows_of(model, ids, mask)
+    if not all(prompts):
         raise ValueError("attention_mask hides every token of a row of input_ids")
     if past.policy and policy and policy != past.policy:
         raise ValueError(f"policy is {policy}, but the cache was made with {past.policy}")
-    policy = past.resume(model, policy or default_policy, len(rows))
-    past.require_shown(whole_mask, ids)
-    decoder = require_decoder(request.decoder(decoder), policy, past.engines[0])
-    count = request.new_tokens(ids.shape[1])
-    criteria = request.criteria(own_criteria, tokenizer)
-    sequences, adjusts, device = _Sequences(ids), [], model.logits_device
-    for number, start in enumerate(mask.int().argmax(1).tolist()):
-        processors = request.processors(ids.shape[1] - start, own_processors, decoder, device)
-        adjusts.append(partial(sequences.adjust, processors, number, start))
-
+    is_real = is_real.repeat_interleave(copies, 0)
+    if copies > 1 and len(past.rows) == len(ids) * copies:  # the script has repeated the cache
+        ids = ids.repeat_interleave(copies, 0)
+        mask = None if mask is None else mask.repeat_interleave(copies, 0)
+        prompts = [prompt for prompt in prompts for _ in range(copies)]
+        copies = 1
+    rows = past.resume(model, policy or default_policy, len(prompts))
+    require_shown(rows, mask, ids)
+    if decoder is not None:
+        require_decoder(decoder, rows[0].engine.policy, rows[0].engine)
+    method = _Method(
+        decoder=decoder,
+        processors=request.processors(is_real, own_processors, decoder, model.logits_device),
+        criteria=request.criteria(own_criteria, tokenizer),
+        new_tokens=request.new_tokens(ids.shape[1]),
+    )
+    longest = request.longest_chunk()
     # As in transformers, a mask that is wider than the ids says that they follow the cache.
-    left = past.unread(rows, only_new=whole_mask is not None and whole_mask.shape != ids.shape)
+    only_new = mask is not None and mask.shape != ids.shape
+    pairs = zip(rows, prompts, strict=True)
+    unread = [row.unread(prompt, only_new, model.tokenizer) for row, prompt in pairs]
 
+    # Nothing is refused from here on.
+    ids = ids.repeat_interleave(copies, 0)
     yield ids.cpu()
-    for number, unread in enumerate(left):
-        if isinstance(decoder, Contrastive):  # or the prompt would be read twice
-            past.engines[number].keep_hidden_states()
-        deque(past.read(number, unread), maxlen=0)
-        past.begin_reply(number)
-    pairs = list(zip(past.engines, adjusts, strict=True))
-    writers = [engine.generate(count, decoder, adjust) for engine, adjust in pairs]
-    wanted = [name for name in ("scores", "logits") if request[f"output_{name}"]]
-    kept: dict[str, list[Tensor]] = {name: [] for name in wanted}
-    filler = pad if pad is not None else next(iter(request.eos), 0)
-    done = torch.zeros(len(rows), dtype=torch.bool)
+    past.prepare(unread)
+    _read_prompts(past, [each.tokens for each in unread], decoder, longest)
+    past.batch_repeat_interleave(copies)
 
-    for _ in range(count):
-        if request["return_dict_in_generate"]:
-            for name, steps in kept.items():
-                step = [f([], e.logits) if name == "scores" else e.logits for e, f in pairs]
-                steps.append(torch.stack(step).to(ids.device))
-        tokens = torch.tensor(
-            [filler if d else next(w) for w, d in zip(writers, done, strict=True)]
-        )
-        sequences.append(tokens)
-        yield tokens
-        done |= torch.isin(tokens, torch.tensor(request.eos, dtype=torch.long))
-        if criteria:
-            done |= criteria(sequences.ids, tuple(kept.get("scores", ())) or None).cpu()
-        if done.all():
-            break
-
-    past.ahead = set(range(len(rows)))
-    result = sequences.ids.clone()
+    sequences, kept = yield from _write([row.engine for row in past.rows], ids, method, request)
+    for row in past.rows:
+        row.is_ahead = True
     if not request["return_dict_in_generate"]:
-        return result
+        return sequences
     extras: dict[str, Any] = {name: tuple(steps) for name, steps in kept.items()}
     extras[cache_field(GenerateDecoderOnlyOutput)] = cache
-    return GenerateDecoderOnlyOutput(sequences=result, **extras)
+    return GenerateDecoderOnlyOutput(sequences=sequences, **extras)
+
+
+def _read_prompts(
+    past: Rows, unread: list[list[int]], decoder: Decoder | None, longest: int
+) -> None:
+    if isinstance(decoder, Contrastive):  # or each prompt would be read twice
+        for row in past.rows:
+            row.engine.keep_hidden_states()
+    pairs = zip(past.rows, unread, strict=True)
+    deque(batching.run(row.read(tokens, longest=longest) for row, tokens in pairs), maxlen=0)
+    for row in past.rows:
+        row.engine.require_whole_prompt()
+        row.conversation = row.conversation.with_reply(len(row.engine))
+
+
+def _write(engines: list[Engine], prompts: Tensor, method: _Method, request: Request) -> Tokens:
+    """Return all the tokens, and the scores and logits that were asked for."""
+    sequences = _Sequences(prompts)
+    kept: dict[str, list[Tensor]] = {name: [] for name in request.kept_outputs()}
+    choosers = [method.decoder.begin(engine) for engine in engines] if method.decoder else []
+    eos = torch.tensor(request.eos, dtype=torch.long)
+    done = torch.zeros(len(engines), dtype=torch.bool)
+
+    for _ in range(method.new_tokens):
+        logits = torch.stack([engine.logits for engine in engines])
+        scores = logits
+        if method.processors:
+            history = sequences.ids.to(logits.device)
+            scores = logits.clone()
+            for process in method.processors:
+                scores = process(history, scores)
+        for name, steps in kept.items():
+            steps.append((scores if name == "scores" else logits).to(prompts.device))
+
+        writing = (~done).nonzero()[:, 0].tolist()
+        if choosers:
+            choices = [choosers[row](scores[row]) for row in writing]
+        else:
+            drawn = torch.multinomial(scores.softmax(-1), 1)[:, 0]
+            choices = [drawn[row] for row in writing]
+        tokens = torch.full([len(engines)], request.filler)
+        tokens[writing] = torch.tensor(_step([engines[row] for row in writing], choices))
+
+        sequences.append(tokens)
+        yield tokens
+        done |= torch.isin(tokens, eos)
+        if method.criteria:
+            done |= method.criteria(sequences.ids, tuple(kept.get("scores", ())) or None).cpu()
+        if done.all():
+            break
+    return sequences.ids.clone(), kept
+
+
+def _step(engines: Sequence[Engine], choices: Sequence[int | Tensor | Guessed]) -> list[int]:
+    """Add each engine's choice to it, in one pass for all that need one. Return those tokens."""
+    pairs = list(zip(engines, choices, strict=True))
+    requests = [x.request_step(choice) for x, choice in pairs if not isinstance(choice, Guessed)]
+    attempted = []
+    for outcome in passes.attempt_each(requests):  # if one fails, no row moves on
+        if isinstance(outcome, Exception):
+            raise outcome
+        outcome.check()
+        attempted.append(outcome)
+
+    tokens = []
+    for engine, choice in pairs:
+        tried, place = choice if isinstance(choice, Guessed) else (attempted.pop(0), 0)
+        engine.accept(tried, place)
+        tokens.append(tried.tokens[place])
+    return tokens

@@ -1,14 +1,16 @@
 """Reads a `generate` call's settings into a decoder and the library's own processors."""
 
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import transformers as hf
+from torch import Tensor
+from torch.nn.functional import pad
 
 from explorer import checks
 from explorer.decoders import Contrastive, Decoder, Greedy, Sample
-from explorer.decoders.base import Adjust, Choices, Engine
+from explorer.policies.base import ENDLESS
 
 _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(["max_new_tokens", "max_length", "min_new_tokens", "min_length", "max_time"]),
@@ -18,6 +20,8 @@ _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(["do_sample", "penalty_alpha", "renormalize_logits", "stop_words_ids"]),
     **dict.fromkeys(["temperature", "top_p", "typical_p", "repetition_penalty"], 1.0),
     "top_k": 50,
+    "num_return_sequences": 1,
+    "prefill_chunk_size": None,
 }
 # Settings that only tell transformers how to cache or compile, or where a config came from.
 _IRRELEVANT = {"use_cache", "cache_implementation", "disable_compile", "transformers_version"}
@@ -27,20 +31,7 @@ _IRRELEVANT |= {"trust_remote_code"}  # `GenerationConfig.from_pretrained` leave
 # Settings that say how a token is chosen, which a `decoder=` says for itself.
 _OF_DECODERS = ("do_sample", "penalty_alpha", "temperature", "top_k", "top_p", "min_p", "typical_p")
 # Settings for which 1, rather than 0 or None, means "off".
-_OFF_AT_ONE = {
-    *("num_beams", "num_beam_groups", "num_return_sequences"),
-    *("encoder_repetition_penalty", "guidance_scale"),
-}
-
-
-@dataclass(frozen=True)
-class _TorchSample(Decoder):
-    """Draws as transformers does, so that a script's `torch.manual_seed` keeps its meaning."""
-
-    def choose(self, engine: Engine, adjust: Adjust) -> Choices:
-        while True:
-            chances = adjust([], engine.logits).softmax(-1)[None]
-            yield engine.step(torch.multinomial(chances, 1)[0, 0]), 0
+_OFF_AT_ONE = {"num_beams", "num_beam_groups", "encoder_repetition_penalty", "guidance_scale"}
 
 
 class Request:
@@ -72,6 +63,43 @@ class Request:
     def __getitem__(self, name: str) -> Any:
         return self._settings[name]
 
+    @property
+    def filler(self) -> int:
+        """The token that pads a row once it has ended."""
+        padding = self["pad_token_id"]
+        return int(padding) if padding is not None else next(iter(self.eos), 0)
+
+    def inputs(
+        self, ids: Tensor | None, mask: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Fill in the ids and the mask as transformers does, where they are not given."""
+        padding = self["pad_token_id"]
+        if ids is None and self["bos_token_id"] is not None:
+            ids = torch.tensor([[self["bos_token_id"]]])
+        if mask is None and isinstance(ids, Tensor) and padding not in (None, *self.eos):
+            mask = ids != padding
+        return ids, mask
+
+    def kept_outputs(self) -> list[str]:
+        names = ("scores", "logits") if self["return_dict_in_generate"] else ()
+        return [name for name in names if self[f"output_{name}"]]
+
+    def longest_chunk(self) -> int:
+        size = self["prefill_chunk_size"]
+        return ENDLESS if size is None else checks.whole("prefill_chunk_size", size, 1)
+
+    def sequences(self, decoder: Decoder | None) -> int:
+        """Return how many are written for each prompt."""
+        given = self["num_return_sequences"]
+        count = 1 if given is None else checks.whole("num_return_sequences", given, 1)
+        is_random = decoder is None or (isinstance(decoder, Sample) and decoder.seed is None)
+        if count > 1 and not is_random:
+            raise ValueError(
+                f"num_return_sequences={count} would give the same text each time; add "
+                "do_sample=True, or use decoder=Sample() with no seed"
+            )
+        return count
+
     def new_tokens(self, prompt: int) -> int:
         if self["max_new_tokens"] is not None:
             return checks.whole("max_new_tokens", self["max_new_tokens"], 1)
@@ -80,7 +108,10 @@ class Request:
         return 20
 
     def decoder(self, given: Any) -> Any:
-        """What the call asks for goes before what the model's own config says."""
+        """Return the decoder, or None for transformers' own sampling.
+
+        What the call asks for goes before what the model's own config says.
+        """
         if given is not None:
             self._refuse_beside(f"decoder={type(given).__name__}(…)", *_OF_DECODERS)
             if isinstance(given, Sample) and self._asked.get("do_sample") is False:
@@ -89,7 +120,7 @@ class Request:
         contrasts = self["penalty_alpha"] and (self["top_k"] or 0) > 1
         if self["do_sample"] and (not contrasts or self._asked.get("do_sample")):
             self._refuse_beside("do_sample=True", "penalty_alpha")
-            return _TorchSample()
+            return None
         return Contrastive(self["top_k"], self["penalty_alpha"]) if contrasts else Greedy()
 
     def _refuse_beside(self, chosen: str, *names: str) -> None:
@@ -100,12 +131,18 @@ class Request:
                 )
 
     def processors(
-        self, prompt: int, own: list[Any], decoder: Decoder, device: torch.device
+        self, is_real: Tensor, own: list[Any], decoder: Decoder | None, device: torch.device
     ) -> list[Any]:
-        """In the order of transformers: penalties, the script's own, then sampling's warpers."""
-        eos, found = self.eos, []
+        """In the order of transformers: penalties, the script's own, then sampling's warpers.
+
+        `is_real` [rows, tokens] is false where the prompts are padded.
+        """
+        prompt = is_real.shape[1]
+        eos = self.eos
+        found = []
         if self["repetition_penalty"] not in (None, 1):
-            found.append(hf.RepetitionPenaltyLogitsProcessor(float(self["repetition_penalty"])))
+            penalty = hf.RepetitionPenaltyLogitsProcessor(float(self["repetition_penalty"]))
+            found.append(partial(_without_padding, penalty, is_real.to(device)))
         if self["no_repeat_ngram_size"]:
             found.append(hf.NoRepeatNGramLogitsProcessor(self["no_repeat_ngram_size"]))
         if self["bad_words_ids"]:
@@ -126,9 +163,11 @@ class Request:
             ("min_p", 0, hf.MinPLogitsWarper),
             ("typical_p", 1, hf.TypicalLogitsWarper),
         )
-        if isinstance(decoder, _TorchSample):
+        if decoder is None:
             found += [make(self[key]) for key, off, make in warpers if self[key] not in (None, off)]
-        return found + [hf.LogitNormalization()] * bool(self["renormalize_logits"])
+        if self["renormalize_logits"]:
+            found.append(hf.LogitNormalization())
+        return found
 
     def criteria(self, own: list[Any], tokenizer: Any) -> Any:
         found = hf.StoppingCriteriaList(own)
@@ -139,6 +178,13 @@ class Request:
                 raise ValueError("stop_strings needs tokenizer= as well")
             found.append(hf.StopStringCriteria(tokenizer, self["stop_strings"]))
         return found
+
+
+def _without_padding(penalty: Any, is_real: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+    """Padding is no repetition, so it is shown as a token that the row holds anyway."""
+    first_real = ids.gather(1, is_real.int().argmax(1, keepdim=True))
+    is_padding = pad(~is_real, (0, ids.shape[1] - is_real.shape[1]))
+    return penalty(torch.where(is_padding, first_real, ids), scores)
 
 
 def _set_in(config: Any) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """A second face on a transformers model's own submodules, whose calls go through the core."""
 
 import copy
+from collections import deque
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,26 +14,31 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 
 from explorer import checks
 from explorer.compat import generation
-from explorer.compat.batch import drop_token_types, rows_of, take_cache
-from explorer.core.cache.cache import allowances
-from explorer.core.checked_model import Model, wrap
+from explorer.compat.batch import drop_token_types, require_shown, rows_of, take_cache
+from explorer.core import batching
+from explorer.core.checked_model import Model
 from explorer.core.engine import Engine
-from explorer.core.forward import Pass
 from explorer.core.model.anatomy import UnsupportedModelError
 from explorer.core.model.guards import with_tensor_lock
+from explorer.core.speed.runner import GRAPHS_ONLY
+from explorer.core.tried import Pass
 from explorer.policies import Policy
 
 _NO_LABEL = -100
 
 
-def streaming(stock: Any, policy: Policy, compile: bool = False, tokenizer: Any = None) -> Any:
-    return _face(stock, _Writing, wrap(stock, tokenizer, compile=compile), policy)
+def streaming(
+    stock: Any, policy: Policy, compile: bool | None = None, tokenizer: Any = None
+) -> Any:
+    return _face(stock, _Writing, _model(stock, tokenizer, compile), policy)
 
 
-def streaming_base(stock: Any, policy: Policy, compile: bool = False, tokenizer: Any = None) -> Any:
+def streaming_base(
+    stock: Any, policy: Policy, compile: bool | None = None, tokenizer: Any = None
+) -> Any:
     """That of the model under the head of `stock`."""
     base = next(each for each in stock.children() if isinstance(each, PreTrainedModel))
-    face = _face(base, _Reading, wrap(stock, tokenizer, compile=compile), policy)
+    face = _face(base, _Reading, _model(stock, tokenizer, compile), policy)
     ids = torch.tensor([[face.sink_model.vocabulary.size // 2]], device=stock.device)
     with torch.no_grad():
         ours, theirs = (each(ids).last_hidden_state.float() for each in (face, base))
@@ -44,12 +50,17 @@ def streaming_base(stock: Any, policy: Policy, compile: bool = False, tokenizer:
     return face
 
 
+def _model(stock: Any, tokenizer: Any, compile: bool | None) -> Model:
+    return Model(stock, tokenizer, GRAPHS_ONLY if compile is None else compile)
+
+
 def _face(stock: Any, calls: type, model: Model, policy: Policy) -> Any:
     Engine(model, policy)  # so that a refusal or a warning comes now
     face = copy.copy(stock)
     face.__class__ = _face_class(calls, stock.__class__)
     vars(face).pop("forward", None)  # Accelerate's, which is bound to the stock face
-    face.sink_model, face.sink_policy = model, policy
+    face.sink_model = model
+    face.sink_policy = policy
     return face
 
 
@@ -90,37 +101,46 @@ class _Face:
         for name, value in options.items():
             if value is not None and value is not False:
                 raise ValueError(f"{name} is not supported with a sink cache")
-        ids, mask, rows = rows_of(model, input_ids, attention_mask)
-        past.resume(model, self.sink_policy, len(rows))
-        past.require_shown(attention_mask, ids)
-        if not may_be_prompt:
-            for engine, row in zip(past.engines, rows, strict=True):
-                _refuse_prompt(engine, len(row))
-
-        kept, found = min(last or ids.shape[1], ids.shape[1]), None
-        for number, row in enumerate(rows):
-            places = mask[number].nonzero()[:, 0] - (ids.shape[1] - kept)
-            for done, tried in past.read(number, row, kept):
-                chunk = wanted(past.engines[number], tried).to(ids.device)
-                if found is None:
-                    shape = len(rows), kept, chunk.shape[1]
-                    found = torch.zeros(shape, dtype=chunk.dtype, device=ids.device)
-                here = places[done - len(chunk) : done]
-                found[number, here[here >= 0]] = chunk[here >= 0]
-        if found is None:
+        ids, mask, texts = rows_of(model, input_ids, attention_mask)
+        if not any(texts):
             raise ValueError("attention_mask hides every token of input_ids")
+        rows = past.resume(model, self.sink_policy, len(texts))
+        require_shown(rows, attention_mask, ids)
+        if not may_be_prompt:
+            for row, tokens in zip(rows, texts, strict=True):
+                _refuse_prompt(row.engine, len(tokens))
+        past.spread(len(texts))
+
+        kept = min(last or ids.shape[1], ids.shape[1])
+        found: Any = None  # [rows, kept, …], once a chunk has shown its width and precision
+
+        def note(number: int, done: int, tried: Pass | None) -> None:
+            nonlocal found
+            chunk = wanted(past.rows[number].engine, tried).to(ids.device)
+            if found is None:
+                found = torch.zeros(
+                    (len(texts), kept, chunk.shape[1]), dtype=chunk.dtype, device=ids.device
+                )
+            places = mask[number].nonzero()[done - len(chunk) : done, 0] - (ids.shape[1] - kept)
+            found[number, places[places >= 0]] = chunk[places >= 0]
+
+        jobs = (
+            row.read(texts[number], kept, note=partial(note, number))
+            for number, row in enumerate(past.rows)
+        )
+        deque(batching.run(jobs), maxlen=0)
         return found, mask, given
 
 
 def _refuse_prompt(engine: Engine, length: int) -> None:
     """Refuse a feed that the policy would cut only after its last output has been computed."""
     policy = engine.policy
-    if len(engine) or not engine.rules.needs_prompt:
+    if len(engine) or not policy.rules.needs_prompt:
         return
-    if engine.rules.pins_prompt:
+    if policy.rules.pins_prompt:
         sizes = [policy.size or length]
     else:
-        sizes = [each.capacity for each in allowances(engine.rules, engine.anatomy, length)]
+        sizes = [head.capacity for layer in engine.spec.for_prompt(length).heads for head in layer]
     if min(sizes) < length:
         raise ValueError(
             f"{policy.label} evicts nothing until its prompt has ended, so the outputs and the "
@@ -191,7 +211,8 @@ class _Writing(_Face):
         def logits_of(engine: Engine, tried: Pass | None) -> Tensor:
             return engine.logits[None] if tried is None else tried.logits
 
-        last, loss = checks.whole("logits_to_keep", logits_to_keep, 0), None
+        last = checks.whole("logits_to_keep", logits_to_keep, 0)
+        loss = None
         fills = labels is None and (last == 1 or _asks_for_cache(use_cache, options))
         logits, real, past = self._read(input_ids, attention_mask, options, logits_of, last, fills)
         if labels is not None:  # padding predicts nothing, and is not predicted

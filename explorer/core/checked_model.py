@@ -44,8 +44,9 @@ class Model:
     self_check: str
 
     def __init__(self, hf_model: Any, tokenizer: Any = None, compile: bool | str = "auto") -> None:
-        self._compile = checks.one_of("compile", compile, ("auto", True, False))
-        self.hf_model, self.tokenizer = hf_model, tokenizer
+        self._compile = compile
+        self.hf_model = hf_model
+        self.tokenizer = tokenizer
         self.last_change = ""
         self.notes: list[str] = []  # on how it was loaded
         self._snapshot: Snapshot | None = None
@@ -167,7 +168,7 @@ class Model:
                 self.runner = Runner(hf_model, self.anatomy)
             self._snapshot = Snapshot(hf_model)
             if self._compile:
-                self.runner.speed_up(hf_model, at_once=self._compile != "auto")
+                self.runner.speed_up(hf_model, self._compile)
 
     def _examine(self, hf_model: Any) -> None:
         if not isinstance(hf_model, transformers.PreTrainedModel):
@@ -217,7 +218,7 @@ class Model:
 @checks.known_keywords
 def wrap(hf_model: Any, tokenizer: Any = None, *, compile: bool | str = "auto") -> Model:
     """Use a transformers or PEFT model that you have. It is not changed, nor a weight copied."""
-    return Model(hf_model, tokenizer, compile)
+    return Model(hf_model, tokenizer, checks.one_of("compile", compile, ("auto", True, False)))
 
 
 def require_model(model: Any) -> Model:

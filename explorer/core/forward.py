@@ -1,166 +1,142 @@
-"""One forward pass, from its plan to the edits that it would make. It changes no table."""
+"""One forward pass of one or more streams, from their plans to the edits that they would make.
+
+It changes no table. A single token's key and value are written, but only to a free column.
+"""
 
 from collections.abc import Callable, Sequence
-from copy import copy
-from dataclasses import dataclass
-from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from explorer.core import report
 from explorer.core.attention.fused import Fused
+from explorer.core.attention.packed import Packed
 from explorer.core.attention.single import single_layers
 from explorer.core.attention.weights import Weights
-from explorer.core.cache.columns import Arrivals, Columns
 from explorer.core.cache.edit import Edit
-from explorer.core.eviction.decide import decide
-from explorer.core.eviction.view import where
-from explorer.core.model.guards import TRY_FLOAT32
+from explorer.core.cache.spec import Timing
+from explorer.core.eviction.decide import Decision, decide
+from explorer.core.model.network import LayerAttention
 from explorer.core.model.state_cache import StateCache
-from explorer.core.plan import LayerResult, Needs, Past, Plan
-from explorer.core.report import by_table, checks, records
+from explorer.core.plan import Plan
+from explorer.core.results import LayerResult
 from explorer.core.transfer import Transfer
-from explorer.record.detail import Guesses
 
 Checkpoint = Callable[[], None] | None  # called in every layer; it may raise, to abandon a pass
-Run = Callable[..., tuple[Tensor, Tensor, list[LayerResult]]]  # as `Network.run`
+Run = Callable[..., tuple[Tensor, Tensor, list[Any]]]  # as `Network.run`
 
 
-class Outcome(NamedTuple):
-    """On the device. A graph's next replay overwrites it."""
+class Output(NamedTuple):
+    """What the model has made of one stream's tokens."""
 
-    plan: Plan
     logits: Tensor  # [tokens, vocabulary], or only the last tokens' if no more were asked for
     states: Tensor  # [tokens, width]: the last hidden states
     results: list[LayerResult]
-    state: StateCache | None  # a hybrid's, after the last token
-    edits: Sequence[Edit] = ()  # by table. A tree has none, and no report
+    state: StateCache | None = None  # a hybrid's, after the last token
+
+
+class Outcome(NamedTuple):
+    """One stream's part of a pass, on the device. A graph's next replay overwrites it."""
+
+    plan: Plan
+    output: Output
+    # A tree has none of these. Each of its tokens gets them if it is taken.
+    decisions: Sequence[Decision] = ()  # by table
+    edits: Sequence[Edit] = ()
     report: Transfer | None = None
-    shown: Sequence[Columns] = ()  # those of the report's attention
+    shown: Sequence[Decision] = ()  # those whose columns the report's attention has
 
 
-def forward(run: Run, plan: Plan, before: Tensor, checkpoint: Checkpoint) -> Outcome:
-    """Attend, decide and report. `before` are the logits that predicted the first token."""
-    arrivals, rows = plan.arrivals, range(len(plan.anatomy.layers))
-    chunked = ((Fused if plan.fuses(row) else Weights)(plan, row) for row in rows)
-    layers: Any = single_layers(plan) if arrivals.single else list(chunked)
-    tokens = arrivals.tokens.clamp(min=0).to(plan.told_positions.device)
-    state = None if plan.cache.state is None else plan.cache.state.copy()
-    given = torch.stack([tokens, plan.told_positions])
-    outcome = Outcome(plan, *run(given, layers, checkpoint, plan.needs.logits, state), state)
-    return outcome if arrivals.tree is not None else _decided(outcome, plan, before)
+def forward(run: Run, plans: Sequence[Plan], checkpoint: Checkpoint) -> list[Outcome]:
+    """Attend, decide and report."""
+    if len(plans) == 1:
+        outputs = [_run_alone(run, plans[0], checkpoint)]
+    else:
+        outputs = _run_packed(run, plans, checkpoint)
+    return [
+        decided(plan, output) if plan.arrivals.tree is None else Outcome(plan, output)
+        for plan, output in zip(plans, outputs, strict=True)
+    ]
 
 
-def _decided(outcome: Outcome, shown: Plan, before: Tensor) -> Outcome:
-    """`shown` has the columns of the results' logits."""
-    plan, logits, _, results, *_ = outcome
-    stacks, tokens = [], plan.arrivals.tokens
-    if plan.arrivals.single and (plan.needs.recorded or plan.rules.scores_each_token):
-        by_row = [result.logits for result in results]
-        stacks = [
-            torch.cat(by_table(plan, at, by_row))[:, :, None] for at in range(len(plan.columns))
-        ]
-    edits = decide(plan, results, stacks)
-    report = {"tokens": tokens, **checks(plan, logits)}
+def decided(plan: Plan, output: Output, shown: Sequence[Decision] = ()) -> Outcome:
+    """Decide which keys stay, and gather the report.
+
+    `shown` is given for a token from a tree, whose logits have the columns of that tree.
+    """
+    results = output.results
+    stacks = _stacked_logits(plan, results)
+    decisions = [
+        decide(plan, x, results, stack) for x, stack in zip(plan.columns, stacks, strict=True)
+    ]
+    shown = shown or decisions
+
+    found = report.checks(plan, decisions, output.logits)
     if plan.needs.recorded:
-        report |= records(shown, results, stacks, tokens.clamp(min=0), logits, before)
-    transfer = Transfer.of(report, logits.device)
-    return outcome._replace(edits=edits, report=transfer, shown=shown.columns)
+        found |= report.predictions(plan.arrivals.tokens, output.logits, plan.past.logits)
+        found |= report.vectors(plan, results, output.logits.device)
+        for number, (decision, stack) in enumerate(zip(shown, stacks, strict=True)):
+            arrays = report.attention(decision.columns, results, stack)
+            arrays |= report.keys(plan, number, decision, results)
+            found |= {(number, name): array for name, array in arrays.items()}
+    edits = [decision.edit(results) for decision in decisions]
+    return Outcome(plan, output, decisions, edits, Transfer.of(found, output.logits.device), shown)
 
 
-@dataclass
-class Pass:
-    """Tokens that have been tried. Accept a single one before any other is tried, or not at all."""
-
-    first: int  # stream index
-    outcome: Outcome
-    parents: list[int] | None = None  # of a tree's tokens
-    guesses: Guesses | None = None  # Lookahead's account of the pass
-    branch_of: "tuple[Pass, int] | None" = None  # the tree and the row that this token is from
-    is_compiled: bool = False
-
-    @cached_property
-    def report(self) -> dict[Any, np.ndarray]:
-        assert self.outcome.report
-        return self.outcome.report.fetch()
-
-    @cached_property
-    def tokens(self) -> list[int]:
-        """-1 says that a decoder found none to choose."""
-        given = self.outcome.plan.arrivals.tokens if self.parents else self.report["tokens"]
-        return given.tolist()
-
-    @property
-    def index(self) -> np.ndarray:
-        """[tokens]: the stream index that each token has, if it is accepted."""
-        return self.first + self.outcome.plan.arrivals.depths
-
-    @cached_property
-    def logits(self) -> Tensor:
-        logits = self.outcome.logits
-        return logits.clone() if self.outcome.plan.arrivals.single else logits
-
-    @property
-    def states(self) -> Tensor:
-        return self.outcome.states
-
-    @cached_property
-    def held(self) -> list[np.ndarray]:
-        """By table, [rows, tokens]: how many tokens a row holds after each step."""
-        to_come, columns = np.arange(len(self.tokens))[::-1], self.outcome.plan.columns
-        free = (self.report[number, "free"] for number in range(len(columns)))
-        return [x.origins.shape[1] - n - to_come for x, n in zip(columns, free, strict=True)]
-
-    def logits_at(self, row: int) -> Tensor:
-        return self.logits[row - len(self.tokens)].clone()
-
-    def attention(self, layer: int) -> tuple[Tensor, Tensor]:
-        """Stream indices [columns], and the attention [heads, tokens, columns] of a dense chunk."""
-        [(columns, _)], [logits] = (
-            self.outcome.plan.parts(layer),
-            self.outcome.results[layer].logits,
-        )
-        return columns.origins[0], logits.softmax(-1)[..., : columns.origins.shape[1]].flatten(0, 1)
-
-    def branch(self, row: int, past: Past, before: Tensor) -> "Pass":
-        """One token of a tree, as a pass of its own. Those that it follows have been accepted."""
-        tree, one, first = self.outcome, slice(row, row + 1), int(self.index[row])
-        needs = Needs(slice(0, 1), 1, recorded=tree.plan.needs.recorded)
-        plan = Plan(past, Arrivals(first, tree.plan.arrivals.tokens[one]), needs)
-        shown = copy(tree.plan)
-        shown.columns = [copy(each) for each in shown.columns]
-        for columns in shown.columns:
-            columns.until = columns.visible(slice(None), one)[:, 0].long()
-        results = [result.of_token(row) for result in tree.results]
-        outcome = Outcome(plan, tree.logits[one], tree.states[one], results, tree.state)
-        guesses = None if row else self.guesses
-        return Pass(first, _decided(outcome, shown, before), None, guesses, (self, row))
-
-    def check(self) -> None:
-        """Refuse a pass whose numbers are of no use."""
-        plan = self.outcome.plan
-        if min(self.tokens) < 0:
-            raise ValueError("no token can be drawn: the scores are all -inf, or hold inf or NaN")
-        if self.report["broken"].any():
-            plan.cache.clear_free_places()
-            dtype = str(plan.anatomy.dtype).removeprefix("torch.")
-            raise ValueError(f"the model's output is not a number in {dtype}{TRY_FLOAT32}")
-        faults = [
-            (kind, segment.layer.number)
-            for number, columns in enumerate(plan.columns)
-            if (flags := self.report.get((number, "faults"))) is not None and flags.any()
-            for segment, rows in columns.table.rows.items()
-            for kind in np.flatnonzero(flags[:, rows].any(1))
-        ]
-        if faults and plan.rules.scorer:
-            kind, layer = min(faults)
-            raise ValueError(f"{where(plan.rules.scorer, layer)} {_FAULTS[kind]}")
+def _run_alone(run: Run, plan: Plan, checkpoint: Checkpoint) -> Output:
+    state = None if plan.cache.state is None else plan.cache.state.copy()
+    given = _tokens_and_positions(plan)
+    logits, states, results = run(given, _attention(plan), checkpoint, plan.needs.logits, state)
+    return Output(logits, states, results, state)
 
 
-_FAULTS = (
-    "returned NaN, by which no key can be ranked",
-    "is inf for more keys than a head can hold, and inf means that a key stays. Give fewer keys "
-    "that score, raise the capacity, or keep them on top of it with Pinned",
-)
+def _run_packed(run: Run, plans: Sequence[Plan], checkpoint: Checkpoint) -> list[Output]:
+    """The streams' tokens lie one after another, and share every product with the weights."""
+    sizes = [len(plan.arrivals) for plan in plans]
+    given = torch.cat([_tokens_and_positions(plan) for plan in plans], 1)
+    by_layer = zip(*map(_attention, plans), strict=True)
+    layers = [Packed(streams, sizes) for streams in by_layer]
+
+    wanted = [plan.needs.logits for plan in plans]
+    with_logits = None
+    if wanted != sizes:
+        spans = zip(accumulate(sizes), wanted, strict=True)
+        with_logits = torch.cat([torch.arange(end - count, end) for end, count in spans])
+    logits, states, results = run(given, layers, checkpoint, with_logits, None)
+
+    by_stream = map(list, zip(*results, strict=True))
+    return list(map(Output, logits.split(wanted), states.split(sizes), by_stream))
+
+
+def _tokens_and_positions(plan: Plan) -> Tensor:
+    tokens = plan.arrivals.tokens.clamp(min=0).to(plan.told_positions.device)
+    return torch.stack([tokens, plan.told_positions])
+
+
+def _attention(plan: Plan) -> Sequence[LayerAttention]:
+    if plan.arrivals.single:
+        return single_layers(plan)
+    layers: list[Any] = []
+    for layer in plan.layers:
+        if plan.needs.fused and not plan.knocks(layer.layer):
+            layers.append(Fused(plan, layer))
+        else:
+            lent_by = layer.layer.borrows_from
+            follows_lender = lent_by is not None and plan.spec.timing is Timing.EACH_TOKEN
+            layers.append(
+                Weights(plan, layer, layers[layer.store.owner] if follows_lender else None)
+            )
+    return layers
+
+
+def _stacked_logits(plan: Plan, results: Sequence[LayerResult]) -> Sequence[Tensor | None]:
+    """Return by table a single token's logits in all layers, if they are scored or recorded."""
+    is_wanted = plan.needs.recorded or plan.spec.timing is Timing.EACH_TOKEN
+    if not (plan.arrivals.single and is_wanted):
+        return [None] * len(plan.columns)
+    return [
+        torch.cat([results[layer].logits for layer, _ in columns.table.readers])[:, :, None]
+        for columns in plan.columns
+    ]

@@ -3,8 +3,9 @@
 import warnings
 from typing import Any
 
-from explorer.core.cache.cache import allowances
-from explorer.core.model.anatomy import Anatomy
+from explorer.core.cache.retention import widest
+from explorer.core.cache.spec import Spec
+from explorer.core.model.anatomy import Anatomy, stretched
 from explorer.policies import Policy
 from explorer.policies.base import ENDLESS
 from explorer.policies.formats import Format
@@ -12,23 +13,26 @@ from explorer.policies.tokens import indices_text
 from explorer.words import size_text
 
 
-def review(anatomy: Anatomy, asked: Policy, run: Policy) -> list[str]:
+def review(spec: Spec, asked: Policy) -> list[str]:
     """Refuse a policy that cannot work on this model, and describe any limit that it meets."""
     notes = []
-    budget, trained, native = run.budget, anatomy.trained_length, anatomy.native_window
-    if run.rules.moves_keys and (obstacle := _fixes_positions(anatomy, run)):
+    anatomy = spec.anatomy
+    budget = spec.policy.budget
+    trained = anatomy.trained_length
+    native = anatomy.native_window
+    if spec.numbering.moves_keys and (obstacle := _fixes_positions(spec)):
         raise ValueError(f"{asked.label} cannot give out position ids on this model: {obstacle}")
-    _check_knocks(anatomy, run)
-    reach = positions_used(anatomy, run, ENDLESS)
+    _check_knocks(spec)
+    reach = positions_used(spec, ENDLESS)
     if budget:  # its cache must fit; positions that go on growing are refused when they get there
-        check_reach(anatomy, run, ENDLESS if reach < ENDLESS else 0)
+        check_reach(spec, ENDLESS if reach < ENDLESS else 0)
     if budget and trained and budget > trained:
         notes.append(
             f"The cache's {budget} tokens exceed the model's trained length of {trained}, "
             "so expect poor predictions once it fills."
         )
         warnings.warn(notes[-1], stacklevel=6)
-    if run != asked.as_run(shiftable=True):
+    if spec.policy != asked.as_run(shiftable=True):
         notes.append(
             "This model's positions are learned and cannot be shifted. Position ids stop at the "
             "cache's length instead, as with stale positions, which hurts its predictions."
@@ -93,48 +97,59 @@ def describe(anatomy: Anatomy) -> list[str]:
     return notes
 
 
-def overreach(anatomy: Anatomy, policy: Policy, tokens: int) -> str:
-    """Why the model cannot be followed for so many tokens, or "" if it can."""
-    if (most := anatomy.most_positions) and (
-        positions := positions_used(anatomy, policy, tokens)
-    ) > most.size:
-        return f"this needs {positions} positions, but {most.reason}"
-    if (most := anatomy.most_keys) and (keys := _widest(anatomy, policy, tokens)) > most.size:
-        return f"a query may see {keys} keys, but {most.reason}"
+def overreach(spec: Spec, tokens: int) -> str:
+    """Return why the model cannot be followed for so many tokens, or "" if it can."""
+    most_positions = spec.anatomy.most_positions
+    if most_positions and (positions := positions_used(spec, tokens)) > most_positions.size:
+        return f"this needs {positions} positions, but {most_positions.reason}"
+    most_keys = spec.anatomy.most_keys
+    if most_keys and (keys := _keys_seen(spec, tokens)) > most_keys.size:
+        return f"a query may see {keys} keys, but {most_keys.reason}"
     return ""
 
 
-def check_reach(anatomy: Anatomy, policy: Policy, tokens: int) -> None:
-    if reason := overreach(anatomy, policy, tokens):
+def check_reach(spec: Spec, tokens: int) -> None:
+    if reason := overreach(spec, tokens):
         raise ValueError(f"{reason}; use a Sink policy whose sinks + window is smaller than that")
 
 
-def longest_stream(anatomy: Anatomy, policy: Policy) -> int:
+def ceiling(anatomy: Anatomy) -> int:
+    """Return the most tokens that one query can see on this model, under any policy."""
+    ceilings = [each.size for each in (anatomy.most_positions, anatomy.most_keys) if each]
+    return min(ceilings, default=ENDLESS)
+
+
+def longest_stream(spec: Spec) -> int:
+    anatomy = spec.anatomy
     ceilings = sorted(each.size for each in (anatomy.most_positions, anatomy.most_keys) if each)
-    return next((size for size in ceilings if overreach(anatomy, policy, size + 1)), ENDLESS)
+    return next((size for size in ceilings if overreach(spec, size + 1)), ENDLESS)
 
 
-def positions_used(anatomy: Anatomy, policy: Policy, tokens: int) -> int:
-    return (
-        _widest(anatomy, policy, tokens) if policy.rules.renumbers else policy.rules.reach(tokens)
-    )
+def positions_used(spec: Spec, tokens: int) -> int:
+    """Return how many position ids a stream of this length needs."""
+    return _keys_seen(spec, tokens) if spec.numbering.is_bounded or spec.rereads else tokens
 
 
-def _widest(anatomy: Anatomy, policy: Policy, tokens: int) -> int:
-    """The most keys that any head could show to a query."""
-    rules = policy.rules
-    shares, more = [] if rules.cuts_prompt else allowances(rules, anatomy), rules.period or 1
-    sizes = [(each.capacity + more - 1) * (1 if each.even else anatomy.groups) for each in shares]
-    own = max(sizes, default=rules.inner.budget or tokens)
-    return min(tokens, 1 + own + rules.extra_pins(tokens))
+def fitted_anatomy(spec: Spec, anatomy: Anatomy, config: Any, length: int) -> Anatomy:
+    """Return the model's `anatomy` with the rotary frequencies for a stream of this length."""
+    most_positions = positions_used(spec, ENDLESS)
+    return stretched(anatomy, config, length if most_positions == ENDLESS else most_positions)
 
 
-def _check_knocks(anatomy: Anatomy, policy: Policy) -> None:
+def _keys_seen(spec: Spec, tokens: int) -> int:
+    """Return the most keys that any head could show to a query."""
+    held = max(map(widest, spec.heads))
+    return min(tokens, 1 + held + spec.extra_pins(tokens))
+
+
+def _check_knocks(spec: Spec) -> None:
+    anatomy = spec.anatomy
     numbers = [layer.number for layer in anatomy.layers]
-    for knock in policy.rules.knocks:
-        if (layer := next((x for x in knock.layers or () if x not in numbers), None)) is not None:
+    for knock in spec.knocks:
+        unknown = next((number for number in knock.layers or () if number not in numbers), None)
+        if unknown is not None:
             raise ValueError(
-                f"layers lists {layer}, but this model's layers with attention are "
+                f"layers lists {unknown}, but this model's layers with attention are "
                 f"{indices_text(tuple(numbers))}"
             )
         if knock.heads and (head := knock.heads.indices[-1]) >= anatomy.heads:
@@ -143,12 +158,12 @@ def _check_knocks(anatomy: Anatomy, policy: Policy) -> None:
             )
 
 
-def _fixes_positions(anatomy: Anatomy, policy: Policy) -> str:
-    """Why keys cannot be moved to the policy's position ids, or "" if they can."""
-    if anatomy.learned_positions:
+def _fixes_positions(spec: Spec) -> str:
+    """Return why keys cannot be moved to the policy's position ids, or "" if they can."""
+    if spec.anatomy.learned_positions:
         return "its positions are learned, and so a key cannot be moved to another"
-    shares = set(allowances(policy.rules, anatomy))
-    is_ragged = len(shares) > 1 or not all(each.even for each in shares) or policy.rules.full_heads
-    if anatomy.scales_queries_by and is_ragged:
+    heads = [head for layer in spec.heads for head in layer]
+    sizes = {(head.limit, head.capacity) for head in heads}
+    if spec.anatomy.scales_queries_by and (len(sizes) > 1 or any(x.competes for x in heads)):
         return "it scales a query by one position id, but heads would give it different ones"
     return ""

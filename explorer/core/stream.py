@@ -11,10 +11,10 @@ import transformers
 from explorer import __version__, checks
 from explorer.core.checked_model import Model, require_model
 from explorer.core.engine import Engine
-from explorer.core.forward import Pass
 from explorer.core.model.guards import TENSOR_LOCK
 from explorer.core.recording.replay import Replayer
 from explorer.core.recording.writer import Writer
+from explorer.core.tried import Pass
 from explorer.decoders import Decoder, Greedy
 from explorer.decoders.base import require_decoder
 from explorer.policies import Policy, Sink
@@ -47,7 +47,8 @@ class Stream:
 
     @checks.known_keywords
     def __init__(self, model: Model, policy: Policy = Sink(), *, memory_mb: float = 512) -> None:
-        self.model, self.policy = require_model(model), policy
+        self.model = require_model(model)
+        self.policy = policy
         self._budget = budget = int(checks.number("memory_mb", memory_mb, 0) * 1e6)
         self.engine = Engine(model, policy, recording=True)
         anatomy = self.engine.anatomy
@@ -64,7 +65,7 @@ class Stream:
             policy=policy.describe(),
             versions=dict(_VERSIONS),
             notes=[*self.engine.notes, *model.notes],
-            policy_facts=facts_of(policy, not anatomy.learned_positions, self.engine.full_heads),
+            policy_facts=facts_of(policy, not anatomy.learned_positions, self.model),
             native_windows=[layer.native_window for layer in anatomy.layers],
             chunked=any(layer.chunked for layer in anatomy.layers),
             layer_numbers=[layer.number for layer in anatomy.layers],
@@ -76,7 +77,9 @@ class Stream:
         self._record_in(records, Replayer(self.engine, records, budget // 4))
 
     def _record_in(self, records: Records, replayer: Replayer) -> None:
-        self._records, self.trace, self.replayer = records, Trace(records), replayer
+        self._records = records
+        self.trace = Trace(records)
+        self.replayer = replayer
         self._writer = Writer(records, replayer, Detokenizer(self.model.vocabulary))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -85,7 +88,7 @@ class Stream:
         super().__setattr__(name, value)
 
     def fork(self) -> "Stream":
-        """A stream that goes on by itself from here. It shares the model, and copies the cache."""
+        """Return an independent copy of this stream. It shares the model, and copies the cache."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), engine=self.engine.copy())
         records = self._records.copy()
@@ -157,7 +160,9 @@ class Stream:
         `progress` is called with the share that has been read. To stop, raise from it.
         """
         checks.callback("progress", progress)
-        vocabulary, start, texts = self.model.vocabulary, len(self), None
+        vocabulary = self.model.vocabulary
+        start = len(self)
+        texts = None
         if isinstance(text, str):
             ids, texts = vocabulary.encode(text, starts_stream=not start)
         else:
@@ -198,44 +203,45 @@ class Stream:
         The attention of no more than the last `attended` tokens is wanted.
         """
         self._records.reserve(len(ids))
-        if not len(self) and self.policy.rules.pins_prompt:
+        start = len(self)
+        if not start:
             self._pin_prompt(len(ids))
-        chunks, start = self.engine.read(ids, attended if self._budget else 0, len(ids)), len(self)
+        attended = attended if self._budget else 0
+        chunks = self.engine.read(ids, attended, len(ids), self._writer)
         while ids and (tried := self._advance(chunks, texts=texts, start=start)) is not None:
             yield tried
             del tried
 
     def _pin_prompt(self, length: int) -> None:
+        policy = with_prompt(self.policy, length)
+        if policy is self.policy:
+            return
         self.engine.pin_prompt(length)
-        policy, info = with_prompt(self.policy, length), self._records.info
-        facts = facts_of(policy, not info.learned_positions, self.engine.full_heads)
+        info = self._records.info
+        facts = facts_of(policy, not info.learned_positions, self.model)
         notes = [*self.engine.notes, *self.model.notes]
         self._records.info = replace(info, policy_facts=facts, notes=notes)
 
     def _lasting(self, count: int) -> int:
-        """At most how many of the next `count` steps will still have their attention at the end."""
-        info, cache = self.trace.info, self.engine.cache
-        full = [table for table in cache.tables if not table.expires and not table.allowance]
-        if count == 1 or not full or cache.rules.evicts_by_position:
+        """Return at most how many of the next `count` steps will still have their attention."""
+        info = self.trace.info
+        tables = self.engine.cache.tables
+        growing = [x for x in tables if not x.retention.expires and x.scores is None]
+        if count == 1 or not growing:
             return count  # how many keys they will see is not known
-        keys = max(table.held.max() for table in full) + np.arange(count, 0, -1)
-        return 1 + int(
-            np.searchsorted(keys.cumsum() * 4 * info.layers * info.heads, self._budget, "right")
-        )
+        keys_newest_first = max(table.held.max() for table in growing) + np.arange(count, 0, -1)
+        total_bytes = keys_newest_first.cumsum() * 4 * info.layers * info.heads
+        return 1 + int(np.searchsorted(total_bytes, self._budget, "right"))
 
     def _generate(self, count: int, decoder: Decoder, stops: Container[int] = ()) -> Iterator[Step]:
-        tokens = self.engine.generate(count, decoder, stops=stops)
+        tokens = self.engine.generate(count, decoder, stops, self._writer)
         while self._advance(tokens, decoder=decoder) is not None:
             yield self.last
 
     def _advance(self, work: Iterator[T], **given: Any) -> T | None:
-        """Let the engine take its next turn, and record the tokens that it accepts."""
+        """Let the engine take its next turn. `given` tells the writer where the tokens are from."""
         self._writer.begin(**given)
-        self.engine.recorder = self._writer
-        try:
-            return next(work, None)
-        finally:
-            self.engine.recorder = None  # the writer refers to the engine
+        return next(work, None)
 
     def _require_tokens(self) -> None:
         if not len(self):

@@ -1,12 +1,12 @@
-"""What a decoder does: it tries tokens in a forward pass, and says which to keep.
+"""What a decoder does: it chooses each next token, and may try out guesses to do so.
 
 Logits and hidden states lie on the model's device, and the work on them is done there.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Pass(Protocol):
-    """A forward pass that has been tried out. See core/forward.py."""
+    """A forward pass that has been tried out. See core/tried.py."""
 
     guesses: Guesses | None
 
@@ -31,30 +31,33 @@ class Pass(Protocol):
     def states(self) -> "Tensor": ...
     @property
     def index(self) -> np.ndarray: ...
-    def logits_at(self, row: int) -> "Tensor": ...
 
 
 class Engine(Protocol):
     """The stream as a decoder sees it. See core/engine.py."""
 
-    policy: Policy
     tokens: Any
-    logits: "Tensor"
 
     def __len__(self) -> int: ...
     @property
+    def policy(self) -> Policy: ...
+    @property
     def no_trees(self) -> str: ...
     def attempt(self, tokens: list[int], parents: list[int] | None = None) -> Pass: ...
-    def step(self, token: "int | Tensor") -> object: ...  # -1 says that none could be chosen
     def has_positions_for(self, more: int) -> bool: ...
     def cached_hidden_states(self) -> "Tensor": ...
 
 
-# The next token's logits [vocabulary], given tokens that would follow the stream, and the
-# model's own logits after them. A script's logits processors act here.
-Adjust = Callable[[list[int], "Tensor"], "Tensor"]
-# Each item names a row of a pass, which the engine accepts before it asks for the next.
-Choices = Iterator[tuple[Any, int]]
+class Guessed(NamedTuple):
+    """A token that has been through the model already, in a tree of guesses."""
+
+    tree: Any  # a `Pass`
+    place: int
+
+
+# From the next token's scores [vocabulary] to that token. -1 says that none could be chosen. It is
+# called once for each token, and the stream accepts that token before the next call.
+Choose = Callable[["Tensor"], "int | Tensor | Guessed"]
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,8 @@ class Decoder(Settings, ABC):
         return
 
     @abstractmethod
-    def choose(self, engine: Engine, adjust: Adjust) -> Choices:
-        """Go on for ever; the engine stops asking."""
+    def begin(self, engine: Engine) -> Choose:
+        """Return what chooses the tokens of one stream."""
 
 
 def require_decoder(decoder: object, policy: Policy, engine: Engine) -> Decoder:

@@ -1,7 +1,8 @@
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
-from explorer.decoders.base import Adjust, Choices, Decoder, Engine
+from explorer.decoders.base import Choose, Decoder, Engine, Guessed
 from explorer.settings import knob
 
 if TYPE_CHECKING:
@@ -21,23 +22,26 @@ class Contrastive(Decoder):
     top_k: int = knob(5, "Likeliest tokens to try", least=1, slider=16)
     penalty_alpha: float = knob(0.6, "Weight of the penalty", most=1, slider=1, step=0.01)
 
-    def choose(self, engine: Engine, adjust: Adjust) -> Choices:
-        while True:
-            logits = adjust([], engine.logits)
-            count = min(self.top_k, int(logits.isfinite().sum()))
-            tokens = logits.topk(count).indices
-            width = 1 if engine.no_trees else count
-            fans = [engine.attempt(fan, [-1] * width) for fan in tokens.view(-1, width).tolist()]
-            alpha, earlier = self.penalty_alpha, _unit(engine.cached_hidden_states())
-            worth = (1 - alpha) * logits.softmax(0)[tokens]
-            if len(earlier):
-                for part, fan in zip(worth.split(width), fans, strict=True):
-                    part -= alpha * (_unit(fan.states) @ earlier.T).amax(1).to(worth.device)
-            which, row = divmod(int(worth.argmax()), width)
-            if engine.policy.rules.no_guessing:
-                yield engine.step(fans[which].tokens[row]), 0
-            else:
-                yield fans[which], row
+    def begin(self, engine: Engine) -> Choose:
+        return partial(self._choose, engine)
+
+    def _choose(self, engine: Engine, scores: "Tensor") -> int | Guessed:
+        count = min(self.top_k, int(scores.isfinite().sum()))
+        tokens = scores.topk(count).indices
+        # The candidates are tried side by side, as one fan, or else each by itself.
+        width = 1 if engine.no_trees else count
+        fans = [engine.attempt(fan, [-1] * width) for fan in tokens.view(-1, width).tolist()]
+
+        worth = (1 - self.penalty_alpha) * scores.softmax(0)[tokens]
+        earlier = _unit(engine.cached_hidden_states())
+        if len(earlier):
+            for part, fan in zip(worth.split(width), fans, strict=True):
+                likeness = (_unit(fan.states) @ earlier.T).amax(1)
+                part -= self.penalty_alpha * likeness.to(worth.device)
+        number, place = divmod(int(worth.argmax()), width)
+        if engine.policy.rules.no_guessing:  # a tree's token has not been scored for eviction
+            return fans[number].tokens[place]
+        return Guessed(fans[number], place)
 
 
 def _unit(vectors: "Tensor") -> "Tensor":

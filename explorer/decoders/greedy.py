@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from explorer.decoders.base import Adjust, Choices, Decoder, Engine
+from explorer.decoders.base import Choose, Decoder, Engine
 
 
 @dataclass(frozen=True)
@@ -9,6 +9,5 @@ class Greedy(Decoder):
 
     summary = "Always takes the likeliest token."
 
-    def choose(self, engine: Engine, adjust: Adjust) -> Choices:
-        while True:
-            yield engine.step(adjust([], engine.logits).argmax()), 0
+    def begin(self, engine: Engine) -> Choose:
+        return lambda scores: scores.argmax()

@@ -1,12 +1,16 @@
 from dataclasses import dataclass
 from itertools import islice
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from explorer.decoders.base import Adjust, Choices, Decoder, Engine, Pass
+from explorer.decoders.base import Choose, Decoder, Engine, Guessed, Pass
 from explorer.policies import Policy
 from explorer.record.detail import Guesses
 from explorer.settings import knob
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _POOL_SHOWN = 12
 
@@ -33,6 +37,11 @@ class Lookahead(Decoder):
                 f"Lookahead cannot be exact under {type(policy.unwrapped).__name__}: "
                 f"{policy.rules.no_guessing}. Use a policy such as Dense, Sink or SnapKV"
             )
+        if stored := policy.rules.format:
+            raise ValueError(
+                f"Lookahead cannot be exact in the format {stored.name}: in a pass of several "
+                "tokens, a key can round to another level than in greedy's. Use Greedy"
+            )
 
     def check_model(self, engine: Engine) -> None:
         if engine.no_trees:
@@ -41,33 +50,63 @@ class Lookahead(Decoder):
                 f"{engine.no_trees}. Greedy writes the same tokens"
             )
 
-    def choose(self, engine: Engine, adjust: Adjust) -> Choices:
-        pool = _Pool(self.guesses)
-        shape = (self.level - 1, self.window)
-        grid = np.random.default_rng(0).choice(engine.tokens[-256:], shape)
-        while True:
-            current = int(adjust([], engine.logits).argmax())
-            if not engine.has_positions_for(self.level + self.window - 1):
-                yield engine.step(current), 0
-                continue
-            candidates = pool.following(current)
-            tokens, parents, starts = _lay_out(current, grid, candidates)
-            tried = engine.attempt(tokens, parents)
-            paths = [_verify(tried, start, self.level - 1, adjust) for start in starts]
+    def begin(self, engine: Engine) -> Choose:
+        return _Guesser(self, engine).choose
 
-            last_row = slice(1 + grid.size - self.window, 1 + grid.size)
-            grown = np.vstack([grid, tried.logits[last_row].argmax(-1).tolist()])
-            for column in grown.T.tolist():
-                pool.add(column)
-            agreed = [len(path) - 1 for path in paths]
-            tried.guesses = Guesses(
-                grid.tolist(), candidates, agreed, parents, pool.newest(), pool.size
-            )
-            grid = grown[1:]
-            for row in max(paths, key=len, default=[0]):
-                if len(engine) != tried.index[row]:
-                    break  # the caller fed tokens of its own in between
-                yield tried, row
+
+class _Guesser:
+    """Lookahead on one stream. It takes tokens from its last tree for as long as they are right."""
+
+    def __init__(self, settings: Lookahead, engine: Engine) -> None:
+        self._settings = settings
+        self._engine = engine
+        self._pool = _Pool(settings.guesses)
+        shape = (settings.level - 1, settings.window)
+        self._grid = np.random.default_rng(0).choice(engine.tokens[-256:], shape)
+        self._tree: Pass | None = None
+        # For each candidate that has been right so far, the places in the tree of its other tokens.
+        self._paths: list[range] = []
+
+    def choose(self, scores: "Tensor") -> int | Guessed:
+        token = int(scores.argmax())
+        if guessed := self._take_guess(token):
+            return guessed
+        if not self._engine.has_positions_for(self._settings.level + self._settings.window - 1):
+            return token
+        return Guessed(self._try_guesses(token), 0)
+
+    def _take_guess(self, token: int) -> Guessed | None:
+        tree = self._tree
+        if tree is None:
+            return None
+        index = len(self._engine)  # the caller may have fed tokens of its own in between
+        right = [
+            x for x in self._paths if x and (tree.tokens[x[0]], tree.index[x[0]]) == (token, index)
+        ]
+        self._paths = [path[1:] for path in right]
+        return Guessed(tree, right[0][0]) if right else None
+
+    def _try_guesses(self, current: int) -> Pass:
+        grid = self._grid
+        candidates = self._pool.following(current)
+        tokens, parents, starts = _lay_out(current, grid, candidates)
+        tree = self._engine.attempt(tokens, parents)
+        likeliest = tree.logits.argmax(-1).tolist()
+
+        last_row = likeliest[1 + grid.size - grid.shape[1] : 1 + grid.size]
+        grown = np.vstack([grid, last_row])
+        for column in grown.T.tolist():
+            self._pool.add(column)
+        self._grid = grown[1:]
+
+        paths = [range(start, start + len(grid)) for start in starts]
+        agreed = [_agreed(path, tokens, parents, likeliest) for path in paths]
+        tree.guesses = Guesses(
+            grid.tolist(), candidates, agreed, parents, self._pool.newest(), self._pool.size
+        )
+        self._tree = tree
+        self._paths = [paths[at] for at in np.argsort(np.negative(agreed), stable=True)]
+        return tree
 
 
 def _lay_out(
@@ -89,15 +128,10 @@ def _lay_out(
     return tokens, parents, starts
 
 
-def _verify(tried: Pass, start: int, length: int, adjust: Adjust) -> list[int]:
-    """The rows of the current token, and of as much of a candidate as greedy agrees with."""
-    path = [0]
-    for row in range(start, start + length):
-        logits = adjust([tried.tokens[done] for done in path], tried.logits_at(path[-1]))
-        if int(logits.argmax()) != tried.tokens[row]:
-            break
-        path.append(row)
-    return path
+def _agreed(path: range, tokens: list[int], parents: list[int], likeliest: list[int]) -> int:
+    """Return how many tokens of a candidate are the likeliest after the one before."""
+    wrong = (at for at, place in enumerate(path) if tokens[place] != likeliest[parents[place]])
+    return next(wrong, len(path))
 
 
 class _Pool:

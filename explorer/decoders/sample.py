@@ -1,9 +1,13 @@
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from explorer.decoders.base import Adjust, Choices, Decoder, Engine
+from explorer.decoders.base import Choose, Decoder, Engine
 from explorer.settings import knob
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -23,13 +27,17 @@ class Sample(Decoder):
     top_p: float = knob(1.0, "Probability to draw from", least=0.01, most=1, slider=1, step=0.01)
     seed: int | None = knob(None, "The same seed gives the same text", slider=100, optional=True)
 
-    def choose(self, engine: Engine, adjust: Adjust) -> Choices:
-        while True:
-            random = np.random.default_rng(None if self.seed is None else [self.seed, len(engine)])
-            logits, tokens = adjust([], engine.logits).sort(descending=True, stable=True)
-            logits = logits[: self.top_k or None]
-            logits = logits if logits.is_mps else logits.double()  # MPS has no float64
-            chances = (logits / self.temperature).softmax(0)
-            totals = (chances * (chances.cumsum(0) - chances < self.top_p)).cumsum(0)
-            passed = (totals / totals[-1] <= random.random()) & (totals < totals[-1])
-            yield engine.step(tokens.gather(0, passed.sum()[None])[0].where(totals[-1] > 0, -1)), 0
+    def begin(self, engine: Engine) -> Choose:
+        return lambda scores: self._draw(scores, len(engine))
+
+    def _draw(self, scores: "Tensor", index: int) -> "Tensor":
+        random = np.random.default_rng(None if self.seed is None else [self.seed, index])
+        scores, tokens = scores.sort(descending=True, stable=True)
+        scores = scores[: self.top_k or None]
+        scores = scores if scores.is_mps else scores.double()  # MPS has no float64
+        chances = (scores / self.temperature).softmax(0)
+        is_in_top_p = chances.cumsum(0) - chances < self.top_p
+        totals = chances.where(is_in_top_p, 0).cumsum(0)
+        is_passed = (totals / totals[-1] <= random.random()) & (totals < totals[-1])
+        token = tokens.gather(0, is_passed.sum()[None])[0]
+        return token.where(totals[-1] > 0, -1)

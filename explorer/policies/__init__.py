@@ -11,6 +11,7 @@ from explorer.policies.h2o import H2O
 from explorer.policies.keydiff import KeyDiff
 from explorer.policies.knockout import Knockout
 from explorer.policies.knorm import Knorm
+from explorer.policies.per_head import PerHead
 from explorer.policies.pinned import Pinned
 from explorer.policies.pyramid import Pyramid, PyramidKV
 from explorer.policies.quantized import Quantized
@@ -38,7 +39,7 @@ WRAPPERS: dict[str, type[Policy]] = {
     kind.__name__: kind for kind in (Quantized, Pyramid, Adaptive, Shifted, Pinned, Knockout)
 }
 
-__all__ = ["POLICIES", "Policy", "Scorer"]
+__all__ = ["POLICIES", "PerHead", "Policy", "Scorer"]
 
 
 def name_of(kind: type[Policy]) -> str:

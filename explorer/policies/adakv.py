@@ -41,7 +41,7 @@ class Adaptive(Sharing):
     safeguard: float = knob(0.2, _SAFEGUARD, most=1, step=0.01)
 
     def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
-        return _pooled(self.policy.rules.allowances(layers, prompt), self.safeguard)
+        return _pooled(self.unshared(layers, prompt), self.safeguard)
 
 
 def _pooled(even: list[Allowance], safeguard: float) -> list[Allowance]:

@@ -16,6 +16,7 @@ import numpy as np
 
 from explorer.policies.files import save_policy
 from explorer.policies.formats import Format
+from explorer.policies.numbering import Array, CacheOrder, Numbering, OwnIds, SinkNumbering
 from explorer.policies.tokens import Indices, Tokens
 from explorer.policies.view import View
 from explorer.settings import Settings
@@ -28,7 +29,6 @@ STAND_IN_SINKS = 4  # sink mass is measured on this many first tokens where a po
 DEFINED: WeakValueDictionary[str, type["Policy"]] = WeakValueDictionary()  # users', by name
 _OURS = "explorer.policies."
 
-Array: TypeAlias = Any  # of torch or numpy
 Head: TypeAlias = tuple[int, int]  # a layer's number in the model, and one of its key-value heads
 
 
@@ -44,14 +44,6 @@ class ModelHeads(Protocol):
         """[layers, groups]: how well each copies from far back."""
 
 
-class FullHeads(NamedTuple):
-    """The heads that keep everything."""
-
-    heads: list[Head]
-    places: list[list[int]]  # where they show in an array of [layers, groups]
-    scores: np.ndarray | None = None  # [layers, groups], if the heads were chosen by these
-
-
 class Allowance(NamedTuple):
     """How many keys the heads of one layer hold under a scoring policy."""
 
@@ -65,10 +57,6 @@ class Allowance(NamedTuple):
         """The keys that each head keeps. The rest of the budget goes to the best of any head."""
         # Rounded first, since 0.29 × 100 is 28.999… in floating point.
         return max(self.protected, int(round(self.safeguard * self.capacity, 6)))
-
-    @property
-    def even(self) -> bool:
-        return self.floor == self.capacity
 
 
 class Knock(NamedTuple):
@@ -87,7 +75,8 @@ class Knock(NamedTuple):
 
     def reaches(self, start: int, stop: int) -> bool:
         """Whether it may change any of the queries from `start` to before `stop`."""
-        return max(start, self.first_query) < (stop if self.stop is None else min(stop, self.stop))
+        end = stop if self.stop is None else min(stop, self.stop)
+        return max(start, self.first_query) < end
 
 
 @dataclass(frozen=True)
@@ -146,38 +135,51 @@ class Policy(Settings):
         return self
 
     @property
+    def parts(self) -> list["Policy"]:
+        """The policies whose methods run in the cache: this one, or those that it is made of."""
+        return [self]
+
+    @property
+    def has_users_code(self) -> bool:
+        return not all(part.is_built_in() for part in self.parts)
+
+    @property
+    def evicts_by_position(self) -> bool:
+        return any(type(part).sees is not Policy.sees for part in self.parts)
+
+    @property
+    def has_users_sees(self) -> bool:
+        return not all(_is_ours(part.sees) for part in self.parts)
+
+    @property
     def rules(self) -> "Rules":
-        moves = not _is_ours(self.position_ids) or not _is_ours(self.arrival)
-        return Rules(self, position_ids=self.position_ids, moves_keys=moves)
+        if _is_ours(self.position_ids) and _is_ours(self.arrival):
+            return Rules(self)
+        return Rules(self, numbering=OwnIds(self.position_ids))
 
 
 @dataclass(frozen=True)
 class Rules:
-    """All that the package asks of a policy, so that it need not ask which kind that is."""
+    """What a policy and its wrappers ask for, on any model.
+
+    core/cache/spec.py turns this into what each head of one model does.
+    """
 
     inner: Policy  # without its wrappers
-    position_ids: Callable[[Array, Array], Array]
-    moves_keys: bool  # ids are arbitrary, so keys are turned to them as they are attended to
-    renumbers: bool = False  # those ids count each head's keys
-    positions: str | None = None  # which of Sink's schemes, whose ids cost nothing
+    numbering: Numbering = field(default_factory=Numbering)
+    positions: str | None = None  # the name of one of Sink's schemes, if `numbering` is that
     sinks: int = 0
     rereads: int | None = None  # how many tokens are read afresh for every query
     format: Format | None = None
     scorer: "ScoreBasedPolicy | None" = None
-    # By layer, given their number, and the prompt's length if that is being cut.
-    allowances: Callable[[int, int | None], list[Allowance]] = lambda layers, prompt: []
-    full_heads: Callable[[ModelHeads], FullHeads] | None = None  # those exempt from `sees`
+    # Gives each layer's allowance from the number of layers and the length of any prompt that
+    # is cut, where a wrapper shares out the budget.
+    allowances: Callable[[int, int | None], list[Allowance]] | None = None
+    # Gives the policy that each head follows, where they do not all follow `inner`.
+    by_head: Callable[[ModelHeads], dict[Head, Policy]] | None = None
     pins: Tokens = field(default_factory=Tokens)
     pins_prompt: bool = False  # the first feed will be among the pins, once its length is known
     knocks: tuple[Knock, ...] = ()
-
-    @property
-    def evicts_by_position(self) -> bool:
-        return type(self.inner).sees is not Policy.sees
-
-    @property
-    def has_users_sees(self) -> bool:
-        return not _is_ours(self.inner.sees)
 
     @property
     def cuts_prompt(self) -> bool:
@@ -190,22 +192,18 @@ class Rules:
         return self.cuts_prompt or self.pins_prompt
 
     @property
-    def scores_each_token(self) -> bool:
-        return self.scorer is not None and self.scorer.when == "step"
-
-    @property
     def period(self) -> int | None:
         """How many tokens lie between two cuts."""
         return self.scorer.when if self.scorer and isinstance(self.scorer.when, int) else None
 
     @property
-    def merges(self) -> bool:
-        return callable(getattr(self.scorer, "merge", None))
+    def renumbers(self) -> bool:
+        return isinstance(self.numbering, CacheOrder)
 
     @property
     def foreseeable(self) -> bool:
         """Whether `sees` alone says what every head holds, and is safe to ask at any time."""
-        return self.inner.is_built_in() and not (self.scorer or self.full_heads or self.pins_prompt)
+        return self.inner.is_built_in() and not (self.scorer or self.by_head or self.pins_prompt)
 
     @property
     def no_guessing(self) -> str:
@@ -214,48 +212,27 @@ class Rules:
             return "every token needs a cache of its own"
         if self.scorer and not self.cuts_prompt:
             return "what it evicts depends on each token before"
-        if self.merges:
+        if self.scorer and self.scorer.merges:
             return "it merges keys"
-        return "its position ids can change with every token" if self.moves_keys else ""
-
-    @property
-    def reuses_positions(self) -> bool:
-        return self.positions in ("shifted", "stale")
-
-    @property
-    def shifts_pins(self) -> bool:
-        """Whether the window moves towards pinned tokens, as it does towards the sinks."""
-        return self.positions == "shifted" and bool(self.pins)
+        if self.numbering.moves_keys:
+            return "its position ids can change with every token"
+        return ""
 
     @property
     def leading(self) -> int:
         """How many of the first tokens are sinks or pinned, if no other is pinned."""
-        count = self.sinks + self.extra_pins()
-        return count if self.extra_pins(count) == self.extra_pins() else 0
+        return SinkNumbering(self.sinks, 0, pins=self.pins).leading or 0
 
     def extra_pins(self, length: int = ENDLESS) -> int:
         """How many tokens of a stream of this length may be held beyond the policy's own."""
         return self.pins.between(self.sinks, length)
 
-    def knocks_in(self, start: int, stop: int) -> list[Knock]:
-        return [knock for knock in self.knocks if knock.reaches(start, stop)]
-
     def reach(self, tokens: int) -> int:
         """About how many position ids a stream of this length uses."""
-        bounded = (self.reuses_positions or self.rereads or self.renumbers) and self.inner.budget
-        return min(tokens, bounded + self.extra_pins(tokens) + 1) if bounded else tokens
-
-    def stored_at(self, index: Array) -> Array:
-        """The position by which a token's key is rotated, once, as it enters the cache."""
-        return index if self.moves_keys else self.inner.arrival(index)
-
-    def distances(self, index: Array, origins: Array) -> Array:
-        """How far back each key lies, as a model's own sliding window counts it."""
-        if not self.reuses_positions:
-            return index - origins
-        sink: Any = self.inner
-        evicted = sink.evicted_before(index, index) - sink.evicted_before(index, origins)
-        return index - origins - evicted
+        budget = self.inner.budget
+        if budget and (self.numbering.is_bounded or self.rereads):
+            return min(tokens, budget + self.extra_pins(tokens) + 1)
+        return tokens
 
 
 @dataclass(frozen=True)
@@ -269,10 +246,18 @@ class ScoreBasedPolicy(Policy, ABC):
     score_name: ClassVar[str] = "what the policy's score method gave it"
     by_votes: ClassVar[bool] = False  # the scores are pooled attention, and ties favour the old
     shares_between: ClassVar[str] = ""  # "layers" or "heads", if its own allowances are uneven
+    scores_whole_layer: ClassVar[bool] = False  # all heads of a layer get the same scores
+    # If `score` is decay × the previous score + the mean attention, a compiled scan can run it.
+    scan_decay: ClassVar[float | None] = None
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if not _is_ours(cls.score):
+            cls.scan_decay = None  # that of a base class describes another `score`
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.rules.evicts_by_position and self.when != "prompt":
+        if self.evicts_by_position and self.when != "prompt":
             raise ValueError(
                 f"{type(self).__name__} has both sees and score; to drop a key first, score it -inf"
             )
@@ -300,6 +285,10 @@ class ScoreBasedPolicy(Policy, ABC):
     def budget(self) -> int | None:
         return None if self.when == "prompt" else self.size + (self.rules.period or 1) - 1
 
+    @property
+    def merges(self) -> bool:
+        return callable(getattr(self, "merge", None))
+
     def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
         return [Allowance(self.size, self.protected)] * layers
 
@@ -313,7 +302,7 @@ class ScoreBasedPolicy(Policy, ABC):
 
     @property
     def rules(self) -> Rules:
-        return replace(super().rules, scorer=self, allowances=self.allowances)
+        return replace(super().rules, scorer=self)
 
 
 def _is_ours(method: Any) -> bool:

@@ -45,5 +45,7 @@ def _until_pins_differ(ours: Rules, theirs: Rules) -> int:
     differing = (min(pair) for pair in zip(*lists, strict=False) if pair[0] != pair[1])
     token = next(differing, None)
     token = max(lists, key=len)[min(map(len, lists))] if token is None else token
-    by_age = ours.inner.is_built_in() and not ours.scorer
-    return token + (getattr(ours.inner, "window", ENDLESS) if by_age else 0)
+    by_age = not ours.inner.has_users_code and not ours.scorer
+    if not by_age:
+        return token
+    return token + min(getattr(part, "window", ENDLESS) for part in ours.inner.parts)

@@ -2,20 +2,22 @@
 
 from typing import Any
 
-from explorer.policies import POLICIES, WRAPPERS, Sink, Window
-from explorer.policies.base import FullHeads, Policy
+from explorer.policies import POLICIES, WRAPPERS, DuoAttention, PerHead, Sink, Window
+from explorer.policies.base import ModelHeads, Policy
 from explorer.policies.tokens import Indices, Tokens, spans_of
 from explorer.policies.wrapper import wrappers
 from explorer.record.info import PolicyFacts
 
 
-def facts_of(policy: Policy, shiftable: bool, full: FullHeads | None = None) -> PolicyFacts:
+def facts_of(policy: Policy, shiftable: bool, model: ModelHeads | None = None) -> PolicyFacts:
+    """Without a `model`, the facts leave out which heads keep everything."""
     scorer, stored, inner = policy.rules.scorer, policy.rules.format, policy.unwrapped
+    full = inner.full_heads_in(model) if model and isinstance(inner, DuoAttention) else None
     told = Window() if type(inner) is Sink and not inner.sinks else inner
     return PolicyFacts(
         label=policy.label,
         summary=" ".join(dict.fromkeys(x.summary for x in (told, *wrappers(policy)))).strip(),
-        built_in=policy.unwrapped.is_built_in(),
+        built_in=not policy.has_users_code,
         sinks=policy.rules.sinks,
         budget=policy.budget,
         positions=policy.as_run(shiftable).rules.positions,
@@ -47,7 +49,9 @@ def built_in(description: dict[str, Any]) -> Policy | None:
             name: range(*value["range"]) if isinstance(value, dict) and "range" in value else value
             for name, value in description.items()
         }
-        kind = {**POLICIES, **WRAPPERS}[given.pop("name")]
+        kind = {**POLICIES, **WRAPPERS, "PerHead": PerHead}[given.pop("name")]
+        if kind is PerHead:
+            given["policy"] = [built_in(part) for part in given["policy"]]
         if kind in WRAPPERS.values():
             given["policy"] = built_in(given["policy"])
         return kind(**given)

@@ -1,14 +1,24 @@
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from explorer import checks
-from explorer.policies.base import Array, FullHeads, Head, ModelHeads, Policy, Rules
+from explorer.policies.base import Head, ModelHeads, Policy, Rules
+from explorer.policies.dense import Dense
+from explorer.policies.numbering import Array
 from explorer.settings import knob
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples, modulo 1, spread most evenly
+
+
+class FullHeads(NamedTuple):
+    """The heads that keep everything."""
+
+    heads: list[Head]
+    places: list[list[int]]  # where they show in an array of [layers, groups]
+    scores: np.ndarray | None = None  # [layers, groups], if the heads were chosen by these
 
 
 @dataclass(frozen=True)
@@ -56,7 +66,7 @@ class DuoAttention(Policy):
 
     @property
     def rules(self) -> Rules:
-        return replace(super().rules, sinks=self.sinks, full_heads=self._full_heads_in)
+        return replace(super().rules, sinks=self.sinks, by_head=self._by_head)
 
     @property
     def label(self) -> str:
@@ -72,7 +82,12 @@ class DuoAttention(Policy):
     def sees(self, index: Array, origins: Array) -> Array:
         return (origins < self.sinks) | (origins >= index - self.window)
 
-    def _full_heads_in(self, model: ModelHeads) -> FullHeads:
+    def _by_head(self, model: ModelHeads) -> dict[Head, Policy]:
+        every_head = (head for layer in model.head_grid for head in layer)
+        policies: dict[Head, Policy] = dict.fromkeys(every_head, replace(self, full_heads=0))
+        return policies | dict.fromkeys(self.full_heads_in(model).heads, Dense())
+
+    def full_heads_in(self, model: ModelHeads) -> FullHeads:
         grid, scores, heads = model.head_grid, None, self.full_heads
         if not isinstance(heads, tuple):
             scores = model.copying_scores

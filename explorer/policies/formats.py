@@ -11,6 +11,7 @@ class Code(NamedTuple):
     method: str  # a name in storage.py's `_METHODS`
     bits: int
     turn: int = 0  # the size of a Hadamard rotation that comes first: see `turn_of`
+    rounds_queries: bool = False  # the engine rounds the queries as it does these keys
 
     def turn_of(self, channels: int) -> int:
         """llama.cpp rotates only heads whose size is a multiple of 64."""
@@ -69,7 +70,13 @@ FORMATS = {
     each.name: each
     for each in (
         *(_ggml(keys, values) for keys in _GGML for values in _GGML),
-        Format("fp8_e4m3", _FP8, _FP8, ("vLLM", "SGLang"), "8-bit floats, with no scale"),
+        Format(
+            "fp8_e4m3",
+            _FP8._replace(rounds_queries=True),
+            _FP8,
+            ("vLLM", "SGLang"),
+            "8-bit floats with no scale, and so are the queries",
+        ),
         *(_turboquant("k8v4", 8, 4), _turboquant("4bit_nc", 4, 4)),
         *(_turboquant("k3v4_nc", 3, 4), _turboquant("3bit_nc", 3, 3)),
         *(_mlx(8), _mlx(4), _plain(8), _plain(4)),

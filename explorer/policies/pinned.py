@@ -1,8 +1,8 @@
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from explorer.policies.base import Array, Policy, Rules
-from explorer.policies.sink import Sink
+from explorer.policies.base import Policy, Rules
+from explorer.policies.numbering import Array, SinkNumbering
 from explorer.policies.tokens import Tokens, indices_of, indices_text
 from explorer.policies.wrapper import Change, wrapped, wrappers
 
@@ -25,13 +25,9 @@ class Pinned(Change):
         super().__post_init__()
         if not (isinstance(self.tokens, str) and self.tokens == PROMPT):
             object.__setattr__(self, "tokens", indices_of('tokens (or "prompt")', self.tokens))
-        rules, name = self.rules, self.policy.label
-        if rules.rereads:
-            raise ValueError(f"{name} reads its window afresh, and so holds no token to pin")
-        if rules.reuses_positions and rules.has_users_sees:
+        if self.rules.rereads:
             raise ValueError(
-                f"{name} has its own sees, so it is not known how its {rules.positions} position "
-                'ids would count pinned tokens. Use positions="original", or Shifted around that'
+                f"{self.policy.label} reads its window afresh, and so holds no token to pin"
             )
 
     @property
@@ -51,29 +47,19 @@ class Pinned(Change):
         rules = self.policy.rules
         if self.tokens == PROMPT:
             return replace(rules, pins_prompt=True)
-        rules = replace(rules, pins=rules.pins | Tokens(self.tokens))
-        if not rules.reuses_positions or rules.has_users_sees or not isinstance(rules.inner, Sink):
-            return rules
-        sink = _PinnedSink(rules.inner.sinks, rules.inner.window, rules.inner.positions, rules.pins)
-        return replace(rules, inner=sink, position_ids=sink.position_ids)
+        pins = rules.pins | Tokens(self.tokens)
+        if isinstance(rules.numbering, SinkNumbering):
+            return replace(rules, pins=pins, numbering=replace(rules.numbering, pins=pins))
+        return replace(rules, pins=pins)
 
     def sees(self, index: Array, origins: Array) -> Array:
         return self.policy.sees(index, origins) | self.rules.pins.has(origins)
 
 
-@dataclass(frozen=True)
-class _PinnedSink(Sink):
-    """Sink's position ids, which count the pinned tokens among those that are held."""
-
-    pins: Tokens = field(default_factory=Tokens)
-
-    def evicted_before(self, index: Array, origins: Array) -> Array:
-        end = origins.clip(max=index - self.window).clip(min=self.sinks)
-        return end - self.sinks - self.pins.below(end) + self.pins.between(0, self.sinks)
-
-
 def with_prompt(policy: Policy, length: int) -> Policy:
-    """Return `policy` with the stream indices that "prompt" stands for."""
+    """Return `policy` with the stream indices that "prompt" stands for, if it has that."""
+    if not policy.rules.pins_prompt:
+        return policy
     around = [
         replace(x, tokens=range(length)) if isinstance(x, Pinned) and x.tokens == PROMPT else x
         for x in wrappers(policy)

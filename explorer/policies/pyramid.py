@@ -39,7 +39,7 @@ class Pyramid(Sharing):
     beta: float = knob(20.0, _BETA, least=1, slider=32, step=0.5)
 
     def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
-        return _sloped(self.policy.rules.allowances(layers, prompt), self.beta, prompt)
+        return _sloped(self.unshared(layers, prompt), self.beta, prompt)
 
 
 def _sloped(level: list[Allowance], beta: float, prompt: int | None) -> list[Allowance]:

@@ -1,7 +1,8 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from explorer.policies.base import Array, Policy, Rules
+from explorer.policies.base import Policy, Rules
+from explorer.policies.numbering import Array
 from explorer.settings import knob
 
 

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from explorer.policies.base import ScoreBasedPolicy
-from explorer.policies.snapkv import pooled
+from explorer.policies.snapkv import WIDEST_KERNEL, pooled
 from explorer.policies.view import View
 from explorer.settings import knob
 
@@ -23,7 +23,7 @@ class RKV(ScoreBasedPolicy):
     capacity: int = knob(256, "Keys that a head keeps at a cut", least=2, slider=1024)
     every: int = knob(128, "Tokens between two cuts", least=1, slider=256)
     window: int = knob(8, "Newest tokens: they stay, and they vote", least=1, slider=64)
-    kernel: int = knob(7, "Width of the pooling", least=1, slider=21, step=2)
+    kernel: int = knob(7, "Width of the pooling", least=1, most=WIDEST_KERNEL, slider=21, step=2)
     mix: float = knob(0.07, "Weight of importance against redundancy", most=1, step=0.01)
 
     def __post_init__(self) -> None:

@@ -1,6 +1,7 @@
 from dataclasses import dataclass, replace
 
-from explorer.policies.base import Array, Policy, Rules
+from explorer.policies.base import Policy, Rules
+from explorer.policies.numbering import CacheOrder
 from explorer.policies.sink import Sink
 from explorer.policies.wrapper import Wrapper, wrapped, wrappers
 
@@ -16,11 +17,8 @@ class Shifted(Wrapper):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.policy.rules.rereads or self.policy.rules.moves_keys:
+        if self.policy.rules.rereads or self.policy.rules.numbering.moves_keys:
             raise ValueError(f"{self.policy.label} gives out its own position ids already")
-
-    def position_ids(self, index: Array, origins: Array) -> Array:
-        return (origins >= 0).cumsum(-1) - 1
 
     def as_run(self, shiftable: bool) -> Policy:
         run = self.policy.as_run(shiftable)
@@ -30,5 +28,4 @@ class Shifted(Wrapper):
 
     @property
     def rules(self) -> Rules:
-        rules = replace(self.policy.rules, position_ids=self.position_ids, positions=None)
-        return replace(rules, moves_keys=True, renumbers=True)
+        return replace(self.policy.rules, numbering=CacheOrder(), positions=None)

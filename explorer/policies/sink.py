@@ -1,7 +1,8 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from explorer.policies.base import Array, Policy, Rules
+from explorer.policies.base import Policy, Rules
+from explorer.policies.numbering import Array, CacheOrder, Numbering, SinkNumbering
 from explorer.settings import knob
 
 
@@ -25,6 +26,14 @@ class Sink(Policy):
         "shifted", "How position ids are given out", choices=("shifted", "original", "stale")
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.has_users_sees and self.rules.positions == "stale":
+            raise ValueError(
+                f"{type(self).__name__} has its own sees, so it is not known which stale position "
+                'ids its keys would get. Use positions="shifted" or "original"'
+            )
+
     @classmethod
     def sized(cls, tokens: int) -> Self:
         sinks = min(4, tokens - 1)
@@ -36,26 +45,29 @@ class Sink(Policy):
 
     @property
     def rules(self) -> Rules:
-        rules = super().rules  # a subclass may give out ids of its own
-        return replace(
-            rules, sinks=self.sinks, positions=None if rules.moves_keys else self.positions
-        )
+        rules = replace(super().rules, sinks=self.sinks)
+        if rules.numbering.moves_keys:  # a subclass gives out ids of its own
+            return rules
+        if self.has_users_sees and self.positions == "shifted":
+            return replace(rules, numbering=CacheOrder())  # only the cache knows what is held
+        return replace(rules, numbering=self._numbering, positions=self.positions)
+
+    @property
+    def _numbering(self) -> Numbering:
+        if self.positions == "original":
+            return Numbering()
+        return SinkNumbering(self.sinks, self.window, is_stale=self.positions == "stale")
 
     def as_run(self, shiftable: bool) -> Policy:
-        stuck = self.positions == "shifted" and not shiftable
-        return replace(self, positions="stale") if stuck else self
+        is_stuck = self.positions == "shifted" and not shiftable and not self.has_users_sees
+        return replace(self, positions="stale") if is_stuck else self
 
     def sees(self, index: Array, origins: Array) -> Array:
         return (origins < self.sinks) | (origins >= index - self.window)
 
-    def evicted_before(self, index: Array, origins: Array) -> Array:
-        """How many tokens that are older than each held key a query no longer sees."""
-        return (origins >= self.sinks) * (index - self.budget).clip(min=0)
-
     def arrival(self, index: Array) -> Array:
-        # A shift keeps distances inside the window, so there stream indices stand in for it.
-        return index - self.evicted_before(index, index) if self.positions == "stale" else index
+        return self._numbering.stored_at(index)
 
     def position_ids(self, index: Array, origins: Array) -> Array:
-        is_shifted = self.positions == "shifted"
-        return self.arrival(origins) - self.evicted_before(index, origins) * is_shifted
+        shift = self._numbering.ids(index, origins) - self._numbering.stored_at(origins)
+        return self.arrival(origins) + shift

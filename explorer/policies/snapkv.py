@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 PerLayer = int | tuple[int, ...]
+WIDEST_KERNEL = 1001  # pooling takes time in proportion
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ class SnapKV(ScoreBasedPolicy):
     window: PerLayer = knob(
         32, "Last prompt tokens: they vote", least=1, slider=128, per_layer=True
     )
-    kernel: PerLayer = knob(7, "Width of the pooling", least=1, slider=21, step=2, per_layer=True)
+    kernel: PerLayer = knob(
+        7, "Width of the pooling", least=1, most=WIDEST_KERNEL, slider=21, step=2, per_layer=True
+    )
     pooling: str = knob("max", "How neighbours' votes are merged", choices=("max", "avg"))
 
     def __post_init__(self) -> None:

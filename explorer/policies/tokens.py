@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from numbers import Integral
 from typing import Any
 
@@ -12,7 +13,7 @@ from explorer import checks
 
 Indices = range | tuple[int, ...]
 _LAST = 2**31 - 1  # a trace keeps stream indices in 32 bits
-_WIDEST = 10_000_000  # from the first to the last of scattered tokens, which need a table
+_WIDEST = 10_000_000  # from the first to the last of scattered tokens, which are listed
 
 
 def indices_of(name: str, given: Any) -> Indices:
@@ -68,28 +69,28 @@ class Tokens:
         return Tokens(indices_of("tokens", [*self.indices, *other.indices]))
 
     def below(self, index: Any) -> Any:
-        """How many of them lie before `index`."""
+        """Return how many of them lie before `index`."""
+        index = index if hasattr(index, "clip") else np.array(index)
         first, end = (self.indices[0], self.indices[-1] + 1) if self else (0, 0)
-        offset = index - first
-        offset = (offset if hasattr(offset, "clip") else np.array(offset)).clip(0, end - first)
-        return offset if end - first == len(self) else self._table_for(offset)[offset]
+        if end - first == len(self):
+            return (index - first).clip(0, len(self))
+        if not hasattr(index, "new_tensor"):
+            return self._arrays[None].searchsorted(index)
+        if index.device not in self._arrays:
+            self._arrays[index.device] = index.new_tensor(self._arrays[None]).long()
+        # A tensor has been given, so torch is loaded. This package must work without it.
+        return import_module("torch").bucketize(index.contiguous(), self._arrays[index.device])
 
     def between(self, start: int, stop: int) -> int:
         return max(0, int(self.below(stop) - self.below(start)))
 
+    def count_from(self, start: int) -> int:
+        return len(self) - int(self.below(start))
+
     def has(self, origins: Any) -> Any:
         return self.below(origins + 1) > self.below(origins)
 
-    def first_from(self, index: int) -> int | None:
-        return next(iter(self.indices[int(self.below(index)) :][:1]), None)
-
     @cached_property
-    def _tables(self) -> dict[Any, Any]:
-        """By device. A graph relies on their staying where they are."""
-        return {None: np.searchsorted(self.indices, range(self.indices[0], self.indices[-1] + 2))}
-
-    def _table_for(self, array: Any) -> Any:
-        device = array.device if hasattr(array, "new_tensor") else None
-        if device not in self._tables:
-            self._tables[device] = array.new_tensor(self._tables[None])
-        return self._tables[device]
+    def _arrays(self) -> dict[Any, Any]:
+        """The indices, by device. A graph relies on their staying where they are."""
+        return {None: np.array(self.indices)}

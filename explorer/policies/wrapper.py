@@ -3,7 +3,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from explorer.policies.base import Allowance, Array, Policy, Rules
+from explorer.policies.base import Allowance, Policy, Rules
+from explorer.policies.numbering import Array
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Wrapper(Policy):
         return self.policy.unwrapped
 
     @property
+    def parts(self) -> list[Policy]:
+        return self.policy.parts
+
+    @property
     def size(self) -> int | None:
         return self.policy.size
 
@@ -47,7 +52,7 @@ class Wrapper(Policy):
         return self.policy.sees(index, origins)
 
     def position_ids(self, index: Array, origins: Array) -> Array:
-        return self.rules.position_ids(index, origins)
+        return self.rules.numbering.ids(index, origins)
 
     def as_run(self, shiftable: bool) -> Policy:
         return replace(self, policy=self.policy.as_run(shiftable))
@@ -76,8 +81,16 @@ class Sharing(Wrapper, ABC):
 
     @classmethod
     def suits(cls, policy: Policy) -> bool:
-        scorer = policy.rules.scorer
-        return scorer is not None and scorer.shares_between != cls.shares_between
+        rules = policy.rules
+        if rules.scorer is None or rules.by_head:
+            return False
+        return rules.scorer.shares_between != cls.shares_between
+
+    def unshared(self, layers: int, prompt: int | None) -> list[Allowance]:
+        """Return each layer's allowance under the policy inside."""
+        rules = self.policy.rules
+        assert rules.scorer
+        return (rules.allowances or rules.scorer.allowances)(layers, prompt)
 
     @abstractmethod
     def allowances(self, layers: int, prompt: int | None) -> list[Allowance]: ...

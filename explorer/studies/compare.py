@@ -120,7 +120,8 @@ def _measure(
     jobs = {label: (policy, wholes) for label, policy in policies.items() if label not in windows}
     reread = sum(min(samples, len(x.ids)) * size for x in documents for size in windows.values())
     meter = trials.TokenMeter(progress, trials.tokens_in([*jobs.values()]) + reread)
-    outcomes = dict(zip(jobs, trials.run(model, [*jobs.values()], meter, executor), strict=True))
+    measured = trials.run(model, [*jobs.values()], meter, executor, timed=True)
+    outcomes = dict(zip(jobs, measured, strict=True))
 
     starts = {label: [each.first_eviction for each in outcomes[label]] for label in outcomes}
     for label, size in windows.items():

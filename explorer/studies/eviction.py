@@ -82,7 +82,9 @@ def eviction_cost(
     if not isinstance(policy, Policy):
         raise ValueError(f"policy must be a cache policy such as Sink(4, 252), not {policy!r}")
     policy = base.as_run(model, policy)
-    if policy.rules.needs_prompt and policy.rules.knocks_in(0, len(ids) // 2):
+    if policy.rules.needs_prompt and any(
+        knock.reaches(0, len(ids) // 2) for knock in policy.rules.knocks
+    ):
         raise ValueError(
             f"this study measures what follows the prompt, but {policy.label} changes the prompt "
             f"itself. Give its knock-out start={len(ids) // 2}, or use compare"

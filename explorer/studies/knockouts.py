@@ -120,10 +120,14 @@ def _measured(
     model: Model, blank: KnockoutMap, ids: list[int], cells: list[Cell], note: Callable[[int], None]
 ) -> Iterator[tuple[Cell, float]]:
     numbers = [layer.number for layer in model.anatomy.layers]
-    reader = Rereader(model, replace(blank.policy(0), layers=()), ids, len(ids) // 2)
+    untouched = replace(blank.policy(0), layers=())
+    reader = Rereader(model, untouched, ids, len(ids) // 2 if untouched.rules.needs_prompt else 0)
     reader.read(note)
-    for row, *head in cells:
-        yield (row, *head), reader.divergence(blank.policy(numbers[row], *head), row, note)
+    size = reader.pack_size()
+    for start in range(0, len(cells), size):
+        pack = cells[start : start + size]
+        changed = [blank.policy(numbers[layer], *head) for layer, *head in pack]
+        yield from zip(pack, reader.divergences(changed, pack[0][0], note), strict=True)
 
 
 def _listed(measure: Callable[..., Iterator[Any]], cells: list[Cell]) -> list[Any]:

@@ -1,14 +1,17 @@
 """A model's greedy reply, with any thought set apart."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from explorer import checks
+from explorer.core.batching import Job
 from explorer.core.checked_model import Model
-from explorer.core.engine import Engine
+from explorer.core.engine import Engine, Recorder
+from explorer.core.model.guards import on_device
 from explorer.decoders import Greedy
-from explorer.decoders.base import Adjust
 from explorer.text import chat, thoughts
 
 _THOUGHT = 2048  # tokens, and at most a quarter of the model's trained length
@@ -51,18 +54,32 @@ def write(
     engine: Engine,
     limits: Limits,
     note: Callable[[int], None] = lambda _: None,
-    more_stops: Container[int] = (),
-    adjust: Adjust | None = None,
-) -> thoughts.Reply:
+    more_stops: Collection[int] = (),
+    may_be_empty: bool = True,
+    recorder: Recorder | None = None,
+) -> Job[thoughts.Reply]:
     """`engine` has read the prompt, and goes on to hold the reply. `note` is told of each token."""
-    stops, start = chat.stop_tokens(model.hf_model, model.tokenizer), len(engine)
-    prompt, left, reply = engine.tokens[-8:].tolist(), limits.answer, thoughts.Reply("")
-    for token in engine.generate(limits.tokens, Greedy(), adjust):
+    stops = chat.stop_tokens(model.hf_model, model.tokenizer)
+    start = len(engine)
+    prompt = engine.tokens[-8:].tolist()
+    choose = Greedy().begin(engine)
+    left = limits.answer
+    reply = thoughts.Reply("")
+    for written in range(limits.tokens):
+        with on_device():
+            scores = engine.logits
+            if not (written or may_be_empty):
+                banned = torch.tensor([*stops, *more_stops], device=scores.device)
+                scores = scores.index_fill(0, banned, -torch.inf)
+            choice: Any = choose(scores)
+        engine.accept((yield engine.request_step(choice)), recorder=recorder)
         note(1)
+        token = engine.tokens[-1]
         if token in stops or (token in more_stops and not reply.is_cut_off):
             break
         reply = thoughts.of_tokens(model.tokenizer, engine.tokens[start:].tolist(), prompt)
-        left -= not reply.is_cut_off
+        if not reply.is_cut_off:
+            left -= 1
         has_line = limits.ends_with_line and not reply.has_thought and "\n" in reply.answer.lstrip()
         if has_line or not left:
             break

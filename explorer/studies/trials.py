@@ -9,7 +9,12 @@ from typing import TypeVar
 import numpy as np
 
 from explorer import checks
+from explorer.core import batching
+from explorer.core.batching import Job
+from explorer.core.cache.cache import SIZES
 from explorer.core.checked_model import Model
+from explorer.core.divergence import scored
+from explorer.core.engine import Engine
 from explorer.core.stream import Stream
 from explorer.policies import Policy
 
@@ -77,16 +82,25 @@ def tokens_in(jobs: Sequence[PolicyTrials]) -> int:
 
 
 def run(
-    model: Model, jobs: Sequence[PolicyTrials], meter: TokenMeter, executor: Executor | None = None
+    model: Model,
+    jobs: Sequence[PolicyTrials],
+    meter: TokenMeter,
+    executor: Executor | None = None,
+    timed: bool = False,
 ) -> list[list[Outcome]]:
-    """For each job, the outcomes of its trials. On an executor, a job is one task."""
+    """Return for each job the outcomes of its trials. On an executor, a job is one task.
+
+    timed: different jobs share no pass, so that the outcomes' seconds are their own policy's.
+    """
     if executor is None:
         for policy, trials in jobs:  # an executor's workers may have more memory
             check_fit(model, policy, max(len(trial.ids) for trial in trials))
-        return [_outcomes(model, job, meter) for job in jobs]
-    tasks = [partial(_outcomes, model, job, TokenMeter(None, 0)) for job in jobs]
+        if timed:
+            return [_outcomes(model, [job], meter)[0] for job in jobs]
+        return _outcomes(model, jobs, meter)
+    tasks = [partial(_outcomes, model, [job], TokenMeter(None, 0)) for job in jobs]
     found = {}
-    for number, outcomes in as_they_finish(executor, tasks):
+    for number, [outcomes] in as_they_finish(executor, tasks):
         found[number] = outcomes
         meter.add(tokens_in([jobs[number]]))
     return [found[number] for number in range(len(jobs))]
@@ -107,7 +121,9 @@ def as_they_finish(executor: Executor, tasks: Sequence[Callable[[], T]]) -> Iter
 
 def check_fit(model: Model, policy: Policy, tokens: int) -> None:
     """Refuse now what would otherwise fail only when its turn comes."""
-    stream_for(model, policy, tokens).check_room(tokens)
+    engine = Engine(model, policy)
+    engine.expect(tokens)
+    engine.check_room(tokens)
 
 
 def stream_for(model: Model, policy: Policy, tokens: int, memory_mb: float = 0) -> Stream:
@@ -123,22 +139,40 @@ def first_eviction(stream: Stream) -> int | None:
     return first if first and first + 1 < len(stream) else None
 
 
-def _outcomes(model: Model, job: PolicyTrials, meter: TokenMeter) -> list[Outcome]:
-    policy, trials = job
-    return [_outcome(model, policy, trial, meter) for trial in trials]
+def _outcomes(model: Model, jobs: Sequence[PolicyTrials], meter: TokenMeter) -> list[list[Outcome]]:
+    readings = (_read(model, policy, trial, meter) for policy, trials in jobs for trial in trials)
+    outcomes = batching.run(readings)
+    return [[next(outcomes) for _ in trials] for _, trials in jobs]
 
 
-def _outcome(model: Model, policy: Policy, trial: Trial, meter: TokenMeter) -> Outcome:
-    stream = meter.read(model, policy, trial)
-    numbers, steps = stream.trace.records.numbers, len(trial.ids) - 1
-    losses = stream.nll[:steps].astype(np.float64)
-    if trial.next_id is not None:
-        logits = stream.logits.astype(np.float64)
-        losses = np.append(losses, np.logaddexp.reduce(logits) - logits[trial.next_id])
+def _read(model: Model, policy: Policy, trial: Trial, meter: TokenMeter) -> Job[Outcome]:
+    ids = trial.ids
+    engine = Engine(model, policy)
+    engine.expect(len(ids))
+    targets = [*ids[1:], trial.next_id or 0]
+    losses = np.zeros(len(ids))
+    guessed = np.zeros(len(ids), bool)
+    seconds = np.zeros(len(ids))
+    sizes = np.zeros(len(ids), SIZES)
+
+    prompt = trial.prompt if policy.rules.needs_prompt else 0
+    for part in filter(None, (ids[:prompt], ids[prompt:])):
+        for request in engine.chunks(part, logits=len(part)):
+            tried = yield request
+            engine.accept(tried)
+            steps = slice(tried.first, len(engine))
+            losses[steps], guessed[steps] = scored(tried.logits, targets[steps])
+            seconds[steps] = tried.seconds / len(tried.tokens)
+            sizes[steps] = tried.sizes
+            meter.add(len(tried.tokens))
+            del tried  # or two chunks' logits would be alive at once
+
+    # The step after an eviction is the first to miss a token, and it must predict one of the text.
+    missing = np.flatnonzero(sizes["evicted"][:-2]) + 1
     return Outcome(
-        losses=losses,
-        guessed=numbers["likeliest_ids"][:steps, 0] == trial.ids[1:],
-        cache_bytes=numbers["cache_bytes"].copy(),
-        seconds=numbers["seconds"].copy(),
-        first_eviction=first_eviction(stream),
+        losses=losses[:-1] if trial.next_id is None else losses,
+        guessed=guessed[:-1],
+        cache_bytes=sizes["cache_bytes"],
+        seconds=seconds,
+        first_eviction=int(missing[0]) if len(missing) else None,
     )

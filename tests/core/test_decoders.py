@@ -155,3 +155,9 @@ def test_two_calls_write_what_one_does_and_stopping_early_adds_nothing(kind):
     assert len(twice) == 30
     assert tiny.written(twice, 15, decoder) == whole[25:]
     assert twice.trace.info.decoders == [{**decoder.describe(), "start": 5}]
+
+
+def test_lookahead_is_refused_where_rounding_would_part_it_from_greedy():
+    stream = tiny.run(tiny.model(), ex.Quantized(ex.Sink(4, 60)), tiny.ids(9))
+    with pytest.raises(ValueError, match="Lookahead cannot be exact in the format 8 bits"):
+        stream.generate(9, ex.Lookahead())

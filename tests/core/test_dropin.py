@@ -149,7 +149,7 @@ def test_the_endless_contrastive_script(bare_folder, capsys, sinks, window):
     assert len(new) == 100
     assert not set(new) & set(eos)
     assert capsys.readouterr().out.strip() == tokenizer.decode(new).strip()
-    engine = out.past_key_values.layers[0].engines[0]
+    engine = out.past_key_values.layers[0].rows[0].engine
     assert len(engine.cached_hidden_states()) == engine.cache.held == sinks + window
 
 
@@ -214,7 +214,7 @@ def test_moving_the_model_after_loading(bare_folder):
         torch.bfloat16
     )
     assert (
-        model(PROMPT).past_key_values.layers[0].engines[0].cache.segments[0].keys.dtype
+        model(PROMPT).past_key_values.layers[0].rows[0].engine.cache.stores[0].vectors.keys.dtype
         == torch.bfloat16
     )
 

@@ -7,13 +7,14 @@ import gguf
 import numpy as np
 import pytest
 import torch
+import transformers
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.linalg import hadamard
 
 import explorer as ex
 from explorer.core.cache.storage import PackedStorage
 from explorer.policies.formats import FORMATS
-from tests import heads, tiny
+from tests import heads, naive, tiny
 
 VECTORS = Path(__file__).parents[3] / "shared/reference/vectors/turboquant.json"
 
@@ -120,7 +121,7 @@ def test_the_shape_of_a_pass_matters_only_where_it_tips_a_channel_to_the_next_le
     model, policy = tiny.real(tiny.PYTHIA), ex.Quantized(ex.Sink(4, 60), 8)
     ids = model.tokenizer(ex.sample_text())["input_ids"][:60]
     whole, singly = tiny.run(model, policy, ids), tiny.run(model, policy, *([x] for x in ids))
-    levels = (x.engine.cache.segments[0].keys[:, :60, :64].int() for x in (whole, singly))
+    levels = (x.engine.cache.stores[0].vectors.keys[:, :60, :64].int() for x in (whole, singly))
     gaps = (next(levels) - next(levels)).abs()  # of the first layer, whose input is the same
     assert gaps.max() <= 1 and gaps.float().mean() < 1e-3
     assert abs(whole.nll.mean() - singly.nll.mean()) < 0.05
@@ -139,3 +140,20 @@ def test_the_shape_of_a_pass_matters_only_where_it_tips_a_channel_to_the_next_le
 def test_a_format_that_does_not_fit_is_refused(family, given, words):
     with pytest.raises(ValueError, match=words):
         ex.Stream(tiny.model(family), ex.Quantized(ex.Dense(), **given))
+
+
+@pytest.mark.parametrize("singly", [False, True])
+def test_fp8_rounds_the_queries_too(singly):
+    def attend(module, query, key, value, attention_mask, scaling, **_):
+        query, key, value = (x.to(torch.float8_e4m3fn).float() for x in (query, key, value))
+        options = {"is_causal": True, "scale": scaling, "enable_gqa": True}
+        output = torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
+        return output.transpose(1, 2), None
+
+    transformers.AttentionInterface.register("all_in_fp8", attend)
+    hf_model, ids = tiny.build(), tiny.ids(20)
+    hf_model.set_attn_implementation("all_in_fp8")
+    pieces = [[token] for token in ids] if singly else [ids]
+    stream = tiny.run(tiny.model(), ex.Quantized(ex.Dense(), format="fp8_e4m3"), *pieces)
+    expected = naive.losses(naive.stock(hf_model, ids).logits[0], ids)
+    np.testing.assert_allclose(stream.nll, expected, atol=1e-3)

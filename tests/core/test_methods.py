@@ -51,7 +51,7 @@ def test_expected_attention(capacity, prompt, places):
 
 
 def test_expected_attention_sums_its_queries_over_chunks(monkeypatch):
-    monkeypatch.setattr("explorer.core.cache.chunks.longest", lambda *_: 3)
+    monkeypatch.setattr("explorer.core.chunks.longest", lambda *_: 3)
     check(ex.ExpectedAttention(9), heads.keep_best(heads.expected, [9] * 3, prompt=31), [], 31)
 
 
@@ -66,7 +66,7 @@ def test_pyramidkv(window, more, pooling, beta, prompt, places):
 
 def test_a_pyramid_is_narrowed_and_not_flattened():
     def capacities(policy, prompt):
-        return [each.capacity for each in policy.rules.allowances(5, prompt)]
+        return [each.capacity for each in policy.allowances(5, prompt)]
 
     assert capacities(ex.PyramidKV(100, 10, beta=5), 1000) == [180, 140, 100, 60, 20]
     assert capacities(ex.PyramidKV(100, 10, beta=5), 150) == [140, 120, 100, 80, 60]
@@ -234,13 +234,14 @@ def test_a_sliding_layer_holds_what_stock_holds():
 def test_capacities_per_layer_have_their_own_bytes():
     stream = tiny.run(model(), ex.SnapKV([63, 17, 17], 16), tiny.ids(100))
     assert stream.last.cache_bytes == 97 * 128
-    assert stream.engine.cache.allocated_bytes == 3 * 64 * 128
+    assert stream.engine.cache.allocated_bytes == (128 + 64 + 64) * 128
 
 
 @pytest.mark.parametrize(
     ("make", "words"),
     [
         (lambda: ex.Quantized(ex.Sink(), 3), "bits must be one of 8, 4"),
+        (lambda: ex.RKV(10, 4, 2, kernel=10**7 + 1), "kernel must be a whole number from 1 to 1"),
         (lambda: ex.Quantized("sink"), "takes a cache policy"),
         (lambda: ex.Quantized(ex.Quantized(ex.Sink())), "cannot be wrapped in Quantized again"),
         (lambda: ex.Pyramid(ex.Sink()), "needs a policy that scores keys"),

@@ -30,7 +30,7 @@ def test_h2o_written_as_a_scorer_equals_h2o(heavy, window, places):
     assert_array_equal(ours.nll, theirs.nll)
     for a, b in zip(ours.trace, theirs.trace, strict=True):
         assert_array_equal(a.origins, b.origins)
-        assert_array_equal(a.scores, b.scores)
+        assert_allclose(a.scores, b.scores, rtol=1e-5)  # H2O itself runs as a compiled scan
 
 
 @pytest.mark.parametrize(

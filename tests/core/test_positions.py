@@ -146,3 +146,18 @@ def test_bad_ids_are_refused_by_name(ids, words):
     kind = type("Bad", (ex.Policy,), {"position_ids": lambda _, index, origins: ids(origins)})
     with pytest.raises(ValueError, match=f"^Bad: position_ids {words}"):
         tiny.run(tiny.model(), kind(), IDS)
+
+
+def test_a_sink_that_sees_one_more_token_numbers_it_as_a_pin():
+    class AlsoFive(ex.Sink):
+        def sees(self, index, origins):
+            return super().sees(index, origins) | (origins == 5)
+
+    ids = tiny.ids(30)
+    ours, pinned = (
+        tiny.run(tiny.model(), x, ids) for x in (AlsoFive(2, 6), ex.Pinned(ex.Sink(2, 6), 5))
+    )
+    assert_allclose(ours.nll, pinned.nll, atol=3e-4)
+    assert ours.last.positions[0, 0].tolist() == list(range(10))
+    with pytest.raises(ValueError, match="which stale position ids"):
+        AlsoFive(2, 6, "stale")

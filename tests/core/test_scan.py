@@ -65,7 +65,7 @@ def test_it_is_one_operation_that_a_tape_replays():
     assert len(operations) == 1
 
     with torch.inference_mode():
-        replay = watch.trace(SimpleNamespace(compute=lambda: scan(**arguments)))
+        replay = watch.trace(SimpleNamespace(compute=lambda **_: scan(**arguments)))
         arguments["logits"].mul_(0.3)
         scans.assert_is_naive(replay(), arguments)
 

@@ -19,6 +19,7 @@ from explorer.core.attention.single import Single
 from explorer.core.attention.weights import Weights
 from explorer.core.cache import cache as caching
 from explorer.core.cache.cache import Cache
+from explorer.core.cache.store import Store
 from explorer.core.model.rotary import Rotary
 from explorer.text.vocabulary import Detokenizer, Vocabulary
 from tests import naive, tiny
@@ -136,6 +137,7 @@ def test_empty_input_and_one_token():
         ([1.5], "flat list of token ids"),
         ([[1, 2], [3, 4]], "flat list of token ids, or a batch of one"),
         ({"ids": [1]}, "flat list of token ids"),
+        ({"input_ids": [5], "pixel_values": [0.5]}, "pixel_values, which would not be used"),
         (b"bytes", "a string or a flat list"),
         (None, "a string or a flat list"),
         ("words", "needs a tokenizer"),
@@ -219,7 +221,7 @@ def ctrl_c():
         ("feed", Weights, "attend", 4, out_of_memory, MemoryError),
         ("feed", Weights, "attend", 4, ctrl_c, KeyboardInterrupt),
         ("feed", caching, "placed", 2, out_of_memory, MemoryError),
-        ("feed", caching, "write", 2, ctrl_c, KeyboardInterrupt),  # half way through the writing
+        ("feed", Store, "write", 2, ctrl_c, KeyboardInterrupt),  # half way through the writing
         ("generate", Single, "attend", 4, out_of_memory, MemoryError),
         ("generate", Single, "attend", 4, ctrl_c, KeyboardInterrupt),
         ("generate", caching, "placed", 3, out_of_memory, MemoryError),

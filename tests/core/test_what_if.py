@@ -1,6 +1,7 @@
 """Pinned and Knockout, against naive caches that apply the same masks."""
 
 import pickle
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -238,3 +239,14 @@ def test_a_changed_stream_takes_over_what_came_before_the_change(before, after, 
 def test_refusals(make, words):
     with pytest.raises(ValueError, match=words):
         make()
+
+
+def test_a_pin_far_ahead_takes_no_memory():
+    far, near = (ex.Pinned(ex.Sink(4, 8), tokens) for tokens in ([5, 9_000_000], [5]))
+    expected = tiny.run(tiny.model(), near, tiny.ids(40)).nll
+    tracemalloc.start()
+    found = tiny.run(tiny.model(), far, tiny.ids(40)).nll
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert peak < 10e6

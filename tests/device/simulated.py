@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -48,6 +49,9 @@ class Device(TorchFunctionMode):
             return self._moved(name, *args, **kwargs)
         if name in ("device", "_parse_to", "__set__", "_has_compatible_shallow_copy_type"):
             return func(*args, **kwargs)
+        if name == "scaled_dot_product_attention" and isinstance(args[-1], CausalBias):
+            shown = torch.ones(args[-1].seq_len_q, args[-1].seq_len_kv, dtype=torch.bool)
+            args = (*args[:-1], _tagged(shown.tril(shown.shape[1] - len(shown))))
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         there = any(map(_is_there, tensors))
         if there and name in ("numpy", "__array__", "tolist", "item", "__bool__"):
@@ -123,6 +127,9 @@ def simulating(kind, free=16e9, capability=(8, 0)):
     def has_efficient_kernel(params):
         return capability >= (8, 0) or params.query.dtype != torch.bfloat16
 
+    def has_flash_kernel(params):
+        return capability >= (8, 0) and params.query.dtype != torch.float32
+
     answers = {
         torch.cuda: {
             **{"is_available": kind == "cuda", "get_device_capability": capability},
@@ -140,6 +147,7 @@ def simulating(kind, free=16e9, capability=(8, 0)):
             for name, answer in own.items():
                 patch.setattr(module, name, lambda *_, answer=answer, **__: answer)
         patch.setattr(torch.backends.cuda, "can_use_efficient_attention", has_efficient_kernel)
+        patch.setattr(torch.backends.cuda, "can_use_flash_attention", has_flash_kernel)
         patch.setattr(torch, "Event", lambda **_: Mock())  # stock's generate waits on one
         patch.setitem(graphs.CAPTURES, "cuda", watch.trace)
         patch.setattr(check, "_works_on_cuda", lambda _: can_scan(CPU, 1, 1))  # the C code runs

@@ -31,7 +31,7 @@ def test_the_doctor_reports_wrong_logits_and_goes_on(monkeypatch, capsys):
     def wrong(self, *arguments):  # only past the self-check's few tokens
         output, result = attend(self, *arguments)
         return output * (
-            1 if result.logits[0].softmax(-1).count_nonzero(-1).max() < 20 else -9
+            1 if result.logits.softmax(-1).count_nonzero(-1).max() < 20 else -9
         ), result
 
     attend = Single.attend

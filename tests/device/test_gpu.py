@@ -82,5 +82,5 @@ def test_each_layers_cache_lives_with_its_layer(bare_folder):
     here, there = (
         tiny.run(each, ex.Sink(2, 9), tiny.ids(60), [5]) for each in (model, tiny.model())
     )
-    assert [each.keys.device.index for each in here.engine.cache.segments] == [0, 1]
+    assert [each.vectors.keys.device.index for each in here.engine.cache.stores] == [0, 1]
     assert_allclose(here.nll, there.nll, atol=2e-3)

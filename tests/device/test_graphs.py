@@ -188,6 +188,7 @@ def test_a_users_module_runs_at_every_step(captured):
 
 def test_a_replay_that_differs_is_given_up(captured, monkeypatch):
     calls, model = count(), captured()
+    monkeypatch.setattr(ex.TOVA, "scan_decay", None)
     monkeypatch.setattr(ex.TOVA, "score", lambda _, view: view.origins + next(calls))
     with pytest.warns(UserWarning, match="its first replay differs from the plain step"):
         stream = stepped(model, ex.TOVA(9))
@@ -206,6 +207,7 @@ def test_a_replay_that_differs_is_given_up(captured, monkeypatch):
 )
 def test_a_step_that_needs_the_host_is_not_captured(captured, monkeypatch, extra):
     model = captured()
+    monkeypatch.setattr(ex.TOVA, "scan_decay", None)
     monkeypatch.setattr(ex.TOVA, "score", lambda _, view: view.previous + extra(view))
     with pytest.warns(UserWarning, match="no CUDA graph, so the plain one runs") as caught:
         stream = stepped(model, ex.TOVA(9))
@@ -238,9 +240,9 @@ def test_a_replay_may_differ_by_rounding_but_not_in_its_keys(policy, fault):
     engine = stepped(tiny.model(), policy, 40).engine
     with torch.inference_mode():
         replayed, plain = (engine.step(5).outcome for _ in range(2))
-        replayed.logits.mul_(1.01 if fault == "logits" else 1 + 1e-5)
+        replayed.output.logits.mul_(1.01 if fault == "logits" else 1 + 1e-5)
         if fault == "keys":
-            origins = replayed.edits[0].contents.origins[0]
+            origins = replayed.edits[0].origins[0]
             newest, freed = origins.argmax(), origins.argmin()
             origins[freed], origins[newest] = plain.plan.columns[0].origins[0, freed], -1
         assert agree(replayed, plain) == (fault is None)
@@ -265,7 +267,7 @@ def test_graphs_are_bounded_and_go_with_their_streams(captured):
 
     tiny.written(streams[-1], 270)  # the others are idle now, so one gives way
     assert (model.counts["captures"] - 1, len(model.runner.graphs)) == (graphs.MOST_GRAPHS,) * 2
-    keys = weakref.ref(streams[-1].engine.cache.segments[0].keys)
+    keys = weakref.ref(streams[-1].engine.cache.stores[0].vectors.keys)
     del streams, stream
     gc.collect()
     assert (len(model.runner.graphs), keys()) == (0, None)

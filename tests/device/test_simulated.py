@@ -5,10 +5,10 @@ import torch
 from numpy.testing import assert_allclose
 
 import explorer as ex
-from explorer.core.attention import fused, single
-from explorer.core.eviction import stepwise
+from explorer.core.attention import fused, kernels, single
 from explorer.loading import precision
-from explorer.policies import Sink
+from explorer.policies import H2O
+from explorer.policies.numbering import SinkNumbering
 from tests import tiny
 from tests.device.simulated import simulating
 
@@ -74,7 +74,13 @@ def test_chunks_are_sized_by_the_kernel_that_runs(bare_folder, capability, dtype
 
 
 def without_masks(query, key, value, mask, **options):
-    return torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
+    mask = None if type(mask) is torch.Tensor else mask
+    return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, **options)
+
+
+def misaligned(queries, keys):
+    """Only in a cache that is smaller than any that stock transformers is compared on."""
+    return kernels.products(queries, keys.roll(int(keys.shape[1] == 7), 1))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -82,9 +88,9 @@ def without_masks(query, key, value, mask, **options):
     ("owner", "name", "fault", "words"),
     [
         (fused, "scaled_dot_product_attention", without_masks, "fused attention"),
-        (stepwise, "lowest", lambda scores, _: scores[:, :3].argmax(1, keepdim=True), "H2O"),
-        (Sink, "evicted_before", lambda _, index, origins: 0 * origins, "Sink"),
-        (single, "own", lambda _, x: x.flip(1) if x.shape[1] == 4 else x, "single attention"),
+        (H2O, "scan_decay", 0.0, "H2O"),
+        (SinkNumbering, "evicted_before", lambda _, index, origins: 0 * origins, "Sink"),
+        (single, "products", misaligned, "single attention"),
     ],
 )
 def test_the_self_check_finds_a_faulty_device(monkeypatch, owner, name, fault, words, dtype):

@@ -53,8 +53,8 @@ def test_decoders_that_guess_bring_no_logits_or_states_to_the_host(bare_folder, 
 def test_buffers_keep_their_addresses(policy):
     def addresses():
         cache = stream.engine.cache
-        stored = [each for segment in cache.segments for each in (segment.keys, segment.values)]
-        return [each.data_ptr() for each in (*stored, *(x.contents.origins for x in cache.tables))]
+        stored = [each for store in cache.stores for each in store.vectors]
+        return [each.data_ptr() for each in (*stored, *(x.origins for x in cache.tables))]
 
     stream = tiny.run(deep(4), policy, tiny.ids(40), [5])
     before = addresses()
@@ -134,7 +134,8 @@ def test_weights_and_logits_are_worked_out_only_where_needed(bare_folder):
     assert kernels_of(lambda: model.generate(ids, **snapkv)) == (200, 2)
     assert kernels_of(lambda: model(ids, logits_to_keep=5)) == (200, 6)
     core, ids = tiny.model(), tiny.ids(200)
-    assert kernels_of(lambda: tiny.run(core, ex.Sink(2, 9), ids, memory_mb=0)) == (200, 200)
+    # A trace has the sink mass too, which takes the kernel a second time.
+    assert kernels_of(lambda: tiny.run(core, ex.Window(11), ids, memory_mb=0)) == (400, 200)
     assert kernels_of(lambda: tiny.run(core, ex.Sink(2, 9), ids)) == (0, 200)
 
 
@@ -166,7 +167,7 @@ def test_fused_attention_gives_the_same_figures(family, policy):
 def test_a_long_prompt_records_only_the_steps_that_will_be_kept(dtype):
     model, ids, policy = deep(2, dtype), tiny.ids(250), ex.SnapKV(40, 8)
     quick, slow = (ex.Stream(model, policy, memory_mb=0.2) for _ in range(2))
-    assert 200 < kernels_of(lambda: quick.feed(ids))[0] < 242
+    assert 200 < kernels_of(lambda: quick.feed(ids))[0] / 2 < 242
     list(slow.chunks(ids))
     assert [s.has_attention for s in quick.trace] == [s.has_attention for s in slow.trace]
     assert_allclose(quick.at(100).attention, slow.at(100).attention, atol=0.01)

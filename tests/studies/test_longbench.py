@@ -8,6 +8,7 @@ import torch
 
 import explorer as ex
 from explorer.cli import main
+from explorer.core import batching
 from explorer.studies.longbench import folder, inputs, run
 from explorer.studies.longbench.prompting import fitted_prompt
 from explorer.studies.longbench.tasks import TASKS
@@ -65,7 +66,8 @@ def test_scores_worked_out_by_formula(task, prediction, answers, score):
 
 
 def predicted(model, task, ids):
-    return run.predict(model, ex.Dense(), TASKS[task], ids, Limits(TASKS[task].new_tokens)).answer
+    job = run.predict(model, ex.Dense(), TASKS[task], ids, Limits(TASKS[task].new_tokens))
+    return batching.run_one(job).answer
 
 
 @pytest.mark.parametrize("task", ["hotpotqa", "lcc"])
@@ -110,15 +112,15 @@ def test_an_interrupted_run_resumes_with_no_row_lost_or_doubled(
     assert ["hotpotqa", "4"] in [line.split()[:2] for line in printed.splitlines()]
     assert "Sink Explorer's own" in printed
 
-    predict, calls = run.predict, []
+    append, calls = run.folder.append, []
 
     def interrupted(*arguments):
         calls.append(1)
         if len(calls) == 3:
             raise KeyboardInterrupt
-        return predict(*arguments)
+        return append(*arguments)
 
-    monkeypatch.setattr(run, "predict", interrupted)
+    monkeypatch.setattr(run.folder, "append", interrupted)
     assert command("parts") == 130
     with (tmp_path / "parts" / "hotpotqa.jsonl").open("a") as file:
         file.write('{"pred": "half a ro')

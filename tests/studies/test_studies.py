@@ -381,7 +381,7 @@ def test_a_users_text_stays_text_in_figures_and_spreadsheets(tmp_path):
 def test_a_study_that_cannot_fit_is_refused_before_any_work(monkeypatch):
     monkeypatch.setattr("explorer.core.cache.memory.free_memory", lambda _: 20e6)
     book, model = tiny.ids(100_000), ex.wrap(tiny.build(max_position_embeddings=10**5))
-    with pytest.raises(ValueError, match=r"Dense\(\) would hold 100,000 tokens"):
+    with pytest.raises(ValueError, match=r"Dense would hold 100,000 tokens"):
         ex.compare(model, book, [ex.Sink(), ex.Dense()], progress=pytest.fail)
-    with pytest.raises(ValueError, match=r"Dense\(\) would hold 100,000 tokens"):
+    with pytest.raises(ValueError, match=r"Dense would hold 100,000 tokens"):
         ex.eviction_cost(model, book, progress=pytest.fail)

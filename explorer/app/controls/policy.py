@@ -125,7 +125,9 @@ def _controls(session: Session, field: str, whole: Policy) -> Iterator[Control]:
             "select", f"{field}.share", "Share", texts, way, lambda x: use(share(x)), help=about
         )
     rules = policy.rules
-    if rules.renumbers or (session.page_state.more and not (rules.foreseeable or rules.moves_keys)):
+    if rules.renumbers or (
+        session.page_state.more and not (rules.foreseeable or rules.numbering.moves_keys)
+    ):
         shift, about = partial(choices.with_shifting, policy), Shifted.summary
         yield Control(
             "tick",

@@ -79,7 +79,7 @@ def plan_record(policy: Policy, info: RunInfo, index: int, layer: int) -> PlanRe
     first = origins[0] if rule.rules.rereads else 0  # which counts from the start of its window
     if info.native_windows and (window := info.native_windows[layer]):
         span = (rule.position_ids(at, at) - first) % window + 1 if info.chunked else window
-        origins = origins[rule.rules.distances(at, origins) < span]
+        origins = origins[rule.rules.numbering.distances(at, origins) < span]
     facts = facts_of(policy, shiftable=not info.learned_positions)
     return {
         "index": index,

@@ -30,7 +30,7 @@ class Baseline:
         self._tokens, self.trace = RunTokens(tokens.ids, tokens.texts), self._stream.trace
         engine = self._stream.engine
         engine.expect(len(tokens.ids) * writes)
-        reach = limits.longest_stream(engine.anatomy, engine.policy)
+        reach = limits.longest_stream(engine.spec)
         self.end = min(end, reach, ENDLESS if policy.budget else MOST_KEYS)
         self._writer: Iterator[Step] | None = None
 
@@ -64,7 +64,7 @@ class Baselines:
 
     def begin(self) -> None:
         wanted, size = {"dense": self._reading(Dense(), _DENSE_TOKENS)}, self._policy.size
-        if size and not limits.overreach(self._model.anatomy, Window(size), size + 1):
+        if size and size < limits.ceiling(self._model.anatomy):
             wanted["window"] = self._reading(Window(size), ENDLESS)
         self.readers = wanted
 

@@ -205,9 +205,9 @@ class Run(Playback):
             self.first_feed = prompt * self.policy.rules.needs_prompt
             engine.pin_prompt(prompt)
             engine.expect(self.first_feed if reads else self.given)
-        anatomy, policy = engine.anatomy, engine.policy
-        longest = limits.longest_stream(anatomy, policy)
-        memory.check_memory(engine.cache, policy, min(self.given, longest))
+        policy = engine.policy
+        longest = limits.longest_stream(engine.spec)
+        memory.check_memory(engine.cache, min(self.given, longest))
         if (keys := min(self.given, longest, policy.budget or ENDLESS)) > MOST_KEYS:
             raise ValueError(
                 f"{self.policy.label} would hold {keys:,} tokens, up to "
@@ -216,6 +216,6 @@ class Run(Playback):
             )
         self._end = ENDLESS if policy.budget else MOST_KEYS
         if longest < self._end:
-            self._end, reason = longest, limits.overreach(anatomy, policy, longest + 1)
+            self._end, reason = longest, limits.overreach(engine.spec, longest + 1)
             self.notes = [f"The run stops after {longest:,} tokens. With one more, {reason}."]
         self.first_feed = min(self.first_feed, self._end)

@@ -57,7 +57,7 @@ class GivenModel:
 
 def is_own(policy: Policy) -> bool:
     """Whether a user wrote this policy, or a wrapper around it."""
-    return not all(part.is_built_in() for part in (policy.unwrapped, *wrappers(policy)))
+    return not all(part.is_built_in() for part in (*policy.parts, *wrappers(policy)))
 
 
 @dataclass(frozen=True)

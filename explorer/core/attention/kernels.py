@@ -1,7 +1,5 @@
 """The products of attention, in the forms that keep them exact on every device and precision."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -24,7 +22,8 @@ def products(queries: Tensor, keys: Tensor) -> Tensor:
     # The sums run in float32 and are rounded last, so a second product can give what rounding
     # took from the first. That doubles the digits, and the keys stay as they are.
     narrow = keys.dtype == torch.float16
-    queries, keys = (queries / _HEADROOM if narrow else queries).to(keys.dtype), keys.mT
+    queries = (queries / _HEADROOM if narrow else queries).to(keys.dtype)
+    keys = keys.mT
     rounded = torch.bmm(queries, keys)
     logits = rounded.float().add_(torch.baddbmm(rounded, queries, keys, beta=-1))
     return logits.mul_(_HEADROOM) if narrow else logits
@@ -45,28 +44,14 @@ def cast(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def finished(
-    logits: Tensor,
-    bias: Tensor | None,
-    softcap: float | None,
-    learned: Tensor | None,
-    picks: Tensor | None,
+    logits: Tensor, bias: Tensor | None, softcap: float | None, sink_logit: Tensor | None
 ) -> Tensor:
-    """Capped and biased, and followed by the logit of a model's `learned` sink."""
+    """Cap and bias `logits` [groups, heads of a group, …], and append a model's learned sink."""
     if softcap:
         logits = torch.tanh(logits / softcap) * softcap
     if bias is not None:
         logits += bias
-    if learned is None:
+    if sink_logit is None:
         return logits
-    return torch.cat([logits, own(picks, learned).expand(*logits.shape[:-1], 1)], -1)
-
-
-def own(picks: Tensor | None, by_group: Tensor) -> Tensor:
-    return by_group if picks is None else by_group[picks]
-
-
-def joined(picks: list[Tensor | None], parts: Sequence[Tensor]) -> Tensor:
-    """The segments' tensors, as one over all of the layer's groups."""
-    if len(parts) == 1:
-        return parts[0]
-    return torch.cat(list(parts))[torch.cat([each for each in picks if each is not None]).argsort()]
+    by_head = cast(sink_logit).view(*logits.shape[:2], *[1] * (logits.ndim - 2))
+    return torch.cat([logits, by_head.expand(*logits.shape[:-1], 1)], -1)

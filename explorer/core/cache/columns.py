@@ -1,4 +1,4 @@
-"""Who sees whom in one pass. A table's *columns* are its places, and those of the new tokens."""
+"""Who sees whom in one pass. A pass's columns are those of a table, and then the new tokens'."""
 
 from functools import cached_property
 from typing import Any
@@ -8,17 +8,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from explorer.core.cache.asking import position_ids
-from explorer.core.cache.table import Segment, Table
+from explorer.core.cache.store import Store, Vectors
+from explorer.core.cache.table import Table
 from explorer.decoders.base import lineage
 from explorer.policies.base import STAND_IN_SINKS
 from explorer.record.info import EMPTY
+
+_MASK_ALIGNMENT = 8  # a fused kernel copies a mask whose rows are not aligned to this
 
 
 class Arrivals:
     """The tokens of a pass: a chain from stream index `first`, or a tree if `parents` is given.
 
-    With `index` [1], it is a *single* token, which goes straight into a free place. While a graph
+    With `index` [1], it is a *single* token, which goes straight into a free column. While a graph
     is captured, `first` is then a tensor too.
     """
 
@@ -29,10 +31,14 @@ class Arrivals:
         parents: list[int] | None = None,
         index: Tensor | None = None,
     ) -> None:
-        self.first, self.tokens, self.single, self._index = first, tokens, index is not None, index
+        self.first = first
+        self.tokens = tokens
+        self.single = index is not None
         self.tree = None if parents is None else lineage(parents)
+        # How far each token lies after the first, and how many stream indices they cover.
         self.depths = np.arange(len(tokens)) if self.tree is None else self.tree.sum(1) - 1
-        self.span = int(self.depths.max()) + 1  # how many stream indices they cover
+        self.span = int(self.depths.max()) + 1
+        self._index = torch.from_numpy(first + self.depths) if index is None else index
         self._copies: dict[torch.device, Tensor] = {}
 
     def __len__(self) -> int:
@@ -41,128 +47,132 @@ class Arrivals:
     def index_on(self, device: torch.device) -> Tensor:
         """[tokens]: their stream indices."""
         if device not in self._copies:
-            index = (
-                torch.from_numpy(self.first + self.depths) if self._index is None else self._index
-            )
-            self._copies[device] = index.to(device)
+            self._copies[device] = self._index.to(device)
         return self._copies[device]
 
 
 class Columns:
     """One table in one pass, which leaves the table as it is. Tensors are [rows, columns].
 
-    `until` says how long each key lasts: the pass's first `until` depths see it, once it has
-    arrived. So it is 0 in a free place, and `span` + 1 for a key that outlasts the pass.
+    How long a key lasts is given by its `until`: the tokens of the pass whose depth is below that
+    see it, once it has arrived. So it is 0 in a free column, and `span` + 1 for a key that outlasts
+    the pass. `expiry` is the `until` that age alone gives; a score can only shorten it.
     """
 
     def __init__(self, table: Table, arrivals: Arrivals) -> None:
-        origins, order, scores = table.contents
-        self.table, self.arrivals, self.places = table, arrivals, table.places
-        self.index = arrivals.index_on(origins.device)
-        new = self.index.expand(len(origins), -1)
+        self.table = table
+        self.retention = table.retention
+        self.arrivals = arrivals
+        self.old = table.width  # how many of the columns are the table's
+        self.alike = table.alike
+        self.index = arrivals.index_on(table.origins.device)
+        self.previous = table.scores
+
+        new = self.index.expand(len(table.held), -1)
         if arrivals.single:
-            self.origins, self.order = origins.scatter(1, order[:, :1], new), order.roll(-1, 1)
+            self.free = table.origins.argmin(1, keepdim=True)  # the first that is EMPTY
+            self.origins = table.origins.scatter(1, self.free, new)
         else:
-            columns = torch.arange(len(arrivals), device=new.device) + self.places
-            self.origins = torch.cat([origins, new], 1)
-            self.order = torch.cat([order, columns.expand_as(new)], 1)
-            scores = None if scores is None else pad(scores, (0, len(arrivals)))
-        self.previous, self.alike = scores, table.alike
-        self.expiry = self.until = self._expiry()
-        self.scores: Tensor | None = None  # [rows, the last few tokens, columns], once scored
-        self.views: list[Any] = []  # what the scorer was last shown, if it merges
-        self._shared: dict[Any, Tensor] = {}
+            self.origins = torch.cat([table.origins, new], 1)
+            if table.scores is not None:
+                self.previous = pad(table.scores, (0, len(arrivals)))
+        self.expiry = self._expiry()
+        self._masks: dict[Any, Tensor] = {}
 
     def _expiry(self) -> Tensor:
-        """`until`, as the policy's `sees` and the model's own window have it."""
-        origins, span = self.origins[: 1 if self.alike else None], self.arrivals.span
-        lasting: Any = span
-        if self.table.expires:
-            later = (self.index[0] + torch.arange(1, span + 1, device=origins.device))[:, None]
-            hidden = (origins[:, None] < later) & ~self.table.sees(later, origins[:, None])
+        origins = self.distinct(self.origins)
+        span = self.arrivals.span
+        if self.retention.expires:
+            steps = torch.arange(1, span + 1, device=origins.device)
+            later = (self.index[0] + steps)[:, None]
+            keys = origins[:, None]
+            hidden = (keys < later) & ~self.retention.sees(later, keys)
             lasting = (hidden.cumsum(1) == 0).sum(1)  # what has gone never comes back
-        return ((origins != EMPTY) * (lasting + 1)).expand_as(self.origins)
+            expiry = torch.where(origins == EMPTY, 0, lasting + 1)
+        else:
+            expiry = torch.where(origins == EMPTY, 0, span + 1)
+        return expiry.expand_as(self.origins)
 
-    def note_scores(self, rows: slice, living: Tensor, scores: Tensor) -> None:
-        """Both are [rows, the last few tokens, keys]. From now on `until` may be written to."""
-        if self.scores is None:  # it has a spare column, which takes any padding
-            self.until = self.until.clone()
-            blank = torch.zeros_like(self.origins) if self.previous is None else self.previous
-            self.scores = pad(blank, (0, 1))[:, None].repeat(1, living.shape[1], 1)
-        self.scores = self.scores.to(torch.result_type(self.scores, scores))
-        self.scores[rows].scatter_(2, living, scores.to(self.scores.dtype))
+    def distinct(self, by_row: Tensor) -> Tensor:
+        """Return the first row alone if all hold the same tokens, and else all of them."""
+        return by_row[:1] if self.alike else by_row
 
-    def rows_of(self, segment: Segment) -> slice:
-        return slice(0, 1) if self.alike else self.table.rows[segment]
+    def of_layer(self, by_row: Tensor, place: int) -> Tensor:
+        """Return the rows of the heads of the table's store `place`."""
+        return self.retention.of_layer(by_row, place)
 
-    def visible(self, rows: slice, queries: slice) -> Tensor:
-        """[rows, queries, columns]"""
-        index, tree = self.index[queries, None], self.arrivals.tree
-        lasts = index - self.index[0] < self.until[rows, None]
-        if tree is None:
-            return lasts & (self.origins[rows, None] <= index)
-        follows = torch.from_numpy(tree[queries]).to(index.device)
-        return lasts & pad(follows, (self.places, 0), value=True)
+    def visible(self, origins: Tensor, until: Tensor, queries: slice) -> Tensor:
+        """Return [rows, queries, columns], for some rows of `origins` and their `until`."""
+        index = self.index[queries, None]
+        lasts = index - self.index[0] < until[:, None]
+        if self.arrivals.tree is None:
+            return lasts & (origins[:, None] <= index)
+        follows = torch.from_numpy(self.arrivals.tree[queries]).to(index.device)
+        return lasts & pad(follows, (self.old, 0), value=True)
 
-    def mask(self, segment: Segment, queries: slice, dtype: torch.dtype = torch.float32) -> Tensor:
-        """[groups or 1, 1, queries, columns]: -inf hides a key. Layers share it if they can."""
+    def mask(
+        self,
+        place: int,
+        queries: slice,
+        until: Tensor | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> Tensor:
+        """Return [groups or 1, 1, queries, columns], in which -inf hides a key.
+
+        `until` [groups, columns] is given if the layer has evicted by score within the pass.
+        """
         name = queries.start, queries.stop, dtype
-        if (mask := self._shared.get(name)) is None:
-            visible = self.visible(self.rows_of(segment), queries)[:, None]
-            # With rows that are aligned, a fused kernel need not copy it in every layer.
-            width = visible.shape[-1]
-            mask = visible.new_full(
-                (*visible.shape[:3], width + -width % 8), -torch.inf, dtype=dtype
-            )
-            mask = mask[..., :width].masked_fill_(visible, 0)
-            if self.alike:
-                self._shared[name] = mask
+        if name in self._masks:
+            return self._masks[name]
+        origins = self.of_layer(self.distinct(self.origins), place)
+        is_shared = self.alike and until is None
+        if until is None:
+            until = self.of_layer(self.distinct(self.expiry), place)
+        visible = self.visible(origins, until, queries)[:, None]
+        width = visible.shape[-1]
+        aligned = (*visible.shape[:3], width + -width % _MASK_ALIGNMENT)
+        mask = visible.new_full(aligned, -torch.inf, dtype=dtype)[..., :width]
+        mask.masked_fill_(visible, 0)
+        if is_shared:
+            self._masks[name] = mask
         return mask
+
+    def front(self, tokens: int) -> int:
+        """Return how many of the first columns it takes to include the stream's first `tokens`."""
+        are_arriving = not self.arrivals.single and self.arrivals.first < tokens
+        return tokens + self.old if are_arriving else tokens
 
     @cached_property
     def is_sink(self) -> Tensor:
-        """Of the first few columns: tokens take the first free place, so the sinks lie there."""
-        sinks, first = self.table.rules.sinks or STAND_IN_SINKS, self.arrivals.first
-        is_new = not self.arrivals.single and first < sinks
-        origins = self.origins[:, : sinks + self.places * is_new]
+        """[rows or 1, the first few columns]: the tokens on which sink mass is measured."""
+        sinks = self.retention.spec.sinks or STAND_IN_SINKS
+        origins = self.distinct(self.origins)[:, : self.front(sinks)]
         return (origins < sinks) & (origins != EMPTY)
 
     @cached_property
     def is_pinned(self) -> Tensor:
-        return self.table.rules.pins.has(self.origins)
-
-    def standing(self) -> tuple[Tensor, Tensor]:
-        """Under Sink's shifted ids: which keys lie behind each query's window, [queries, columns].
-
-        Their ids stand still, and lie below their stream indices by the second, [columns].
-        """
-        sink: Any = self.table.rules.inner
-        origins = self.origins[0]
-        is_behind = origins < self.index[:, None] - sink.window
-        return is_behind, sink.evicted_before(origins + sink.window, origins)
+        return self.retention.spec.pins.has(self.origins)
 
     @cached_property
-    def moved_ids(self) -> Tensor:
-        """The position ids, under a policy that moves keys. They hold for the whole pass."""
-        order = self.order[:, -int(self.table.held.max()) - len(self.arrivals) :]
-        ids = position_ids(self.table.rules, self.index[-1:], self.origins.gather(1, order))
-        return torch.zeros_like(self.origins).scatter_(1, order, ids)
+    def arrives(self) -> Tensor:
+        """The number in the pass of each key's token. It is negative for the cache's keys."""
+        return self.origins - self.index[0]
 
-    def slope_bias(self, segment: Segment, queries: slice) -> Tensor | None:
-        """ALiBi's [groups, heads of a group, queries, columns]."""
-        if segment.slopes is None:
-            return None
-        rows, rules, index = self.rows_of(segment), self.table.rules, self.index[queries, None]
-        if rules.moves_keys:
-            ids = self.moved_ids[rows, None, None]
-            return segment.slopes * (ids - ids[..., self.places :][..., queries].mT)
-        ids = rules.position_ids(index, self.origins[rows, None, None])
-        return segment.slopes * (ids - rules.position_ids(index, index))
+    @cached_property
+    def opens(self) -> Tensor:
+        """The first token of the pass after which each key is no longer among the protected."""
+        pins = self.retention.spec.pins
+        protected = self.retention.protected[:, None]
+        if not pins:
+            return self.arrives + protected
+        # Pinned tokens do not count among the newest, so the others are numbered without them.
+        number = self.origins - pins.below(self.origins)
+        newest_number = self.index - pins.below(self.index + 1)
+        return torch.searchsorted(newest_number, number + protected)
 
-    def vectors(self, segment: Segment, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """A segment's keys and values by column, as stored, given the layer's new ones."""
-        old_keys, old_values = segment.stored(self.places)
+    def vectors(self, store: Store, new: Vectors) -> Vectors:
+        """Return a layer's keys and values by column, as stored, given the pass's `new` ones."""
+        old = store.by_column(self.old)
         if self.arrivals.single:
-            return old_keys, old_values
-        keys, values = segment.own(keys), segment.own(values)
-        return torch.cat([old_keys, keys], 1), torch.cat([old_values, values], 1)
+            return old
+        return Vectors(torch.cat([old.keys, new.keys], 1), torch.cat([old.values, new.values], 1))

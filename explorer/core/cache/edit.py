@@ -6,54 +6,63 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from explorer.core.cache.columns import Columns
-from explorer.core.cache.table import Contents, Segment, Table, in_order
+from explorer.core.cache.store import Vectors
+from explorer.core.cache.table import Table
 from explorer.record.info import EMPTY
-
-Vectors = dict[Segment, tuple[Tensor, Tensor]]
-Write = tuple[Segment, tuple[Tensor, Tensor], Tensor]  # its vectors, and the new tokens' places
 
 
 class Edit(NamedTuple):
-    """Which keys stay after a pass, and any keys and values that are not in the cache yet."""
+    """Which keys stay after a pass. Tensors are [rows, the pass's columns]."""
 
-    contents: Contents  # by column
-    # As stored, for the last columns: the new tokens', or all if the policy has merged them.
-    vectors: Vectors
+    origins: Tensor  # EMPTY where a key has gone
+    scores: Tensor | None  # if the table keeps them
+    new: list[Vectors]  # by store: the pass's tokens. A single token has written itself already
+    merged: dict[int, Vectors]  # by store, if the policy has merged keys: all of the columns
     is_scored: bool  # so that the table's rows may come to differ
 
 
-def edit_of(columns: Columns, vectors: Vectors) -> Edit:
-    stays = columns.until > columns.arrivals.span
-    # The places that are free keep their order, and so do the others.
-    listed, width = stays.gather(1, columns.order), stays.shape[1]
-    rank, slots = listed.cumsum(1), torch.arange(width, device=stays.device)
-    slots = torch.where(listed, rank + (width - 1 - rank[:, -1:]), slots - rank)
-    order = torch.empty_like(slots).scatter_(1, slots, columns.order)
-    if (kept := columns.previous) is not None:
-        kept = (kept if columns.scores is None else columns.scores[:, -1, :-1]).where(stays, 0)
-    contents = Contents(columns.origins.where(stays, EMPTY), order, kept)
-    return Edit(contents, vectors, columns.scores is not None)
+class Placement(NamedTuple):
+    """What a table holds after an edit, by its own columns."""
+
+    origins: Tensor
+    scores: Tensor | None
+    targets: Tensor | None  # [rows, tokens]: the columns that the new tokens go to
 
 
-def placed(table: Table, edit: Edit, places: int) -> tuple[Contents, list[Write]]:
-    """What a table of so many places would hold after the edit, and what to write for that."""
-    origins, _, scores = edit.contents
-    old, more = table.places, (0, places - table.places)
-    if origins.shape[1] == old == places:
-        return edit.contents, []
-    enters, held = origins[:, old:] != EMPTY, pad(origins[:, :old], more, value=EMPTY)
-    free = (held != EMPTY).byte().argsort(stable=True)
-    # Tokens take the first free places. Those that are evicted already all go to the next one.
-    targets = free.gather(1, torch.where(enters, enters.cumsum(1) - 1, enters.sum(1, keepdim=True)))
+def placed(table: Table, edit: Edit, old: int) -> Placement:
+    """Find columns for the new tokens. The table had `old` columns when the pass began."""
+    more = (0, table.width - old)
+    origins = edit.origins
+    scores = edit.scores
+    if origins.shape[1] == old == table.width:
+        return Placement(origins, scores, None)
+
+    staying = pad(origins[:, :old], more, value=EMPTY)
+    free_first = (staying != EMPTY).byte().argsort(stable=True)
+    # Tokens take the first free columns. Those that are evicted already all go to the next one.
+    enters = origins[:, old:] != EMPTY
+    turns = torch.where(enters, enters.cumsum(1) - 1, enters.sum(1, keepdim=True))
+    targets = free_first.gather(1, turns)
     if scores is not None:
         scores = pad(scores[:, :old], more).scatter_(1, targets, scores[:, old:])
-    writes = [(x, pair, targets[table.rows[x], :, None]) for x, pair in edit.vectors.items()]
-    return in_order(held.scatter_(1, targets, origins[:, old:]), scores), writes
+    return Placement(staying.scatter_(1, targets, origins[:, old:]), scores, targets)
 
 
-def write(segment: Segment, vectors: tuple[Tensor, Tensor], targets: Tensor) -> None:
-    for stored, given in zip((segment.keys, segment.values), vectors, strict=True):
-        if merged := given.shape[1] - targets.shape[1]:
-            stored[:, :merged], given = given[:, :merged], given[:, merged:]
-        stored.scatter_(1, targets.expand_as(given), given)
+def enter(table: Table, edit: Edit, placement: Placement, old: int) -> bool:
+    """Make an edit. Return whether a tensor was replaced, so that a graph would miss it."""
+    for place, new in enumerate(edit.new):
+        store = table.stores[place]
+        if merged := edit.merged.get(place):
+            store.overwrite(Vectors(*(each[:, :old] for each in merged)))
+            new = Vectors(*(each[:, old:] for each in merged))
+        assert placement.targets is not None
+        store.write(table.retention.of_layer(placement.targets, place), new)
+
+    table.origins.copy_(placement.origins)
+    if table.scores is None or placement.scores is None:
+        return False
+    if table.scores.dtype != placement.scores.dtype:  # a scorer may rank in float64
+        table.scores = placement.scores
+        return True
+    table.scores.copy_(placement.scores)
+    return False

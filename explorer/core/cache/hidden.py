@@ -5,17 +5,17 @@ import copy
 import torch
 from torch import Tensor
 
-from explorer.core.cache.asking import sees
 from explorer.core.cache.cache import Cache
 from explorer.record.detail import Selection
 
 
 class HiddenStates:
-    """They stay on the device."""
+    """The states stay on the device."""
 
     def __init__(self) -> None:
         self._parts: list[tuple[Tensor, Tensor]] = []  # stream indices, and their states
-        self._count, self._sweep_at = 0, 0
+        self._count = 0
+        self._sweep_at = 0  # the count at which the states of evicted tokens are next dropped
 
     def copy(self) -> "HiddenStates":
         twin = copy.copy(self)
@@ -35,17 +35,20 @@ class HiddenStates:
 
     def of(self, cache: Cache, length: int) -> Tensor:
         """[tokens, width], for the tokens that the policy has left to any head."""
-        index, tables = torch.cat([index for index, _ in self._parts]), cache.tables
-        if all(table.window and not table.allowance for table in tables):
+        index = torch.cat([index for index, _ in self._parts])
+        tables = cache.tables
+        if all(table.retention.window and table.scores is None for table in tables):
             # The model's own window frees keys too, but only the policy's evictions count here.
-            seen = (sees(table.rules, index.new_full((1,), length), index) for table in tables)
-            return self._keep(torch.stack([each.expand_as(index) for each in seen]).any(0))
-        held = torch.cat([table.contents.origins.flatten().to(index.device) for table in tables])
+            next_query = index.new_full((1,), length)
+            seen = [table.retention.policy_sees(next_query, index[None]) for table in tables]
+            return self._keep(torch.cat(seen).any(0))
+        held = torch.cat([table.origins.flatten().to(index.device) for table in tables])
         return self._keep(torch.isin(index, held))
 
     def _keep(self, stays: Tensor) -> Tensor:
         rows = stays.nonzero()[:, 0]
         index, states = (torch.cat(like)[rows] for like in zip(*self._parts, strict=True))
-        self._parts, self._count = [(index, states)], len(index)
+        self._parts = [(index, states)]
+        self._count = len(index)
         self._sweep_at = self._count * 5 // 4 + 64
         return states

@@ -8,7 +8,6 @@ import psutil
 import torch
 
 from explorer.core.cache.cache import Cache
-from explorer.policies import Policy
 from explorer.words import size_text
 
 
@@ -22,22 +21,33 @@ def free_memory(device: torch.device) -> int:
     return free
 
 
-def check_memory(cache: Cache, policy: Policy, more: int) -> None:
-    if more <= 1:
-        return  # not worth working out on every step
+def least_free(cache: Cache) -> int:
+    """Return the free bytes of the fullest device that holds a part of the cache."""
+    return min(map(free_memory, {table.retention.layer.device for table in cache.tables}))
+
+
+def growth_bytes(cache: Cache, more: int) -> Counter[torch.device]:
+    """Return by device what the cache is expected to need for `more` tokens."""
     needed: Counter[torch.device] = Counter()
     for table in cache.tables:
-        # Each key also takes its place in one step's attention and its working copies.
-        working = 12 * cache.anatomy.heads * len(table.segments)
-        device = table.segments[0].layer.device
-        needed[device] += table.growth(more) * (int(table.row_bytes.sum()) + working)
-    for device, size in needed.items():
-        if size > 0.8 * (free := free_memory(device)):
-            most = cache.held + max(table.growth(more) for table in cache.tables)
+        growth = table.growth(more)
+        # Each column also has its place in one step's attention and its working copies.
+        working = 12 * cache.anatomy.heads * len(table.stores) * int(growth.max())
+        needed[table.retention.layer.device] += int(table.row_bytes @ growth) + working
+    return needed
+
+
+def check_memory(cache: Cache, more: int) -> None:
+    if more <= 1:
+        return  # not worth working out on every step
+    for device, size in growth_bytes(cache, more).items():
+        free = free_memory(device)
+        if size > 0.8 * free:
+            most = max(int((table.held + table.growth(more)).max()) for table in cache.tables)
             raise ValueError(
-                f"{policy} would hold {most:,} tokens and need about {size_text(size)} more on "
-                f"{device}, where {size_text(free)} is free; use a shorter text or a smaller "
-                "cache, such as Sink(4, 1020)"
+                f"{cache.spec.policy.label} would hold {most:,} tokens and need about "
+                f"{size_text(size)} more on {device}, where {size_text(free)} is free; use a "
+                "shorter text or a smaller cache, such as Sink(4, 1020)"
             )
 
 

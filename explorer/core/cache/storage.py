@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from explorer.policies.formats import Code
+from explorer.core.model.anatomy import Anatomy, Layer
+from explorer.policies.formats import Code, Format
 
 _LLOYD_MAX = {  # the positive levels, for a standard normal
     3: (0.2450, 0.7556, 1.3432, 2.1503),
@@ -34,6 +35,10 @@ class Storage:
     def unpack(self, stored: Tensor) -> Tensor:
         return stored
 
+    def queries_for(self, queries: Tensor) -> Tensor:
+        """Return rotated queries in float32 as an engine multiplies them with such keys."""
+        return queries
+
     def norms(self, stored: Tensor) -> Tensor:
         return torch.linalg.vector_norm(self.unpack(stored), dim=-1, dtype=torch.float32)
 
@@ -57,6 +62,9 @@ class PackedStorage(Storage):
     """A vector as bytes: a whole number for each channel, then the scales of each *run* of them."""
 
     code: Code
+
+    def queries_for(self, queries: Tensor) -> Tensor:
+        return self.unpack(self.pack(queries)).float() if self.code.rounds_queries else queries
 
     @cached_property
     def _method(self) -> "_Method":
@@ -118,6 +126,20 @@ class PackedStorage(Storage):
         if not (size := self.code.turn_of(self.channels)):
             return vectors
         return (vectors.unflatten(-1, (-1, size)) @ _hadamard(size, vectors.device)).flatten(-2)
+
+
+def storages_of(anatomy: Anatomy, layer: Layer, stored: Format | None) -> tuple[Storage, Storage]:
+    """Return how a layer's keys are stored, and how its values are."""
+    dtype = anatomy.dtype
+    count = len(anatomy.layers)
+    is_outer = min(layer.number, count - 1 - layer.number) < min(2, count // 2)
+    if stored and not (stored.spares_ends and is_outer and not anatomy.state_bytes):
+        return (
+            PackedStorage(layer.key_channels, dtype, stored.keys),
+            PackedStorage(layer.value_channels, dtype, stored.values),
+        )
+    kind = HalvedStorage if stored and dtype.itemsize > 2 else Storage
+    return kind(layer.key_channels, dtype), kind(layer.value_channels, dtype)
 
 
 def _round_ggml(runs: Tensor, bits: int) -> tuple[Tensor, list[Tensor]]:

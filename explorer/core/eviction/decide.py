@@ -1,54 +1,95 @@
-"""Turns a pass into an edit for each table, whenever and however the policy evicts."""
+"""Turns a pass into one decision for each table, whenever and however the policy evicts."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from explorer.core.cache.columns import Columns
-from explorer.core.cache.edit import Edit, Vectors, edit_of
+from explorer.core.cache.edit import Edit
+from explorer.core.cache.spec import Timing
+from explorer.core.cache.store import Vectors
+from explorer.core.eviction import stepwise
 from explorer.core.eviction.cuts import cut
-from explorer.core.eviction.stepwise import Contest, score_each_token
-from explorer.core.eviction.view import Candidates, merged
-from explorer.core.plan import LayerResult, Plan
+from explorer.core.eviction.view import Candidates
+from explorer.core.plan import LayerPlan, Plan
+from explorer.core.results import LayerResult, Verdict
+from explorer.record.info import EMPTY
 
 
-def decide(plan: Plan, results: Sequence[LayerResult], stacks: Sequence[Tensor]) -> list[Edit]:
-    """`stacks` are a single token's logits by table. A chunk's tokens were scored in its layers."""
-    if scorer := plan.rules.scorer:
-        for at, logits in enumerate(stacks if plan.rules.scores_each_token else ()):
-            columns = plan.columns[at]
-            segments = columns.table.segments
-            heads = [Candidates(plan, columns, each, results[each.readers[0]]) for each in segments]
-            score_each_token(scorer, [Contest(heads, logits[: len(columns.origins)])])
-        for row in (row for row, room in plan.room.items() if room <= len(plan.arrivals)):
-            cut(plan, scorer, row, results[row])
-    return [edit_of(each, _vectors(each, results)) for each in plan.columns]
+class Decision(NamedTuple):
+    """The fate of one table's keys in one pass. `Columns` explains `until`."""
+
+    columns: Columns
+    until: Tensor  # [rows, columns]
+    scores: Tensor | None = None  # [rows, the last few tokens, columns], as in `Verdict`
+    is_scored: np.ndarray | None = None  # [rows]: whether those scores are of this pass
+    merged: dict[int, Vectors] | None = None  # as in `Edit`
+
+    def edit(self, results: Sequence[LayerResult]) -> Edit:
+        columns = self.columns
+        stays = self.until > columns.arrivals.span
+        scores = columns.previous
+        if scores is not None:
+            scores = (scores if self.scores is None else self.scores[:, -1]).where(stays, 0)
+        stores = () if columns.arrivals.single else columns.table.stores
+        return Edit(
+            origins=columns.origins.where(stays, EMPTY),
+            scores=scores,
+            new=[results[store.owner].stored for store in stores],
+            merged=self.merged or {},
+            is_scored=self.scores is not None,
+        )
+
+    def faults(self) -> Tensor:
+        """Return [2, rows]: whether a score was NaN, and whether a key that scored inf has gone."""
+        assert self.scores is not None
+        has_nan = self.scores.isnan().flatten(1).any(1)
+        lost = (self.scores[:, -1] == torch.inf) & (self.until < self.columns.expiry)
+        return torch.stack([has_nan, lost.any(1)])
 
 
-def _vectors(columns: Columns, results: Sequence[LayerResult]) -> Vectors:
-    vectors: Vectors = {}
-    for segment in () if columns.arrivals.single else columns.table.segments:
-        result = results[segment.readers[0]]
-        vectors[segment] = segment.own(result.keys), segment.own(result.values)
-    copies: Vectors = {}  # of all columns, for the segments in which keys are merged
-    for view in columns.views:
-        heads = view.candidates
-        kept = columns.until[heads.rows].gather(1, view.living) > columns.arrivals.span
-        if len(losers := (~kept).any(1).nonzero()):  # the other heads stay as they are
-            if heads.segment not in copies:
-                copies[heads.segment] = heads.stored[0].clone(), heads.stored[1].clone()
-            given = merged(columns.table.rules.scorer, view, kept)
-            for stored, new in zip(copies[heads.segment], given, strict=True):
-                stored[heads.heads][losers, view.living[losers[:, 0]]] = new[losers[:, 0]]
-    columns.views.clear()  # they refer to the plan, and a cycle would keep its tensors alive
-    return vectors | copies
+def decide(
+    plan: Plan, columns: Columns, results: Sequence[LayerResult], stacked: Tensor | None
+) -> Decision:
+    """`stacked` are a single token's logits in all the layers that read the table."""
+    rows = len(columns.origins)
+    scores_now = plan.arrivals.single and plan.spec.timing is Timing.EACH_TOKEN
+    if scores_now and stepwise.is_scanned(columns.retention, columns.old):
+        assert stacked is not None
+        verdict = stepwise.scanned(plan, columns, stacked[:rows], lambda by_row: by_row)
+        return Decision(columns, verdict.until, verdict.scores, np.ones(rows, bool))
+
+    if not (plan.spec.timing is Timing.EACH_TOKEN or plan.tokens_to_cut):
+        return Decision(columns, columns.expiry)
+    layers = [plan.layers[index] for index in columns.retention.layers]
+    verdicts = [_verdict_of(plan, layer, results[layer.index]) for layer in layers]
+    if not any(verdicts):
+        return Decision(columns, columns.expiry)
+    filled = [x or _unchanged(layer) for x, layer in zip(verdicts, layers, strict=True)]
+    return Decision(
+        columns=columns,
+        until=torch.cat([verdict.until for verdict in filled]),
+        scores=torch.cat([verdict.scores for verdict in filled]),
+        is_scored=np.repeat([x is not None for x in verdicts], rows // len(layers)),
+        merged={place: x.merged for place, x in enumerate(filled) if x.merged},
+    )
 
 
-def faults_in(columns: Columns) -> Tensor:
-    """[2, rows]: whether a score was NaN, and whether a key that scored inf had to go."""
-    assert columns.scores is not None
-    tokens, ended = columns.scores.shape[1], columns.until - 1 - columns.arrivals.span
-    last = columns.scores.gather(1, (ended + tokens).clamp(0, tokens - 1)[:, None])[:, 0]
-    lost = (last == torch.inf) & (columns.until < columns.expiry)
-    return torch.stack([columns.scores.isnan().flatten(1).any(1), lost.any(1)])
+def _verdict_of(plan: Plan, layer: LayerPlan, result: LayerResult) -> Verdict | None:
+    if plan.spec.timing is not Timing.EACH_TOKEN:
+        is_due = plan.tokens_to_cut.get(layer.index, np.inf) <= len(plan.arrivals)
+        return cut(plan, layer, result) if is_due else None
+    if not plan.arrivals.single:
+        return result.verdict  # a chunk is scored as its layers attend
+    candidates = Candidates(plan, layer, result.queries, result.stored)
+    return stepwise.layer_verdict(candidates, result.logits[:, :, None])
+
+
+def _unchanged(layer: LayerPlan) -> Verdict:
+    expiry = layer.own(layer.columns.expiry)
+    if layer.columns.previous is None:
+        return Verdict(expiry, torch.zeros_like(expiry, dtype=torch.float32)[:, None])
+    return Verdict(expiry, layer.own(layer.columns.previous)[:, None])

@@ -1,4 +1,4 @@
-"""Which keys stay, given their scores. Keys are listed oldest first.
+"""Which keys stay, given their scores. A head's keys are listed oldest first.
 
 Scores in float32 that lie within rounding of each other tie. Otherwise the way in which a text is
 cut into passes would choose between keys that are worth the same.
@@ -8,42 +8,64 @@ import torch
 from torch import Tensor
 from torch.nn.functional import leaky_relu, one_hot, pad
 
-from explorer.policies.base import Allowance
+from explorer.core.cache.spec import HeadRule
 
 _ROUNDING = 2**-19  # of a score's size
 
 
 def lowest(scores: Tensor, protected: int) -> Tensor:
-    """[groups, keys] → [groups, 1]: the slot of the one key that has to go."""
-    scores = scores[:, : max(1, scores.shape[1] - protected)]
+    """[groups, keys] → [groups, 1]: the one key of each head that has to go."""
+    scores = scores[:, : scores.shape[1] - protected]
     # argmin gives the first of equal values, on every device.
     return scores.maximum(_highest_tie(scores.amin(1, keepdim=True))).argmin(1, keepdim=True)
 
 
-def survivors(
-    scores: list[Tensor], origins: list[Tensor], allowance: Allowance, older_wins: bool
+def survivors(scores: Tensor, rule: HeadRule, older_wins: bool) -> Tensor:
+    """[groups, keys] → the same, true for the `capacity` keys that each head keeps."""
+    open_keys = scores.shape[1] - rule.protected
+    worth = _levels(scores[:, :open_keys])
+    age = torch.arange(open_keys, device=scores.device)
+    unique_worth = worth * open_keys + (-age if older_wins else age)
+    best = unique_worth.topk(rule.capacity - rule.protected, sorted=False).indices
+    stays = torch.zeros_like(worth, dtype=torch.bool).scatter_(1, best, True)
+    return pad(stays, (0, rule.protected), value=True)
+
+
+def winners(
+    scores: list[Tensor], origins: list[Tensor], rule: HeadRule, heads: int, older_wins: bool
 ) -> list[Tensor]:
-    """For each head of a layer, [keys] of scores and stream indices → [keys], true if it stays."""
+    """Let a layer's `heads` compete. For each, [keys] of scores and origins → true if a key stays.
+
+    A head keeps its best `floor` keys. The rest of the budget goes to the best of any head.
+    """
     counts = [len(each) for each in scores]
-    if not any(counts):
-        return [each.bool() for each in scores]
-    ascending, places = torch.cat(scores).sort()
-    levels = pad((ascending[1:] > _highest_tie(ascending[:-1])).cumsum(0), (1, 0))
-    worth, index = torch.empty_like(levels).scatter_(0, places, levels), torch.cat(origins)
-    heads = torch.cat([torch.full_like(each, head) for head, each in enumerate(origins)])
+    index = torch.cat(origins)
+    head_of = torch.cat([torch.full_like(each, head) for head, each in enumerate(origins)])
+    newness = torch.cat([torch.arange(count, 0, -1, device=index.device) for count in counts])
+    is_protected = newness <= rule.protected
+
     # Best first: protected keys, then by score, then by age. Each sort keeps the last one's ties.
     order = index.argsort(descending=not older_wins, stable=True)
-    ages = torch.cat([torch.arange(count, 0, -1, device=index.device) for count in counts])
-    for key in (worth, (ages <= allowance.protected).byte()):
+    for key in (_levels(torch.cat(scores)), is_protected.byte()):
         order = order[key[order].argsort(descending=True, stable=True)]
-    ranks = one_hot(heads[order], len(counts)).cumsum(0).gather(1, heads[order, None])[:, 0]
-    safe = ranks <= allowance.floor
-    spare = 0 if allowance.even else len(counts) * allowance.capacity - safe.sum()
-    stays = torch.empty_like(safe).scatter_(0, order, safe | ((~safe).cumsum(0) <= spare))
-    return list(stays.split(counts))
+    heads_in_order = head_of[order]
+    rank_in_head = one_hot(heads_in_order, len(counts)).cumsum(0).gather(1, heads_in_order[:, None])
+    is_safe = rank_in_head[:, 0] <= rule.floor
+    shared = heads * rule.capacity - is_safe.sum()
+    stays = is_safe | ((~is_safe).cumsum(0) <= shared)
+    return list(torch.empty_like(stays).scatter_(0, order, stays).split(counts))
+
+
+def _levels(scores: Tensor) -> Tensor:
+    """Replace scores by whole numbers in the same order, which are equal where scores tie."""
+    ascending, places = scores.sort()
+    is_higher = ascending[..., 1:] > _highest_tie(ascending[..., :-1])
+    levels = pad(is_higher.cumsum(-1), (1, 0))[..., : scores.shape[-1]]
+    return torch.empty_like(levels).scatter_(-1, places, levels)
 
 
 def _highest_tie(scores: Tensor) -> Tensor:
     if scores.dtype == torch.float64:
         return scores
+    # This adds the rounding's share of each score's size, and leaves -inf as it is.
     return leaky_relu(scores, 1 - 2 * _ROUNDING).mul_(1 + _ROUNDING)

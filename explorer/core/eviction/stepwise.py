@@ -1,155 +1,175 @@
 """Lets a policy evict by score after every token, although a whole chunk is read at once.
 
 Within a layer a token's logits do not depend on evictions; only its softmax does. So the matrix
-products are done for the chunk, and only the scoring goes token by token.
+products are done for the chunk, and only the scoring goes token by token. For H2O and TOVA that is
+one call of the compiled scan. Any other scorer is asked in a loop, which does the same.
+
+Logits are [groups, heads of a group, tokens, columns] here, followed by any learned sink's.
 """
 
-from collections.abc import Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import numpy as np
 import torch
-from torch import Tensor, constant_pad_nd
+from torch import Tensor
+from torch.nn.functional import pad
 
 from explorer.core.cache.columns import Columns
-from explorer.core.eviction.ranking import lowest, survivors
-from explorer.core.eviction.view import Candidates, KeyView, scores_of
-from explorer.policies.base import Allowance, ScoreBasedPolicy
+from explorer.core.cache.retention import Retention
+from explorer.core.eviction import scan
+from explorer.core.eviction.merging import merged
+from explorer.core.eviction.ranking import lowest, winners
+from explorer.core.eviction.view import (
+    Candidates,
+    KeyView,
+    each_head,
+    level_heads,
+    scores_of,
+    updated,
+)
+from explorer.core.plan import Plan
+from explorer.core.results import Verdict
 
 
-class Contest:
-    """Neighbouring rows of a table that hold equally many keys, followed from token to token."""
-
-    def __init__(self, heads: Sequence[Candidates], logits: Tensor) -> None:
-        """`logits` are [rows, heads of a group, tokens, columns], and then any learned sink's."""
-        self._heads, self.columns = heads, heads[0].columns
-        self.rows, count = slice(heads[0].rows.start, heads[-1].rows.stop), logits.shape[2]
-        self._sizes = [each.rows.stop - each.rows.start for each in heads]
-        table, length = self.columns.table, len(heads[0].plan.past.tokens)
-        held, width = int(table.held[self.rows.start]), self.columns.origins.shape[1]
-        listed = self.columns.order[self.rows, -held - count :]
-        self.living, self._arriving = listed[:, :held], listed[:, held:].split(1, 1)
-        # What takes a share of the attention, but is no key of a view.
-        beside = logits[..., width:] if logits.shape[-1] > width else None
-        if pins := table.rules.pins:
-            self._leave_out_pins(table.pinned(length), pins.has(length + np.arange(count)))
-            beside = _with_pins(self.columns, self.rows, logits)
-        assert self.columns.previous is not None
-        self.scores = self.columns.previous[self.rows].gather(1, self.living)
-        self._logits, self._views = logits.unbind(2), list[KeyView]()
-        self._beside = [None] * count if beside is None else beside.unbind(2)
-        self._slots = torch.arange(held + count, device=logits.device)
-        self._history: list[tuple[Tensor, Tensor]] = []
-
-    def _leave_out_pins(self, held: int, arriving: np.ndarray) -> None:
-        is_pinned = self.columns.is_pinned[self.rows].gather(1, self.living)
-        others = is_pinned.byte().argsort(stable=True)[:, : self.living.shape[1] - held]
-        self.living = self.living.gather(1, others)
-        pairs = zip(self._arriving, arriving.tolist(), strict=True)
-        self._arriving = tuple(each[:, :0] if pinned else each for each, pinned in pairs)
-
-    def score(self, policy: ScoreBasedPolicy, token: int) -> None:
-        """Let the next token join the living keys, and score them all."""
-        self.living = living = torch.cat([self.living, self._arriving[token]], 1)
-        if living.shape[1]:
-            previous = constant_pad_nd(self.scores, (0, self._arriving[token].shape[1]))
-            shares = _Shares(self._logits[token], living, self._beside[token], self._sizes)
-            parts = zip(self._heads, *(shares.split(x) for x in (living, previous)), strict=True)
-            self._views = [
-                KeyView(heads, own, token, before, partial(shares.of, at))
-                for at, (heads, own, before) in enumerate(parts)
-            ]
-            scores = [scores_of(policy, view) for view in self._views]
-            self.scores = scores[0] if len(scores) == 1 else torch.cat(scores)
-        self._history.append((living, self.scores))
-
-    def keep(self, slots: Tensor) -> None:
-        self.living, self.scores = self.living.gather(1, slots), self.scores.gather(1, slots)
-
-    def drop(self, slot: Tensor) -> None:
-        slots = self._slots[: self.living.shape[1] - 1]
-        self.keep(slots + (slots >= slot))
-
-    def expired(self, token: int) -> Tensor:
-        """[rows, 1]: whether the next token cannot see the oldest key, whatever its score."""
-        return self.columns.expiry[self.rows].gather(1, self.living[:, :1]) <= token + 1
-
-    def settle(self) -> None:
-        """Write into the columns how long each key lasted, and what it scored."""
-        columns, tokens, width = self.columns, len(self._history), self.columns.origins.shape[1]
-        livings, scores = zip(*self._history, strict=True)
-        living = _stacked([*livings, self.living], width)  # a spare column takes the padding
-        turns = torch.arange(1, tokens + 2, device=living.device)[:, None].expand_as(living)
-        until = living.new_zeros(len(living), width + 1)
-        until.scatter_reduce_(1, living.flatten(1), turns.flatten(1), "amax")
-        columns.note_scores(self.rows, living[:, :-1], _stacked(scores, 0))
-        until = until[:, :width]
-        if columns.table.rules.pins:
-            until = until.masked_fill(columns.is_pinned[self.rows], tokens + 1)
-        columns.until[self.rows] = until.minimum(columns.expiry[self.rows])
-        columns.views += self._views if columns.table.rules.merges else []
+def is_scanned(retention: Retention, columns: int) -> bool:
+    """Whether the compiled scan scores a table in a pass with so many columns."""
+    scorer = retention.spec.scorer
+    if scorer is None or scorer.scan_decay is None or scorer.merges:
+        return False
+    return scan.can_scan(retention.layer.device, _team(retention), columns)
 
 
-def score_each_token(policy: ScoreBasedPolicy, contests: list[Contest]) -> None:
-    """One contest is a table's or a layer's. If a layer's heads compete, each has its own."""
-    table, tokens = contests[0].columns.table, len(contests[0].columns.arrivals)
-    allowance = table.allowance
-    assert allowance and table.limit is not None
-    for token in range(tokens):
-        for contest in contests:
-            contest.score(policy, token)
-        if not allowance.even:
-            _compete(contests, token, allowance)
-            continue
-        for contest in (each for each in contests if each.living.shape[1] > table.limit):
-            victim = lowest(contest.scores, allowance.protected)
-            contest.drop(victim * ~contest.expired(token) if table.window else victim)
-    for contest in contests:
-        contest.settle()
+def layer_verdict(candidates: Candidates, logits: Tensor) -> Verdict:
+    """Score and evict in one layer, after each token of the pass."""
+    layer = candidates.layer
+    if is_scanned(layer.columns.retention, layer.columns.origins.shape[1]):
+        return scanned(candidates.plan, layer.columns, logits, layer.own)
+    return _looped(candidates, logits)
 
 
-def _compete(heads: list[Contest], token: int, allowance: Allowance) -> None:
-    for head in heads:
-        if head.columns.table.window and head.living.shape[1] and head.expired(token):
-            head.drop(head.living.new_zeros(1, 1))
-    origins = [head.columns.origins[head.rows.start, head.living[0]] for head in heads]
-    fates = survivors([head.scores[0] for head in heads], origins, allowance, False)
-    for head, stays in zip(heads, fates, strict=True):
-        head.keep(stays.nonzero().T)
+def scanned(
+    plan: Plan, columns: Columns, logits: Tensor, own: Callable[[Tensor], Tensor]
+) -> Verdict:
+    """Run the compiled scan. `own` takes the table's rows that `logits` are of."""
+    retention = columns.retention
+    scorer = plan.spec.scorer
+    assert scorer and scorer.scan_decay is not None and columns.previous is not None
+    # Heads that share their scores hold the same keys, so one row stands for its whole layer.
+    is_shared = scorer.scores_whole_layer and not retention.competes
+    sharing = retention.layer.groups if is_shared else 1
+
+    def rows(by_row: Tensor) -> Tensor:
+        return own(by_row)[::sharing] if is_shared else own(by_row)
+
+    keys = scan.Keys(
+        arrives=rows(columns.arrives),
+        expiry=rows(columns.expiry),
+        opens=rows(columns.opens),
+        is_pinned=rows(columns.is_pinned),
+        scores=rows(columns.previous),
+    )
+    shows_earlier_scores = plan.needs.recorded and plan.needs.attended.start < logits.shape[2] - 1
+    until, scores = scan.scan(
+        logits.view(len(logits) // sharing, -1, *logits.shape[2:]),
+        keys,
+        capacity=rows(retention.capacities),
+        floor=rows(retention.floors),
+        decay=scorer.scan_decay,
+        team=_team(retention),
+        history=shows_earlier_scores,
+    )
+    if is_shared:
+        return Verdict(until.repeat_interleave(sharing, 0), scores.repeat_interleave(sharing, 0))
+    return Verdict(until, scores)
 
 
-def _with_pins(columns: Columns, rows: slice, logits: Tensor) -> Tensor:
-    """[rows, heads of a group, tokens, 1]: one logit for all pinned keys and any learned sink."""
-    counted = columns.visible(rows, slice(None)) & columns.is_pinned[rows, None]
-    counted = constant_pad_nd(counted, (0, logits.shape[-1] - counted.shape[-1]), True)
-    return logits.masked_fill(~counted[:, None], -torch.inf).logsumexp(-1, keepdim=True)
+def _team(retention: Retention) -> int:
+    """Return how many neighbouring rows share a budget."""
+    return retention.layer.groups if retention.competes else 1
 
 
-class _Shares:
-    """One token's attention, worked out for all rows once any view asks for it."""
+def _looped(candidates: Candidates, logits: Tensor) -> Verdict:
+    layer = candidates.layer
+    columns = layer.columns
+    retention = columns.retention
+    pins = retention.spec.pins
+    assert columns.previous is not None
+    arrives = layer.own(columns.arrives)
+    until = layer.own(columns.expiry).clone()
+    is_unpinned = ~layer.own(columns.is_pinned) if pins else None
+    history = [layer.own(columns.previous)]
 
-    def __init__(
-        self, logits: Tensor, living: Tensor, beside: Tensor | None, sizes: list[int]
-    ) -> None:
-        self._logits, self._living, self._beside, self._sizes = logits, living, beside, sizes
+    # The host follows how many keys each head scores, unless that depends on the scores.
+    length = len(candidates.plan.past.tokens)
+    counts = columns.table.held[retention.head_rows[layer.place]] - retention.pinned(length)
+    capacities = [rule.capacity for rule in layer.rules]
+    depends_on_scores = retention.competes or retention.window is not None
 
-    def split(self, by_row: Tensor) -> Sequence[Tensor]:
-        return (by_row,) if len(self._sizes) == 1 else by_row.split(self._sizes)
+    views: list[KeyView] = []
+    for token, own_logits in enumerate(logits.unbind(2)):
+        is_seen = (arrives <= token) & (until > token)
+        is_living = is_seen if is_unpinned is None else is_seen & is_unpinned
+        if token and depends_on_scores:
+            counts = is_living.sum(1).numpy(force=True)
+        else:
+            counts = np.minimum(counts, capacities) if token else counts
+            counts = counts + int(not (pins and pins.has(length + token)))
+        split = each_head if retention.competes else partial(level_heads, layer.rules)
+        shares = cache(partial(_shares, own_logits, is_seen))
+        attention = partial(_attention, shares)
+        views = candidates.views(is_living, split(counts.tolist()), token, history[-1], attention)
+        scores = [scores_of(view) for view in views]
+        history.append(updated(history[-1], views, scores))
 
-    def of(self, view: int) -> Tensor:
-        return self._all[view]
-
-    @cached_property
-    def _all(self) -> Sequence[Tensor]:
-        logits = self._logits
-        own = logits.gather(2, self._living[:, None].expand(-1, logits.shape[1], -1))
-        if self._beside is not None:
-            return self.split(torch.cat([own, self._beside], -1).softmax(-1)[..., :-1])
-        return self.split(own.softmax(-1))
+        if retention.competes:
+            _let_compete(candidates, views, scores, until, token)
+        else:
+            for view, own_scores in zip(views, scores, strict=True):
+                _evict_lowest(view, own_scores, until, token, retention.window is not None)
+    return Verdict(until, torch.stack(history[1:], 1), merged(candidates, views, until))
 
 
-def _stacked(steps: Sequence[Tensor], blank: int) -> Tensor:
-    """[rows, keys] for each step → [rows, steps, keys], padded at the start."""
-    most = max(each.shape[1] for each in steps)
-    pads = ((each, most - each.shape[1]) for each in steps)
-    return torch.stack([constant_pad_nd(x, (n, 0), blank) if n else x for x, n in pads], 1)
+def _shares(logits: Tensor, is_seen: Tensor) -> Tensor:
+    """Return one token's attention, [groups, heads of a group, columns]."""
+    if logits.shape[-1] > is_seen.shape[-1]:  # a learned sink always takes its share
+        is_seen = pad(is_seen, (0, 1), value=True)
+    return logits.where(is_seen[:, None], -torch.inf).softmax(-1)
+
+
+def _attention(shares: Callable[[], Tensor], view: KeyView) -> Tensor:
+    own = shares()[view.heads]
+    return own.gather(2, view.living[:, None].expand(-1, own.shape[1], -1))
+
+
+def _evict_lowest(
+    view: KeyView, scores: Tensor, until: Tensor, token: int, has_window: bool
+) -> None:
+    """End one key in `until`, in each head of a view that holds one too many."""
+    if view.living.shape[1] <= view.rule.capacity:
+        return
+    victim = lowest(scores, view.rule.protected)
+    if has_window:  # a key that leaves the model's own window makes the room by itself
+        oldest_expires = view.of_living(until)[:, :1] <= token + 1
+        victim = torch.where(oldest_expires, 0, victim)
+    until[view.heads].scatter_(1, view.living.gather(1, victim), token + 1)
+
+
+def _let_compete(
+    candidates: Candidates,
+    views: Sequence[KeyView],
+    scores: Sequence[Tensor],
+    until: Tensor,
+    token: int,
+) -> None:
+    """End in `until` the keys that lose. Each view is of one head."""
+    lasts = [view.of_living(until)[0] > token + 1 for view in views]
+    columns = [view.living[0, own] for view, own in zip(views, lasts, strict=True)]
+    if not any(map(len, columns)):
+        return
+    lasting_scores = [each[0, own] for each, own in zip(scores, lasts, strict=True)]
+    heads = [view.heads.start for view in views]
+    origins = [candidates.origins[head, own] for head, own in zip(heads, columns, strict=True)]
+    fates = winners(lasting_scores, origins, views[0].rule, len(until), older_wins=False)
+    for head, own, stays in zip(heads, columns, fates, strict=True):
+        until[head, own[~stays]] = token + 1

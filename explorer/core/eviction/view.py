@@ -1,80 +1,107 @@
 """Shows a scorer the living keys of some heads, and checks what it makes of them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from explorer.core.cache.asking import call_policy
-from explorer.core.cache.columns import Columns
-from explorer.core.cache.table import Segment
-from explorer.core.plan import LayerResult, Plan
-from explorer.policies.base import ScoreBasedPolicy
+from explorer.core.cache.spec import HeadRule
+from explorer.core.cache.store import Vectors
+from explorer.core.cache.user_code import call_policy
+from explorer.core.plan import LayerPlan, Plan
+
+_NEVER = torch.iinfo(torch.int64).max  # a stream index that sorts last
 
 
 class Candidates:
-    """All the keys of some heads that their views may show: [groups, columns, …], in float32."""
+    """All that the views of one layer in one pass may show: [groups, columns, …], in float32."""
 
     def __init__(
         self,
         plan: Plan,
-        columns: Columns,
-        segment: Segment,
-        new: LayerResult,
-        head: int | None = None,
+        layer: LayerPlan,
+        queries: Tensor,
+        new: Vectors,
         totals: Tensor | None = None,
     ) -> None:
-        """It is for all of the segment's heads, or for one `head` of them."""
-        self.plan, self.columns, self.segment, self._new = plan, columns, segment, new
-        self.heads = slice(0, len(segment.groups)) if head is None else slice(head, head + 1)
-        start = columns.table.rows[segment].start
-        self.rows = slice(start + self.heads.start, start + self.heads.stop)  # of the table
-        self.row, self.rotary = segment.readers[0], segment.layer.rotary
-        self.totals = plan.schedule.calibration[self.row] if plan.schedule.calibration else totals
-
-    def origins_of(self, living: Tensor) -> Tensor:
-        return self.columns.origins[self.rows].gather(1, living)
-
-    def own(self, by_group: Tensor) -> Tensor:
-        return self.segment.own(by_group)[self.heads]
+        """`queries` and `new` are the pass's, as in `LayerResult`. `totals` are the prompt's."""
+        self.plan = plan
+        self.layer = layer
+        self.origins = layer.own(layer.columns.origins)
+        calibration = plan.spec.calibration
+        self.totals = calibration[layer.index] if calibration else totals
+        self._new_queries = queries
+        self._new = new
 
     @cached_property
     def queries(self) -> Tensor:
         """[groups, heads of a group, tokens, channels], rotated: some earlier ones, and the new."""
-        queries = rotated(self._new.queries, self.columns, self.segment)
-        recent = self.plan.cache.recent.get(self.row)
+        queries = rotated(self._new_queries, self.layer)
+        recent = self.plan.cache.recent.get(self.layer.index)
         if recent and recent.queries is not None:
-            queries = torch.cat([recent.queries, queries], 2)
-        return self.own(queries)
+            return torch.cat([recent.queries, queries], 2)
+        return queries
 
     @cached_property
     def token_ids(self) -> Tensor:
-        return self.plan.tokens_at(self.columns.origins[self.rows])
+        return self.plan.tokens_at(self.origins)
 
     @cached_property
-    def stored(self) -> tuple[Tensor, Tensor]:
-        """Of all the segment's heads."""
-        return self.columns.vectors(self.segment, self._new.keys, self._new.values)
+    def stored(self) -> Vectors:
+        return self.layer.columns.vectors(self.layer.store, self._new)
 
     @cached_property
     def keys(self) -> Tensor:
-        return self.segment.storages[0].unpack(self.stored[0][self.heads]).float()
+        return self.layer.store.key_storage.unpack(self.stored.keys).float()
 
     @cached_property
     def values(self) -> Tensor:
-        return self.segment.storages[1].unpack(self.stored[1][self.heads]).float()
+        return self.layer.store.value_storage.unpack(self.stored.values).float()
 
     @cached_property
     def unrotated_keys(self) -> Tensor:
-        return self.rotary.rotation(-self.columns.origins[self.rows]).apply(self.keys)
+        return self.layer.layer.rotary.rotation(-self.origins).apply(self.keys)
+
+    def views(
+        self,
+        is_living: Tensor,
+        parts: Sequence[tuple[slice, int]],
+        token: int,
+        previous: Tensor,
+        attention: Callable[["KeyView"], Tensor],
+    ) -> list["KeyView"]:
+        """Return a view for each of `parts`: some heads, and how many living keys each holds.
+
+        `is_living` and `previous` are [groups, columns]. `token` counts from the pass's first.
+        """
+        oldest_first = self.origins.where(is_living, _NEVER).argsort()
+        return [
+            KeyView(self, heads, oldest_first[heads, :count], token, previous, attention)
+            for heads, count in parts
+            if count
+        ]
 
 
-def rotated(queries: Tensor, columns: Columns, segment: Segment) -> Tensor:
-    """A layer's new queries, as [groups, heads of a group, tokens, channels]."""
-    by_token = queries.reshape(*queries.shape[:2], len(columns.index), -1)
-    return segment.layer.rotary.rotation(columns.index).apply(by_token.float())
+def level_heads(rules: list[HeadRule], counts: list[int]) -> list[tuple[slice, int]]:
+    """Split a layer's heads into those that can share a view: all of them, or else each alone."""
+    follow_one_policy = all(rule.policy is rules[0].policy for rule in rules)
+    if follow_one_policy and len(set(counts)) == 1:
+        return [(slice(0, len(counts)), counts[0])]
+    return each_head(counts)
+
+
+def each_head(counts: list[int]) -> list[tuple[slice, int]]:
+    return [(slice(head, head + 1), count) for head, count in enumerate(counts)]
+
+
+def rotated(queries: Tensor, layer: LayerPlan, last: int | None = None) -> Tensor:
+    """Return a pass's queries, or its `last` few: [groups, heads of a group, tokens, channels]."""
+    index = layer.columns.index
+    by_token = queries.reshape(*queries.shape[:2], len(index), -1)
+    tokens = slice(-last if last else 0, None)
+    return layer.layer.rotary.rotation(index[tokens]).apply(by_token[:, :, tokens].float())
 
 
 class KeyView:
@@ -83,42 +110,58 @@ class KeyView:
     def __init__(
         self,
         candidates: Candidates,
+        heads: slice,
         living: Tensor,
         token: int,
         previous: Tensor,
-        attention: Callable[[], Tensor],
+        attention: Callable[["KeyView"], Tensor],
     ) -> None:
-        """`living` [groups, keys] are columns, and `token` is the newest's number in the pass."""
-        self.candidates, self.living, self.previous = candidates, living, previous
-        self.layer, self._token, self._attention = candidates.segment.layer.number, token, attention
+        """`living` [some groups, keys] are columns, and `previous` is by group and column."""
+        self.heads = heads
+        self.living = living
+        self.rule = candidates.layer.rules[heads.start]
+        self.layer = candidates.layer.layer.number
+        self.groups = tuple(range(heads.start, heads.stop))
+        self._candidates = candidates
+        self._token = token
+        self._previous = previous
+        self._attention = attention
+
+    def of_living(self, by_column: Tensor) -> Tensor:
+        """[the layer's groups, columns] → [this view's groups, keys]"""
+        return by_column[self.heads].gather(1, self.living)
 
     @property
     def owner(self) -> int:
-        return self.candidates.plan.anatomy.owners.index(self.candidates.row)
+        return self._candidates.plan.anatomy.owners.index(self._candidates.layer.index)
 
     @property
     def index(self) -> Any:
-        return self.candidates.plan.arrivals.first + self._token
+        return self._candidates.plan.arrivals.first + self._token
+
+    @cached_property
+    def previous(self) -> Tensor:
+        return self.of_living(self._previous)
 
     @cached_property
     def origins(self) -> Tensor:
-        return self.candidates.origins_of(self.living)
+        return self.of_living(self._candidates.origins)
 
     @cached_property
     def token_ids(self) -> Tensor:
-        return self.candidates.token_ids.gather(1, self.living)
+        return self.of_living(self._candidates.token_ids)
 
     @cached_property
     def keys(self) -> Tensor:
-        return self._living(self.candidates.keys)
+        return self._living_vectors(self._candidates.keys)
 
     @cached_property
     def unrotated_keys(self) -> Tensor:
-        return self._living(self.candidates.unrotated_keys)
+        return self._living_vectors(self._candidates.unrotated_keys)
 
     @cached_property
     def values(self) -> Tensor:
-        return self._living(self.candidates.values)
+        return self._living_vectors(self._candidates.values)
 
     @cached_property
     def queries(self) -> Tensor:
@@ -126,40 +169,45 @@ class KeyView:
 
     @cached_property
     def recent_queries(self) -> Tensor:
-        allowance = self.candidates.plan.schedule.allowances[self.candidates.row]
-        return self._last_queries(max(1, allowance.protected))
+        return self._last_queries(self.rule.voters)
 
     @cached_property
     def attention(self) -> Tensor:
-        return self._attention()
+        return self._attention(self)
 
     @cached_property
     def query_totals(self) -> Tensor:
-        if (totals := self.candidates.totals) is None:
+        totals = self._candidates.totals
+        if totals is None:
             raise ValueError(
                 "query_totals needs a method query_total, and a prompt or a calibration"
             )
-        return self.candidates.own(totals).clone()
+        return totals[self.heads].clone()
 
     @property
     def partners(self) -> Tensor:
-        return self.candidates.rotary.partners(self.living.device).clone()
+        return self._candidates.layer.layer.rotary.partners(self.living.device).clone()
 
     def mean_rotation(self, positions: Iterable[int]) -> Tensor:
-        return self.candidates.rotary.rotation(self.living.new_tensor([*positions])).mean_matrix()
+        rotary = self._candidates.layer.layer.rotary
+        return rotary.rotation(self.living.new_tensor([*positions])).mean_matrix()
 
     def _last_queries(self, count: int) -> Tensor:
-        queries = self.candidates.queries
-        end = queries.shape[2] - len(self.candidates.columns.index) + self._token + 1
-        return queries[:, :, max(0, end - count) : end].clone()
+        queries = self._candidates.queries
+        later_tokens = len(self._candidates.plan.arrivals) - self._token - 1
+        end = queries.shape[2] - later_tokens
+        return queries[self.heads, :, max(0, end - count) : end].clone()
 
-    def _living(self, vectors: Tensor) -> Tensor:
-        return vectors.gather(1, self.living[..., None].expand(-1, -1, vectors.shape[-1]))
+    def _living_vectors(self, vectors: Tensor) -> Tensor:
+        columns = self.living[..., None].expand(-1, -1, vectors.shape[-1])
+        return vectors[self.heads].gather(1, columns)
 
 
-def scores_of(policy: ScoreBasedPolicy, view: KeyView) -> Tensor:
-    """[groups, keys], in float32 unless that would lose digits."""
-    shape, device = view.living.shape, view.living.device
+def scores_of(view: KeyView) -> Tensor:
+    """Ask the view's policy. The result is [groups, keys], in float32 unless that loses digits."""
+    policy = view.rule.policy
+    shape = view.living.shape
+    device = view.living.device
     scores = call_policy(lambda: where(policy, view.layer), policy.score, view)
     if not isinstance(scores, Tensor) or scores.shape != shape:
         found = f"shape {list(scores.shape)}" if isinstance(scores, Tensor) else repr(type(scores))
@@ -178,20 +226,16 @@ def scores_of(policy: ScoreBasedPolicy, view: KeyView) -> Tensor:
     return scores.as_subclass(Tensor).to(device, dtype)
 
 
-def merged(policy: Any, view: KeyView, kept: Tensor) -> list[Tensor]:
-    """The keys and values that the policy's `merge` makes of a view, as stored."""
-    name, candidates = where(policy, view.layer, "merge"), view.candidates
-    given = call_policy(lambda: name, policy.merge, view, kept.clone())
-    shapes = [(*kept.shape, each.channels) for each in candidates.segment.storages]
-    is_pair = isinstance(given, tuple | list) and all(isinstance(x, Tensor) for x in given)
-    if not is_pair or [x.shape for x in given] != shapes:
-        raise ValueError(f"{name} must return keys and values of the view's shapes, {shapes}")
-    given = [x.to(kept.device, candidates.segment.storages[0].dtype) for x in given]
-    given = [x.where(kept[..., None], 0) for x in given]
-    if not all(x.isfinite().all() for x in given):
-        raise ValueError(f"{name} returned NaN or inf for a key that stays")
-    return [how.pack(x) for how, x in zip(candidates.segment.storages, given, strict=True)]
+def updated(by_column: Tensor, views: Sequence[KeyView], scores: Sequence[Tensor]) -> Tensor:
+    """Return a copy of a layer's scores [groups, columns], with each view's new ones."""
+    dtype = by_column.dtype
+    for own in scores:
+        dtype = torch.promote_types(dtype, own.dtype)
+    result = by_column.to(dtype, copy=True)
+    for view, own in zip(views, scores, strict=True):
+        result[view.heads].scatter_(1, view.living, own if own.dtype == dtype else own.to(dtype))
+    return result
 
 
-def where(policy: ScoreBasedPolicy, layer: int, method: str = "score") -> str:
+def where(policy: Any, layer: int, method: str = "score") -> str:
     return f"{policy.label}, layer {layer}: {method}"

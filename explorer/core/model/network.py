@@ -56,16 +56,16 @@ class AttentionHook:
         self.result: Any = None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        if (
-            self.layer is None
-        ):  # a probe: each token sees only itself, so its position does not matter
+        if self.layer is None:
+            # This is a probe. Each token sees only itself, so its position does not matter.
             calls = self.probed.get("calls", 0) + 1
             self.probed = {"query": query, "key": key, "value": value, "calls": calls, **options}
             own = value[:, -query.shape[1] :]
             return own.repeat_interleave(len(query) // len(value), 0).transpose(0, 1)
         if self.checkpoint:
             self.checkpoint()
-        home, scaling = query.device, options.get("scaling") or query.shape[-1] ** -0.5
+        home = query.device
+        scaling = options.get("scaling") or query.shape[-1] ** -0.5
         if self.lender not in (None, home):
             query, key, value = (each.to(self.lender) for each in (query, key, value))
         output, self.result = self.layer.attend(
@@ -120,11 +120,14 @@ class _HeadHook:
 
     def __init__(self) -> None:
         self.states: Any = None
-        self.last: int | None = None
+        self.wanted: int | Tensor | None = None  # as `logits` in `Network.run`
 
     def __call__(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         self.states = inputs[0]
-        return inputs if self.last is None else (inputs[0].flatten(0, 1)[None, -self.last :],)
+        if self.wanted is None:
+            return inputs
+        tokens = self.wanted if isinstance(self.wanted, Tensor) else slice(-self.wanted, None)
+        return (inputs[0].flatten(0, 1)[tokens][None],)
 
 
 class Network:
@@ -136,8 +139,9 @@ class Network:
         self.config = config = self.twin.config.get_text_config()
         self.family = family_of(config)
         self._by_number: dict[int, AttentionHook] = defaultdict(AttentionHook)
-        self.hooks: list[AttentionHook] = []  # by row
-        self._head, self._cache_keyword = _HeadHook(), cache_keyword(self.twin)
+        self.hooks: list[AttentionHook] = []  # by attention layer
+        self._head = _HeadHook()
+        self._cache_keyword = cache_keyword(self.twin)
         self._counter: StateCache | None = None
         self._longest_row = (trained_length(config) or math.inf) if has_users_hooks(model) else 0
 
@@ -201,25 +205,28 @@ class Network:
         ids: Tensor,
         layers: Sequence[LayerAttention],
         checkpoint: Callable[[], None] | None = None,
-        logits: int | None = None,
+        logits: int | Tensor | None = None,
         state: StateCache | None = None,
     ) -> tuple[Tensor, Tensor, list[Any]]:
         """Logits [tokens, vocabulary], last hidden states [tokens, width], and layers' results.
 
-        `ids` is [2, tokens]: the tokens, and their positions. `logits` is for how many of the last
-        those are worked out. `checkpoint` is called in every layer, and may raise to stop. A
-        hybrid's `state` is overwritten.
+        `ids` is [2, tokens]: the tokens, and their positions. `logits` says whose are worked out:
+        those of so many of the last tokens, of the tokens at some places, or by default of all.
+        `checkpoint` is called in every layer, and may raise to stop. A hybrid's `state` is
+        overwritten.
         """
         try:
-            self._head.last, ids = logits, ids.to(input_device(self.twin))
+            self._head.wanted = logits
+            ids = ids.to(input_device(self.twin))
             if self._counter is not None:  # the model adds each token's place in the pass to this
                 self._counter.start = ids[1] - torch.arange(ids.shape[1], device=ids.device)
             for hook, layer in zip(self.hooks, layers, strict=True):
-                hook.layer, hook.checkpoint = layer, checkpoint
+                hook.layer = layer
+                hook.checkpoint = checkpoint
             output = self._call(ids, self._counter if state is None else state)
             return output, self._head.states.flatten(0, 1), [hook.result for hook in self.hooks]
         finally:
-            self._head.last = self._head.states = None
+            self._head.wanted = self._head.states = None
             for hook in self.hooks:
                 hook.layer = hook.result = hook.checkpoint = None
 
@@ -243,6 +250,5 @@ class Network:
 
 def input_device(model: Any) -> torch.device:
     device = model.get_input_embeddings().weight.device
-    return (
-        torch.device("cpu") if device.type == "meta" else device
-    )  # offloaded: Accelerate moves it
+    is_offloaded = device.type == "meta"  # then Accelerate moves the input
+    return torch.device("cpu") if is_offloaded else device

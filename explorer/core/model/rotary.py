@@ -26,6 +26,10 @@ class Rotation(NamedTuple):
         swapped = vectors.gather(-1, self.partner.expand(vectors.shape))
         return torch.addcmul(vectors * self.cos, swapped, self.sin)
 
+    def for_heads(self) -> "Rotation":
+        """Return one by [groups, tokens] as one for [groups, heads of a group, tokens]."""
+        return Rotation(self.cos[:, None], self.sin[:, None], self.partner)
+
     def matrices(self) -> Tensor:
         """[…, channels, channels] for a single token: `vectors @ matrix` is `apply(vectors)`."""
         return self.apply(torch.eye(len(self.partner), device=self.cos.device))
@@ -69,7 +73,7 @@ class Rotary:
         return self._on(device)[1]
 
     def rotation(self, positions: Tensor) -> Rotation:
-        device, (speeds, partner) = positions.device, self._on(positions.device)
+        device = positions.device
+        speeds, partner = self._on(device)
         angles = positions.to(speeds.device)[..., None] * speeds
-        cos, sin = angles.cos().float(), angles.sin().float()
-        return Rotation(cos.to(device), sin.to(device), partner)
+        return Rotation(angles.cos().float().to(device), angles.sin().float().to(device), partner)

@@ -6,7 +6,7 @@ needs no weights, and errors do not add up from layer to layer.
 
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,28 +14,42 @@ from torch import Tensor
 from explorer.core.engine import Engine
 from explorer.core.model.anatomy import Anatomy, Layer, UnsupportedModelError
 from explorer.core.model.guards import is_exact
-from explorer.policies import H2O, Sink
+from explorer.policies import H2O, Policy, Sink, Window
 
-_SINKS, _WINDOW = 2, 4  # H2O keeps as many by score, and as many of the newest
-_PASSES = (("fused", 9), ("fused", 4), ("weighed", 4), ("single", 1), ("single", 1))
+_SINKS = 2
+_WINDOW = 4  # H2O keeps so many of the newest keys, and `_SINKS` more by their score
+# Under Window, the first two passes are plainly causal, and the third needs a mask.
+_PASSES = (("fused", 3), ("fused", 3), ("fused", 7), ("weighed", 4), ("single", 1), ("single", 1))
 _TOKENS = sum(count for _, count in _PASSES)
 _CAP = 5.0  # on logits, in a model that has one
 _NEAR_TIE = 0.02  # between two scores, after which either key may have gone
+
+
+class _Case(NamedTuple):
+    policy: Policy
+    victim: int | None  # which of the held keys goes, oldest first; None is the lowest in score
+
+
+_CASES = (
+    _Case(Window(_SINKS + _WINDOW), victim=0),
+    _Case(Sink(_SINKS, _WINDOW), victim=_SINKS),
+    _Case(H2O(_SINKS, _WINDOW), victim=None),
+)
 
 
 def check_cache(anatomy: Anatomy) -> str:
     """Say what was found, or raise UnsupportedModelError."""
     stand_in = _StandIn(anatomy)
     exact = is_exact(torch.empty(0, dtype=anatomy.dtype, device=anatomy.layers[0].device))
-    limit, worst = 1e-4 if exact else 0.05, 0.0
-    for policy in (Sink(_SINKS, _WINDOW), H2O(_SINKS, _WINDOW)):
-        expected = torch.cat(
-            [x.plainly(policy.rules.scorer is not None) for x in stand_in.layers], 1
-        )
-        engine, tokens = Engine(stand_in.model, policy), iter(range(_TOKENS))
+    limit = 1e-4 if exact else 0.05
+    worst = 0.0
+    for policy, victim in _CASES:
+        expected = torch.cat([layer.plainly(victim) for layer in stand_in.layers], 1)
+        engine = Engine(stand_in.model, policy)
+        tokens = iter(range(_TOKENS))
         for form, count in _PASSES:
             own = [next(tokens) for _ in range(count)]
-            passes = engine.read(own, attended=count * (form == "weighed"), logits=count)
+            passes = engine.read(own, attended=count if form == "weighed" else 0, logits=count)
             found = torch.cat([each.logits.cpu() for each in passes])
             is_known = ~expected[own].isnan()
             error = float((found - expected[own]).where(is_known, 0).abs().max())
@@ -51,7 +65,8 @@ def check_cache(anatomy: Anatomy) -> str:
 
 class _RandomLayer:
     def __init__(self, anatomy: Anatomy, layer: Layer) -> None:
-        self._anatomy, self._layer = anatomy, layer
+        self._anatomy = anatomy
+        self._layer = layer
         random = torch.Generator("cpu").manual_seed(0)
 
         def draw(*shape: int) -> Tensor:
@@ -66,44 +81,54 @@ class _RandomLayer:
         self._scaling = layer.key_channels**-0.5
 
     def attend(self, attention: Any, tokens: Tensor) -> tuple[Tensor, Any]:
-        device, cap = self._layer.device, _CAP if self._anatomy.caps_logits else None
+        device = self._layer.device
+        cap = _CAP if self._anatomy.caps_logits else None
         vectors = (each[:, tokens.cpu()].to(device) for each in self._vectors)
         learned = None if self._learned is None else self._learned.to(device)
         return attention.attend(*vectors, self._scaling, cap, learned)
 
-    def plainly(self, scores: bool) -> Tensor:
-        """[tokens, heads × channels] on the CPU. NaN where a near tie leaves that open."""
-        layer, slopes = self._layer, self._anatomy.slopes
-        queries, keys, values = (each.float() for each in self._vectors)
-        groups = torch.arange(layer.groups, device="cpu")[:, None]
-        held, sums, outputs = groups[:, :0], keys[:, :0, 0], []
+    def plainly(self, victim: int | None) -> Tensor:
+        """Return [tokens, heads × channels] on the CPU. NaN stands where a near tie has come."""
+        values = self._vectors[2].float()
+        groups = torch.arange(self._layer.groups, device="cpu")[:, None]
+        held = groups[:, :0]
+        sums = values[:, :0, 0]
+        is_open = torch.zeros_like(groups, dtype=torch.bool)
+        outputs = []
         for token in range(_TOKENS):
             held = torch.cat([held, torch.full_like(groups, token)], 1)
-            ids = held if scores else torch.arange(held.shape[1], device="cpu").expand_as(held)
-            query = queries[:, token].view(layer.groups, -1, layer.key_channels)
-            query = layer.rotary.rotation(ids[:, -1:]).apply(query) * self._scaling
-            logits = query @ layer.rotary.rotation(ids).apply(keys[groups, held]).mT
-            if self._anatomy.caps_logits:
-                logits = (logits / _CAP).tanh() * _CAP
-            if slopes:
-                distances = (ids - ids[:, -1:])[:, None]
-                logits += logits.new_tensor(slopes).view(layer.groups, -1, 1) * distances
-            if self._learned is not None:
-                logits = torch.cat([logits, self._learned.view(layer.groups, -1, 1)], -1)
-            shares = logits.softmax(-1)[..., : held.shape[1]]
+            in_order = torch.arange(held.shape[1], device="cpu").expand_as(held)
+            shares = self._attention(token, held, held if victim is None else in_order)
             sums = torch.cat([sums, torch.zeros_like(groups)], 1) + shares.mean(1)
-            outputs.append(
-                (shares @ values[groups, held] + 0 * sums.sum(1)[:, None, None]).flatten()
-            )
-            if held.shape[1] > _SINKS + _WINDOW:
-                victims = torch.full_like(groups, _SINKS)
-                if scores:
-                    lowest, slots = sums[:, :-_WINDOW].topk(2, largest=False)
-                    victims = slots[:, :1]
-                    sums[lowest[:, 1] - lowest[:, 0] < _NEAR_TIE * lowest[:, 1]] = torch.nan
-                stays = torch.arange(held.shape[1], device="cpu") != victims
-                held, sums = (each[stays].view(layer.groups, -1) for each in (held, sums))
+            output = shares @ values[groups, held]
+            outputs.append(output.masked_fill(is_open[:, :, None], torch.nan).flatten())
+            if held.shape[1] <= _SINKS + _WINDOW:
+                continue
+            if victim is None:
+                lowest, places = sums[:, :-_WINDOW].topk(2, largest=False)
+                is_open |= lowest[:, 1:] - lowest[:, :1] < _NEAR_TIE * lowest[:, 1:]
+                stays = in_order != places[:, :1]
+            else:
+                stays = in_order != victim
+            held = held[stays].view(len(groups), -1)
+            sums = sums[stays].view(len(groups), -1)
         return torch.stack(outputs)
+
+    def _attention(self, token: int, held: Tensor, ids: Tensor) -> Tensor:
+        """Return [groups, heads of a group, keys]. `held` [groups, keys] are seen at `ids`."""
+        layer = self._layer
+        query = self._vectors[0][:, token].float().view(layer.groups, -1, layer.key_channels)
+        query = layer.rotary.rotation(ids[:, -1:]).apply(query) * self._scaling
+        keys = self._vectors[1].float().take_along_dim(held[:, :, None], 1)
+        logits = query @ layer.rotary.rotation(ids).apply(keys).mT
+        if self._anatomy.caps_logits:
+            logits = (logits / _CAP).tanh() * _CAP
+        if self._anatomy.slopes:
+            slopes = logits.new_tensor(self._anatomy.slopes).view(layer.groups, -1, 1)
+            logits += slopes * (ids - ids[:, -1:])[:, None]
+        if self._learned is not None:
+            logits = torch.cat([logits, self._learned.view(layer.groups, -1, 1)], -1)
+        return logits.softmax(-1)[..., : held.shape[1]]
 
 
 class _StandIn:
@@ -128,7 +153,7 @@ class _StandIn:
             anatomy=own,
             network=self,
             is_compiled=False,
-            step=lambda fixed, index, *_: fixed.compute(index),
+            step=lambda fixed, *_: fixed.compute(),
         )
         self.model: Any = SimpleNamespace(
             runner=runner,

@@ -10,16 +10,18 @@ from explorer.policies.base import ScoreBasedPolicy
 
 
 def query_totals(model: Runnable, scorer: ScoreBasedPolicy, ids: list[int]) -> list[Tensor]:
-    """By row, the sum of the scorer's `query_total`. A text is read up to the trained length."""
+    """Return by layer the sum of the scorer's `query_total`, up to the trained length of `ids`."""
     engine = Engine(model, Dense())
-    anatomy, totals = engine.anatomy, list[Tensor]()
-    most = min(anatomy.trained_length or len(ids), limits.longest_stream(anatomy, Dense()))
+    anatomy = engine.anatomy
+    most = min(anatomy.trained_length or len(ids), limits.longest_stream(engine.spec))
+    totals: list[Tensor] = []
     for tried in engine.read(ids[:most]):
         with on_device():
-            plan, found = tried.outcome.plan, []
-            for layer, result in zip(anatomy.layers, tried.outcome.results, strict=True):
+            found = []
+            for layer, result in zip(anatomy.layers, tried.outcome.output.results, strict=True):
                 queries = result.queries.reshape(*result.queries.shape[:2], len(tried.tokens), -1)
-                given = plan.arrivals.index_on(layer.device), layer.rotary.partners(layer.device)
-                found.append(scorer.query_total(queries.float(), *given))
+                origins = tried.outcome.plan.arrivals.index_on(layer.device)
+                partners = layer.rotary.partners(layer.device)
+                found.append(scorer.query_total(queries.float(), origins, partners))
             totals = [a + b for a, b in zip(totals, found, strict=True)] if totals else found
     return totals

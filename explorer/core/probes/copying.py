@@ -14,8 +14,9 @@ _OPENING, _REPEATED, _GAP = 16, 32, 350  # tokens
 
 def copying_scores(model: Runnable, vocabulary: Vocabulary) -> np.ndarray:
     """[layers, heads]: mean attention from a repeat of random tokens to the one to copy next."""
-    anatomy = model.runner.anatomy
-    room = min(anatomy.trained_length or ENDLESS, limits.longest_stream(anatomy, Dense()))
+    engine = Engine(model, Dense())
+    anatomy = engine.anatomy
+    room = min(anatomy.trained_length or ENDLESS, limits.longest_stream(engine.spec))
     repeated = min(_REPEATED, room // 4)
     opening = min(_OPENING, repeated)
     random = np.random.default_rng(0)
@@ -27,7 +28,6 @@ def copying_scores(model: Runnable, vocabulary: Vocabulary) -> np.ndarray:
     known = min(vocabulary.size, len(vocabulary.tokenizer or range(vocabulary.size)))
     tokens = random.permutation(np.setdiff1d(np.arange(known), special))[:repeated].tolist()
 
-    engine = Engine(model, Dense())
     for _ in engine.read([*filler[:opening], *tokens, *filler[opening:]]):
         pass
     behind, size = len(engine) - opening - 1, 1 if anatomy.reads_singly else repeated - 1

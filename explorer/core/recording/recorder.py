@@ -1,54 +1,61 @@
 """Turns the report of a pass into a trace's records, with each head's keys oldest first."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from explorer.core.forward import Pass
+from explorer.core.tried import Pass
 from explorer.record.detail import Detail
 from explorer.record.info import EMPTY, RunInfo
 
 _BLANKS = {"logits": -np.inf, "origins": EMPTY, "positions": EMPTY}  # other arrays pad with 0
-Part = tuple[np.ndarray | None, np.ndarray]  # where some [rows, keys] go; None is to every head
+
+
+class _Part(NamedTuple):
+    """Some rows of an array of [layers × heads or groups, keys]."""
+
+    places: np.ndarray | None  # where the rows go; None says that its one row is every head's
+    rows: np.ndarray
 
 
 def record(info: RunInfo, tried: Pass) -> tuple[np.ndarray, dict[int, Detail]]:
-    """The numbers of a pass's tokens, and the details of those attended, by stream index."""
-    report, plan = tried.report, tried.outcome.plan
+    """Return the numbers of a pass's tokens, and by stream index the details of those attended."""
+    report = tried.report
+    plan = tried.outcome.plan
     tables = [_Reported(info, tried, number) for number in range(len(tried.outcome.shown))]
 
     def by_head(name: str) -> np.ndarray:
         """[tokens, layers, heads]"""
-        parts = [(x.heads, x.arrays[name].reshape(len(x.heads), -1)) for x in tables]
+        parts = [_Part(x.heads, x.arrays[name].reshape(len(x.heads), -1)) for x in tables]
         return _joined(parts, info.layers, info.heads).transpose(2, 0, 1)
 
     numbers = np.zeros(len(tried.tokens), info.number_type())
-    numbers["token_id"], numbers["sink_mass"] = tried.tokens, by_head("sink_mass")
+    numbers["token_id"] = tried.tokens
+    numbers["sink_mass"] = by_head("sink_mass")
     for name in ("loss", "likeliest_ids", "likeliest_probabilities"):
         numbers[name] = report[name]
     for name in ("key_norm", "value_norm"):
         numbers[name] = report[name].transpose(2, 0, 1)
     if "rounding_error" in report:
         numbers["rounding_error"] = report["rounding_error"].transpose(2, 1, 0)
-    sizes = plan.cache.sizes(tried.index, tried.held)
+    sizes = tried.sizes
     numbers[list(sizes.dtype.names or ())] = sizes
 
-    normalizers, details = by_head("top_logit") - np.log(by_head("top_share"), dtype=float), {}
-    scored = max(x.arrays["scores"].shape[1] if "scores" in x.arrays else 0 for x in tables)
+    normalizers = by_head("top_logit") - np.log(by_head("top_share"), dtype=float)
+    first_scored = len(numbers) - max(table.scored_tokens for table in tables)
+    details = {}
     for query, token in enumerate(range(len(numbers))[plan.needs.attended]):
-        steps = [x.step(query, token, token >= len(numbers) - scored) for x in tables]
-        own = {
-            name: _joined(
-                [step[name] for step in steps],
-                info.layers,
-                info.heads if name == "logits" else info.groups,
-                _BLANKS.get(name, 0),
-            )
-            for name in steps[0]
-        }
-        norms = [own.pop(name) for name in ("key_norms", "value_norms") if name in own]
+        steps = [table.step(query, token, token >= first_scored) for table in tables]
+        arrays = {}
+        for name in steps[0]:
+            width = info.heads if name == "logits" else info.groups
+            parts = [step[name] for step in steps]
+            arrays[name] = _joined(parts, info.layers, width, _BLANKS.get(name, 0))
+        norms = [arrays.pop(name) for name in ("key_norms", "value_norms") if name in arrays]
+        arrays.setdefault("positions", arrays["origins"])
         details[tried.first + token] = Detail(
-            **{"positions": own["origins"]} | own,
+            **arrays,
             normalizer=normalizers[query].copy(),
             norms=np.stack(norms) if norms else None,
             guesses=tried.guesses,
@@ -60,83 +67,119 @@ class _Reported:
     """One table's part of a report."""
 
     def __init__(self, info: RunInfo, tried: Pass, number: int) -> None:
-        columns = tried.outcome.shown
-        self.arrays = own = {name[1]: x for name, x in tried.report.items() if name[0] == number}
-        self._table, self._first, self._tokens = (
-            columns[number].table,
-            tried.first,
-            len(tried.tokens),
-        )
-        self._is_every_head = len(columns) == len(own["order"]) == 1
-        self._rows = self._table.head_rows % len(own["order"])
-        self._origins, self._until = (_taken(own[x], own["order"]) for x in ("origins", "until"))
-        # Where its heads and groups lie in a record's arrays, once two axes are made into one.
-        groups, places = self._table.segments[0].layer.groups, self._table.head_places[:, None]
+        self.arrays = {name[1]: x for name, x in tried.report.items() if name[0] == number}
+        self.scored_tokens = self.arrays["scores"].shape[1] if "scores" in self.arrays else 0
+        decision = tried.outcome.shown[number]
+        self._retention = retention = decision.columns.retention
+        self._is_scored = decision.is_scored
+        self._first = tried.first
+        self._tokens = len(tried.tokens)
+
+        # Each row's columns from the oldest key to the newest, after the free ones.
+        self._order = self.arrays["origins"].argsort()
+        self._origins = _taken(self.arrays["origins"], self._order)
+        self._until = _taken(self.arrays["until"], self._order)
+        self._is_every_head = len(tried.outcome.shown) == len(self._order) == 1
+
+        # For each key-value head that reads the table: its row, and its place in [layers × groups].
+        layers, stores = np.array(decision.columns.table.readers).T
+        groups = retention.layer.groups
+        self._rows = retention.head_rows[stores].ravel() % len(self._order)
+        places = (layers[:, None] * groups + np.arange(groups)).ravel()
         self._repeats = info.groups // groups
-        self.heads, self._groups = (
-            (places * each + np.arange(each)).ravel()
-            for each in (info.heads // groups, self._repeats)
-        )
+        self.heads = _spread(places, info.heads // groups)
+        self._groups = _spread(places, self._repeats)
 
-    def step(self, query: int, token: int, is_scored: bool) -> dict[str, Part]:
-        """The arrays of one token, which is the `query`th of those attended."""
-        own, table, rows, index = self.arrays, self._table, self._rows, self._first + token
-        seen = (self._origins <= index) & (self._until > token)
-        counts, slots = seen.sum(1), np.flatnonzero(seen)
-        padding = np.arange(counts.max()) < counts.max() - counts[:, None]
-        if is_padded := len(slots) < padding.size:
-            slots = np.insert(slots, np.repeat(counts.cumsum() - counts, padding.sum(1)), 0)
-        slots = slots.reshape(padding.shape)
-        columns, origins = own["order"].take(slots), self._origins.take(slots)
+    def step(self, query: int, token: int, is_scored: bool) -> dict[str, _Part]:
+        """Return the arrays of one token, which is the `query`th of those attended."""
+        index = self._first + token
+        seen, padding = self._seen_by(index, token)
+        is_padded = padding.any()
+        columns = self._order.take(seen)
+        origins = self._origins.take(seen)
+        rows = self._rows
 
-        if len(columns) == 1:
-            logits = own["logits"][:, :, query].take(columns[0], 2)
-        else:
-            groups, heads, queries, width = own["logits"].shape
-            starts = (np.arange(groups * heads).reshape(groups, heads, 1) * queries + query) * width
-            logits = own["logits"].take(starts + columns[rows, None])
+        logits = self._logits(query, columns)
         if is_padded:
             np.copyto(logits, -np.inf, where=padding[rows, None])
-        parts: dict[str, Part] = {"logits": (self.heads, logits.reshape(len(self.heads), -1))}
+        parts = {"logits": _Part(self.heads, logits.reshape(len(self.heads), -1))}
 
         by_row = {"origins": origins}
-        if "ids" in own:
-            by_row["positions"] = _taken(own["ids"], columns)
-        elif table.rules.reuses_positions or table.start:
-            ids = table.rules.position_ids(np.array(index), origins) - table.start
+        numbering = self._retention.spec.numbering
+        if "ids" in self.arrays:
+            by_row["positions"] = _taken(self.arrays["ids"], columns)
+        elif numbering.is_bounded or self._retention.start:
+            ids = numbering.ids(np.array(index), origins) - self._retention.start
             by_row["positions"] = ids.astype(np.int32)
         if is_scored:
-            by_row["stays"] = self._until.take(slots) > token + 1
-            by_row["scores"] = np.full(columns.shape, np.nan, np.float32)  # others were cut
-            if "scores" in own:
-                scores = own["scores"][:, token - self._tokens]
-                by_row["scores"] = _taken(scores, columns)
+            by_row["stays"] = self._until.take(seen) > token + 1
+            by_row["scores"] = self._scores(token, columns)
         for name, array in by_row.items():
             if is_padded:
                 array[padding] = _BLANKS.get(name, 0)
             if self._is_every_head and name in _BLANKS:
-                parts[name] = None, array
+                parts[name] = _Part(None, array)
             else:
-                parts[name] = self._groups, array[rows.repeat(self._repeats)]
-        for name in filter(own.__contains__, ("key_norms", "value_norms")):
-            norms = _taken(own[name], columns[rows]) * ~padding[rows]
-            parts[name] = self._groups, norms.repeat(self._repeats, 0)
+                parts[name] = _Part(self._groups, array[rows.repeat(self._repeats)])
+
+        for name in ("key_norms", "value_norms"):
+            if name in self.arrays:
+                norms = np.where(padding[rows], 0, _taken(self.arrays[name], columns[rows]))
+                parts[name] = _Part(self._groups, norms.repeat(self._repeats, 0))
         return parts
 
+    def _seen_by(self, index: int, token: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return a query's keys as flat indices into `_order`, and where those are padding.
 
-def _joined(parts: Sequence[Part], layers: int, width: int, blank: float = 0) -> np.ndarray:
-    """[layers, `width`, keys], padded in front."""
-    (places, first), keys = parts[0], max(part.shape[1] for _, part in parts)
-    if places is None:
-        return first[None]
-    if len(parts) == 1 and (places[1:] > places[:-1]).all():
-        return first.reshape(layers, width, keys)
-    whole = np.full((layers * width, keys), blank, first.dtype)
-    for places, part in parts:
-        whole[places, keys - part.shape[1] :] = part
+        Both are [rows, keys]. A row that holds fewer keys than others is padded in front.
+        """
+        is_seen = (self._origins <= index) & (self._until > token)
+        counts = is_seen.sum(1)
+        padding = np.arange(counts.max()) < counts.max() - counts[:, None]
+        seen = np.flatnonzero(is_seen)
+        if len(seen) == padding.size:
+            return seen.reshape(padding.shape), padding
+        padded = np.zeros(padding.shape, seen.dtype)
+        padded[~padding] = seen
+        return padded, padding
+
+    def _logits(self, query: int, columns: np.ndarray) -> np.ndarray:
+        """Return [key-value heads, heads of a group, keys], given each row's `columns`."""
+        logits = self.arrays["logits"]
+        if len(columns) == 1:
+            return logits[:, :, query].take(columns[0], 2)
+        groups, heads, queries, width = logits.shape
+        starts = (np.arange(groups * heads).reshape(groups, heads, 1) * queries + query) * width
+        return logits.take(starts + columns[self._rows, None])
+
+    def _scores(self, token: int, columns: np.ndarray) -> np.ndarray:
+        """Return [rows, keys], with NaN for the layers that were not scored in this pass."""
+        if "scores" not in self.arrays or self._is_scored is None:
+            return np.full(columns.shape, np.nan, np.float32)
+        scores = _taken(self.arrays["scores"][:, token - self._tokens], columns)
+        scores[~self._is_scored] = np.nan
+        return scores
+
+
+def _spread(places: np.ndarray, each: int) -> np.ndarray:
+    """Return the places of things of which every one of `places` has `each`."""
+    return (places[:, None] * each + np.arange(each)).ravel()
+
+
+def _joined(parts: Sequence[_Part], layers: int, width: int, blank: float = 0) -> np.ndarray:
+    """Return [layers, `width`, keys], padded in front."""
+    first = parts[0]
+    keys = max(part.rows.shape[1] for part in parts)
+    if first.places is None:
+        return first.rows[None]
+    if len(parts) == 1 and (first.places[1:] > first.places[:-1]).all():
+        return first.rows.reshape(layers, width, keys)
+    whole = np.full((layers * width, keys), blank, first.rows.dtype)
+    for part in parts:
+        whole[part.places, keys - part.rows.shape[1] :] = part.rows
     return whole.reshape(layers, width, keys)
 
 
 def _taken(by_column: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Some columns of each row. It takes a fifth of the time of `take_along_axis`."""
+    """Return some columns of each row. It takes a fifth of the time of `take_along_axis`."""
     return by_column.take(columns + by_column.shape[1] * np.arange(len(columns))[:, None])

@@ -11,20 +11,22 @@ from math import inf, isclose
 
 import numpy as np
 
-from explorer.core.cache import chunks
+from explorer.core import chunks
 from explorer.core.engine import Engine, Snapshot
-from explorer.core.forward import Checkpoint, Pass
+from explorer.core.forward import Checkpoint
 from explorer.core.model.guards import on_device
 from explorer.core.plan import Needs
 from explorer.core.recording.recorder import record
 from explorer.core.recording.trees import TreeLog
+from explorer.core.tried import Pass
 from explorer.record.detail import Detail
 from explorer.record.info import EMPTY
 from explorer.record.records import Records
 
 _MOST_SNAPSHOTS = 16
 _FIRST_SPACING = 256  # tokens; it doubles whenever the snapshots are too many or too large
-_MOST_RECENT, _RECENT_SPACING = 6, 32
+_MOST_RECENT = 6
+_RECENT_SPACING = 32
 _CHECKED = ("sink_mass", "key_norm", "value_norm", "likeliest_probabilities")
 _ROUNDING = 1e-3  # what a compiled step, or another number of threads, may change
 _AFTER_A_CHANGE = 1e-5  # the model has changed, so a small difference need not be rounding
@@ -33,7 +35,9 @@ _AFTER_A_CHANGE = 1e-5  # the model has changed, so a small difference need not 
 class Replayer:
     def __init__(self, engine: Engine, records: Records, budget: int) -> None:
         """Copies of the cache may take `budget` bytes."""
-        self._engine, self._records, self._budget = engine, records, budget
+        self._engine = engine
+        self._records = records
+        self._budget = budget
         self.snapshots: dict[int, Snapshot] = {}  # by the tokens that had been read
         self.keeps_recent = False  # a few more, close together, for `Stream.resume`
         self._recent: list[Snapshot] = []
@@ -45,7 +49,7 @@ class Replayer:
         self._details: dict[int, Detail] = {}  # what it found
         self._revision = engine.model.revision()
         # A user's policy can choose other keys with no effect on the numbers that a trace keeps.
-        self._sums = None if engine.policy.unwrapped.is_built_in() else array("d")  # two a step
+        self._sums = array("d") if engine.spec.has_users_code else None  # two a step
 
     @property
     def snapshot_bytes(self) -> int:
@@ -53,7 +57,8 @@ class Replayer:
 
     def take_snapshot(self) -> None:
         """If one is due. Call it before the first token of a pass is accepted."""
-        length, size = len(self._engine), self._engine.cache.allocated_bytes
+        length = len(self._engine)
+        size = self._engine.cache.allocated_bytes
         newest = max((each.length for each in self._all()), default=0)
         if self.keeps_recent and length - newest >= _RECENT_SPACING and 16 * size <= self._budget:
             self._recent = [*self._recent[1 - _MOST_RECENT :], self._engine.snapshot()]
@@ -87,7 +92,8 @@ class Replayer:
 
     def copy(self, engine: Engine, records: Records) -> "Replayer":
         """For an engine that has this one's first tokens. They share the snapshots."""
-        twin, length = copy(self), len(engine)
+        twin = copy(self)
+        length = len(engine)
         vars(twin).update(
             _engine=engine,
             _records=records,
@@ -105,7 +111,9 @@ class Replayer:
     def details(self, index: int, checkpoint: Checkpoint = None) -> dict[int, Detail]:
         """Of step `index`, and of the neighbours that come with it."""
         if index not in self._details:
-            engine, self._cursor, self._details = self._nearest(index), None, {}
+            engine = self._nearest(index)
+            self._cursor = None
+            self._details = {}
             engine.checkpoint = checkpoint
             while not self._details:
                 self._run_pass(engine, index)
@@ -117,11 +125,12 @@ class Replayer:
         start = snapshot.length if snapshot else 0
         if self._cursor is not None and start <= len(self._cursor) <= index:
             return self._cursor
-        return self._engine.rewound(start, snapshot and snapshot.cache.copy(self._engine.rules))
+        return self._engine.rewound(start, snapshot and snapshot.cache.copy(self._engine.spec))
 
     def _run_pass(self, engine: Engine, wanted: int) -> None:
         """Run the next pass, and record it if it holds step `wanted`."""
-        first, numbers = len(engine), self._records.numbers
+        first = len(engine)
+        numbers = self._records.numbers
         if (tree := self._trees.at(first)) is not None:
             tried = engine.attempt(tree[0].tolist(), tree[1].tolist())
             rows = np.flatnonzero(tree[2]).tolist()
@@ -130,7 +139,7 @@ class Replayer:
             engine = engine.copy() if is_wanted else engine
             for row in rows:
                 with on_device():
-                    branch = tried.branch(row, engine.past, engine.logits)
+                    branch = tried.branch(row, engine.past)
                 if is_wanted:
                     self._record(engine, branch)
                 engine.accept(branch)
@@ -152,14 +161,16 @@ class Replayer:
         if row >= len(tokens):
             return engine.attempt(tokens, needs=Needs(slice(0, 1), 1, fused))
         # As many neighbours as fit are recorded too, since they are often asked for next.
-        size = chunks.longest(engine.cache, fused=False, recorded=True)
+        size = chunks.longest(engine.cache, fused=False, attended=True)
         attended = slice(row - row % size, min(row - row % size + size, len(tokens)))
         return engine.attempt(tokens, needs=Needs(attended, len(tokens), fused, recorded=True))
 
     def _record(self, engine: Engine, tried: Pass) -> None:
-        records, steps = self._records, tried.index
+        records = self._records
+        steps = tried.index
         again, details = record(records.info, tried)
-        before, changed = records.numbers[steps], engine.model.revision() != self._revision
+        before = records.numbers[steps]
+        changed = engine.model.revision() != self._revision
         limit = _AFTER_A_CHANGE if changed else _ROUNDING
         same = all(np.allclose(again[name], before[name], limit, limit) for name in _CHECKED)
         if not (same and all(map(self._chose_alike, details.items()))):

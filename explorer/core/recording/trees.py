@@ -5,7 +5,7 @@ from bisect import bisect_left
 
 import numpy as np
 
-from explorer.core.forward import Pass
+from explorer.core.tried import Pass
 
 
 class TreeLog:

@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from explorer.core.forward import Pass
 from explorer.core.recording.recorder import record
 from explorer.core.recording.replay import Replayer
+from explorer.core.tried import Pass
 from explorer.decoders import Decoder
 from explorer.record.detail import Detail, Selection
 from explorer.record.records import Records
@@ -19,14 +19,18 @@ class Writer:
     """An engine's recorder. Call `begin` before each pass."""
 
     def __init__(self, records: Records, replayer: Replayer, detokenizer: Detokenizer) -> None:
-        self.records, self.replayer, self.detokenizer = records, replayer, detokenizer
+        self.records = records
+        self.replayer = replayer
+        self.detokenizer = detokenizer
         self.begin()
 
     def begin(
         self, texts: list[str] | None = None, start: int = 0, decoder: Decoder | None = None
     ) -> None:
         """`texts` are those of the tokens from stream index `start`, if they are known."""
-        self._texts, self._start, self._decoder = texts, start, decoder
+        self._texts = texts
+        self._start = start
+        self._decoder = decoder
         self._began = time.perf_counter()
 
     def prepare(self, tried: Pass, selection: Selection | None) -> Callable[[], None]:
@@ -45,12 +49,12 @@ class Writer:
         if self._texts is None:
             texts = self.detokenizer.texts(tried.tokens)
         else:
-            texts = self._texts[
-                tried.first - self._start : tried.first - self._start + len(numbers)
-            ]
+            done = tried.first - self._start
+            texts = self._texts[done : done + len(numbers)]
             self.detokenizer.follow(tried.tokens)
         if self._decoder:
-            used, settings = self.records.info.decoders, self._decoder.describe()
+            used = self.records.info.decoders
+            settings = self._decoder.describe()
             if not used or used[-1] != {**settings, "start": used[-1]["start"]}:
                 used.append({**settings, "start": tried.first})
         self.replayer.note(tried, details)

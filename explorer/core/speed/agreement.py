@@ -19,22 +19,35 @@ def agree(replayed: Outcome, plain: Outcome) -> bool:
     pairs = zip(_numbers(replayed), _numbers(plain), strict=True)
     if not all(_are_close(ours, theirs, limit) for ours, theirs in pairs):
         return False
-    for columns, ours, theirs in zip(plain.plan.columns, replayed.edits, plain.edits, strict=True):
-        for row in (ours.contents.origins != theirs.contents.origins).any(1).nonzero()[:, 0]:
-            if columns.scores is None:
-                return False
-            differs = ours.contents.origins[row] != theirs.contents.origins[row]
-            least, most = columns.scores[row, -1, :-1][differs].aminmax()
-            if differs.sum() != 2 or most - least > limit * most.abs():
+    for decision, ours, theirs in zip(plain.decisions, replayed.edits, plain.edits, strict=True):
+        differs = ours.origins != theirs.origins
+        if not differs.any():
+            continue
+        if decision.scores is None:
+            return False
+        # Among heads that compete, a near tie may also fall to another head of the layer.
+        retention = decision.columns.retention
+        teams = len(differs) // (retention.layer.groups if retention.competes else 1)
+        all_scores = decision.scores[:, -1].reshape(teams, -1)
+        for scores, own in zip(all_scores, differs.view(teams, -1), strict=True):
+            if own.any() and not _is_near_tie(scores[own], limit):
                 return False
     return True
 
 
+def _is_near_tie(scores: Tensor, limit: float) -> bool:
+    """Whether two keys have changed places, and score almost the same."""
+    least, most = scores.aminmax()
+    return len(scores) == 2 and bool(most - least <= limit * most.abs())
+
+
 def _numbers(outcome: Outcome) -> list[np.ndarray]:
     assert outcome.report
-    report, logits = outcome.report.fetch(), outcome.logits
-    tensors: list[Tensor] = [logits - logits.mean(), outcome.states]
-    tensors += [] if outcome.state is None else outcome.state.tensors
+    report = outcome.report.fetch()
+    output = outcome.output
+    tensors = [output.logits - output.logits.mean(), output.states]
+    if output.state is not None:
+        tensors += output.state.tensors
     floats = [each for each in report.values() if each.dtype.kind == "f"]
     return [report["tokens"], *floats, *(each.float().numpy(force=True) for each in tensors)]
 

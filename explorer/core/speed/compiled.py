@@ -23,7 +23,7 @@ from explorer.core.model.guards import warn_of_plain_step
 from explorer.core.model.network import AttentionHook, Network
 from explorer.core.model.products import SummedLinear, speed_up
 from explorer.core.model.twin import HOOKS
-from explorer.core.plan import LayerResult
+from explorer.core.results import LayerResult
 from explorer.core.speed.compiler import Compilation
 
 _Outputs = tuple[Tensor, Tensor, list[LayerResult]]
@@ -35,8 +35,11 @@ class CompiledStep:
     """Runs the steps that it can, once it is ready, and leaves the rest to the plain network."""
 
     def __init__(self, hf_model: Any, anatomy: Anatomy, plain: Network, at_once: bool) -> None:
-        self._hf_model, self._anatomy, self._plain = hf_model, anatomy, plain
-        self._at_once, self._plain_seconds = at_once, 0.0
+        self._hf_model = hf_model
+        self._anatomy = anatomy
+        self._plain = plain
+        self._at_once = at_once
+        self._plain_seconds = 0.0
         self._compilation: Compilation | None = None
         self.ready = self._failed = False
 
@@ -47,15 +50,17 @@ class CompiledStep:
         if fits and self.ready and self._assumptions.hold():
             return self._network.run(ids, _uniform(inputs), checkpoint)
         if fits and not self.ready and (self._at_once or self._plain_seconds > _PATIENCE_SECONDS):
-            try:  # before the step itself, since its trials write to the same free place
+            try:  # before the step itself, since its trials write to the same free column
                 self._prepare(ids, _uniform(inputs))
             except Exception as error:
-                self._failed, self._compilation = True, None
+                self._failed = True
+                self._compilation = None
                 if self._at_once:
                     warn_of_plain_step("not compiled", error)
         began = time.perf_counter()
         outputs = self._plain.run(ids, inputs, checkpoint)
-        self._plain_seconds += fits * (time.perf_counter() - began)
+        if fits:
+            self._plain_seconds += time.perf_counter() - began
         return outputs
 
     def _prepare(self, ids: Tensor, inputs: Sequence[Single]) -> None:
@@ -73,7 +78,8 @@ class CompiledStep:
         error = (self._network.run(ids, inputs)[0] - logits).norm()
         if not error <= limit * (logits - logits.mean()).norm():
             raise RuntimeError("its logits differ from the plain step's")
-        self.ready, self._compilation = True, None
+        self.ready = True
+        self._compilation = None
 
     def _export(self, ids: Tensor, inputs: Sequence[Single]) -> list[Any]:
         self._network = network = Network(self._hf_model)
@@ -99,10 +105,13 @@ class _Block:
 
     def __init__(self, module: nn.Module, hook: AttentionHook) -> None:
         speed_up(module, SummedLinear)
-        self._module, self._hook, self._forward = module, hook, module.forward
+        self._module = module
+        self._hook = hook
+        self._forward = module.forward
         self._weights = dict(module.named_parameters()) | dict(module.named_buffers())
         self.function: Callable[[list[Tensor]], list[Tensor]] | None = None
-        self.kind, self._is_traced = 0, False
+        self.kind = 0
+        self._is_traced = False
         module.forward = self
 
     def __call__(self, *args: Any, **options: Any) -> Any:
@@ -111,10 +120,8 @@ class _Block:
             return self._forward(*args, **options)
         if self.function is None:
             output = self._forward(*args, **options)
-            self._call, self._outputs = (
-                _Parts((args, options, hook.layer)),
-                _Parts((output, hook.result)),
-            )
+            self._call = _Parts((args, options, hook.layer))
+            self._outputs = _Parts((output, hook.result))
             return output
         if hook.checkpoint:
             hook.checkpoint()
@@ -132,9 +139,11 @@ class _Block:
             for name, value in vars(part).items()
             if isinstance(value, _PLAIN) and name not in ("layer_idx", "layer_id")
         ]
-        places, tensors = self._places(), [*self._weights.values(), *self._call.tensors]
+        cache_axes = self._cache_axes()
+        tensors = [*self._weights.values(), *self._call.tensors]
         shapes = [
-            [None if (id(x), at) in places else n for at, n in enumerate(x.shape)] for x in tensors
+            [None if (id(x), at) in cache_axes else n for at, n in enumerate(x.shape)]
+            for x in tensors
         ]
         return repr((settings, self._call.spec, self._call.others, shapes))
 
@@ -148,29 +157,36 @@ class _Block:
             output = torch.func.functional_call(self._module, weights, args, options)
             return _Parts((output, self._hook.result)).tensors
 
-        module, places, size = nn.Module(), self._places(), torch.export.Dim("places", min=2)
-        module.forward, tensors = function, [*self._weights.values(), *self._call.tensors]
-        sizes = tuple({at: size for at in range(x.ndim) if (id(x), at) in places} for x in tensors)
+        module = nn.Module()
+        module.forward = function
+        cache_axes = self._cache_axes()
+        size = torch.export.Dim("columns", min=2)
+        tensors = [*self._weights.values(), *self._call.tensors]
+        sizes = tuple(
+            {at: size for at in range(x.ndim) if (id(x), at) in cache_axes} for x in tensors
+        )
         examples = tuple(torch.empty(x.shape, dtype=x.dtype) for x in tensors)
         self._is_traced = True
         try:
             program = torch.export.export(module, examples, dynamic_shapes=(sizes,), strict=False)
         finally:
-            self._is_traced, self._hook.layer, self._hook.result = False, None, None
+            self._is_traced = False
+            self._hook.layer = self._hook.result = None
         if program.constants:
             raise RuntimeError("its layers hold tensors that are neither weights nor buffers")
         return program
 
     def forget_call(self) -> None:
-        """Or it would keep a stream's cache alive."""
-        self._call.tensors, self._outputs.tensors = [], []
+        """Drop the noted call's tensors, which would keep a stream's cache alive."""
+        self._call.tensors = []
+        self._outputs.tensors = []
 
-    def _places(self) -> set[tuple[int, int]]:
+    def _cache_axes(self) -> set[tuple[int, int]]:
         """The tensors and axes whose length is that of the cache."""
         if (single := self._call.filled(self._call.tensors)[2]) is None:
             return set()
-        keys, values, _, is_sink, bias, _ = single.segments[0]
-        return {(id(keys), 1), (id(values), 1), (id(is_sink), 2), (id(bias), 2)}
+        by_column = {(id(each), 1) for each in single.cached}
+        return by_column | {(id(single.is_anchor), 2), (id(single.bias), 2)}
 
 
 class _Parts:
@@ -195,7 +211,8 @@ class _Assumptions:
         homes = [*classes, *{sys.modules[each.__module__] for each in classes}]
         self._held = [(x, [n for n, value in vars(x).items() if callable(value)]) for x in homes]
         self._weights = [*model.parameters(), *model.buffers()]
-        self._before, self._forms = self._now(), self._forms_now()
+        self._before = self._now()
+        self._forms = self._forms_now()
 
     def _forms_now(self) -> list[tuple[torch.Size, torch.dtype]]:
         return [(each.shape, each.dtype) for each in self._weights]
@@ -219,10 +236,7 @@ def _uniform(inputs: Sequence[Single]) -> list[Single]:
 
 
 def _fits(inputs: Single) -> bool:
-    keys = inputs.segments[0].keys
-    return (
-        len(inputs.segments) == 1 and type(inputs.key_storage) is Storage and keys.is_contiguous()
-    )
+    return inputs.pages is None and type(inputs.key_storage) is Storage
 
 
 def _layers(network: Network) -> nn.ModuleList:

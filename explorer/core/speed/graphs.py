@@ -1,4 +1,4 @@
-"""Replays a stream's step as one CUDA graph, once a check has shown that it gives the same."""
+"""Replays a step as one CUDA graph, once a check has shown that it gives the same."""
 
 import gc
 from collections.abc import Callable
@@ -26,33 +26,35 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _capture_cuda(step: FixedStep) -> Callable[[], Outcome]:
-    graph, side, collecting = torch.cuda.CUDAGraph(), _side_stream(step.device), gc.isenabled()
+def _capture_cuda(step: FixedStep) -> Callable[[], list[Outcome]]:
+    graph = torch.cuda.CUDAGraph()
+    side = _side_stream(step.device)
+    collecting = gc.isenabled()
     side.wait_stream(torch.cuda.current_stream(step.device))
     # The stream is set here too, because `graph` does not set it back if a capture fails.
     with torch.cuda.device(step.device), torch.cuda.stream(side):
         try:
             with Rehearsal():  # which also warms the stream up
-                step.compute()
+                step.compute(for_graph=True)
         finally:
             side.synchronize()
         gc.disable()  # freeing another graph would spoil the capture
         try:
             with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-                outcome = step.compute()
+                outcomes = step.compute(for_graph=True)
         finally:
             if collecting:
                 gc.enable()
 
-    def replay() -> Outcome:
+    def replay() -> list[Outcome]:
         graph.replay()
-        return outcome
+        return outcomes
 
     return replay
 
 
 # What is returned must not refer to the step, which would keep it alive.
-Capture = Callable[[FixedStep], Callable[[], Outcome]]
+Capture = Callable[[FixedStep], Callable[[], list[Outcome]]]
 CAPTURES: dict[str, Capture] = {"cuda": _capture_cuda}
 
 
@@ -60,15 +62,17 @@ CAPTURES: dict[str, Capture] = {"cuda": _capture_cuda}
 class _State:
     steps: int = 0  # plain ones, with steady shapes
     used: int = 0  # the model's count of steps, at this one's last
-    replay: Callable[[], Outcome] | None = None
+    replay: Callable[[], list[Outcome]] | None = None
     is_checked: bool = False
 
 
 class Graphs:
-    """A model's. A graph holds the addresses of one cache, and goes when that does."""
+    """The graphs of one model. Each holds the addresses of its caches, and goes when they do."""
 
     def __init__(self, capture: Capture, weights: list[Tensor]) -> None:
-        self._capture, self._weights, self._steps = capture, weights, 0
+        self._capture = capture
+        self._weights = weights
+        self._steps = 0
         self._addresses: list[int] = []
         self._is_hopeless = False
         self._states: WeakKeyDictionary[FixedStep, _State] = WeakKeyDictionary()
@@ -76,37 +80,38 @@ class Graphs:
     def __len__(self) -> int:
         return sum(state.replay is not None for state in self._states.values())
 
-    def run(self, step: FixedStep, index: int, checkpoint: Checkpoint) -> Outcome:
+    def run(self, step: FixedStep, checkpoint: Checkpoint) -> list[Outcome]:
         if (addresses := [weight.data_ptr() for weight in self._weights]) != self._addresses:
             self._states.clear()  # or the graphs would read memory that has been freed
             self._addresses = addresses
         state = self._states.setdefault(step, _State())
         state.used = self._steps = self._steps + 1
         if not step.is_steady:
-            return step.compute(index, checkpoint)
+            return step.compute(checkpoint=checkpoint)
         if state.replay is None:
-            outcome = step.compute(index, checkpoint)
+            outcomes = step.compute(checkpoint=checkpoint)
             state.steps += 1
             is_due = state.steps >= _PATIENCE and step.may_be_captured and not self._is_hopeless
             if is_due and self._make_room():
                 try:
-                    state.replay, state.is_checked = self._capture(step), False
+                    state.replay = self._capture(step)
+                    state.is_checked = False
                 except Exception as error:
                     self._give_up(step, error)
-            return outcome
+            return outcomes
 
         if checkpoint:
             checkpoint()
         try:
-            outcome = state.replay()
+            outcomes = state.replay()
         except Exception as error:
             self._give_up(step, error)
-            return step.compute(index, checkpoint)
+            return step.compute(checkpoint=checkpoint)
         if state.is_checked:
-            return outcome
+            return outcomes
         # The token and the index differ from the capture's, so neither can have been baked in.
-        plain = step.compute(index, checkpoint)
-        if not agree(outcome, plain):
+        plain = step.compute(checkpoint=checkpoint)
+        if not all(map(agree, outcomes, plain)):
             self._give_up(step, ValueError("its first replay differs from the plain step"))
         state.is_checked = True
         return plain
@@ -118,11 +123,13 @@ class Graphs:
         idlest = min(holders, key=lambda state: state.used)
         if self._steps - idlest.used < _IDLE:
             return False  # or streams that take turns would capture without end
-        idlest.replay, idlest.steps = None, 0
+        idlest.replay = None
+        idlest.steps = 0
         return True
 
     def _give_up(self, step: FixedStep, error: Exception) -> None:
         """Only built-in policies are captured, so a failure is the model's, and would recur."""
-        step.may_be_captured, self._states[step].replay = False, None
+        step.may_be_captured = False
+        self._states[step].replay = None
         self._is_hopeless |= not isinstance(error, torch.OutOfMemoryError)
         warn_of_plain_step("no CUDA graph", error)

@@ -80,11 +80,11 @@ class Sizer:
         places = partial(self.engine.places, policy, self._model, self.lengths.text)
         if places(None) is None:
             return None
-        segments, total = self._cache(policy).segments, 0
-        is_mixed = not all(each.layer.native_window for each in segments)
-        for each in segments:
+        stores, total = self._cache(policy).stores, 0
+        is_mixed = not all(each.layer.native_window for each in stores)
+        for each in stores:
             window = each.layer.native_window if is_mixed else None
-            total += (places(window) or 0) * len(each.groups) * each.head_bytes
+            total += (places(window) or 0) * each.layer.groups * each.head_bytes
         return self.served(policy, total)
 
     def _cache(self, policy: Policy, prompt: int = 0) -> Cache:

@@ -2,12 +2,15 @@
 
 import hashlib
 import json
-from collections import Counter, deque
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-import torch
 from tqdm import tqdm
 
+from explorer.core import batching
+from explorer.core.batching import Job
 from explorer.core.checked_model import Model
 from explorer.core.engine import Engine
 from explorer.policies import Policy
@@ -48,42 +51,53 @@ def run(
         own = {"prompt": prompts.by_task[name], "rows": inputs.digests[name]}
         done[name] = folder.resume(out / f"{name}.jsonl", settings | own, count, prompts.source)
 
-    seen: Counter[str] = Counter()
-    with tqdm(total=inputs.counts.total(), initial=sum(done.values()), unit="row") as bar:
-        for name, row in inputs:
-            seen[name] += 1
-            if seen[name] <= done[name]:
-                continue
-            bar.set_description(name)
-            task, text = task_of(name), fill(prompts.by_task[name], row)
+    def answer(name: str, row: dict[str, Any]) -> Job[tuple[str, dict[str, Any] | Exception]]:
+        """An error is returned, so that the rows before this one are still finished and written."""
+        try:
+            task = task_of(name)
+            text = fill(prompts.by_task[name], row)
             limits = asking.limits(task.new_tokens, thinks=task.chat)
             ids, tokens_cut = fitted_prompt(
                 model, text, limits.tokens, task.chat, max_length, asking.template_options
             )
-            reply = predict(model, policy, task, ids, limits)
-            kept = {key: row[key] for key in ("answers", "all_classes", "length")}
-            made = {"pred": reply.answer, **kept, "tokens_cut": tokens_cut}
-            made |= {"thought_cut_off": True} if reply.is_cut_off else {}
+            reply = yield from predict(model, policy, task, ids, limits)
+        except Exception as error:
+            return name, error
+        kept = {key: row[key] for key in ("answers", "all_classes", "length")}
+        made = {"pred": reply.answer, **kept, "tokens_cut": tokens_cut}
+        if reply.is_cut_off:
+            made["thought_cut_off"] = True
+        return name, made
+
+    jobs = (answer(name, row) for name, row in _remaining(inputs, done))
+    with tqdm(total=inputs.counts.total(), initial=sum(done.values()), unit="row") as bar:
+        for name, made in batching.run(jobs):
+            if isinstance(made, Exception):
+                raise made
             folder.append(out / f"{name}.jsonl", made)
+            bar.set_description(name)
             bar.update()
+
+
+def _remaining(inputs: Inputs, done: dict[str, int]) -> Iterator[tuple[str, dict[str, Any]]]:
+    seen: Counter[str] = Counter()
+    for name, row in inputs:
+        seen[name] += 1
+        if seen[name] > done[name]:
+            yield name, row
 
 
 def predict(
     model: Model, policy: Policy, task: Task, ids: list[int], limits: replies.Limits
-) -> Reply:
+) -> Job[Reply]:
     engine = Engine(model, policy)
-    deque(engine.read(ids), maxlen=0)
+    for request in engine.chunks(ids):
+        engine.accept((yield request))
     if not task.stops_at_line_break:
-        return replies.write(model, engine, limits)
+        return (yield from replies.write(model, engine, limits))
     line_break = model.vocabulary.encode("\n", starts_stream=False)[0][-1]
-    stops = [line_break, *chat.stop_tokens(model.hf_model, model.tokenizer)]
-
-    def at_least_one(_: list[int], logits: torch.Tensor) -> torch.Tensor:
-        if len(engine) > len(ids):
-            return logits
-        return logits.index_fill(0, torch.tensor(stops, device=logits.device), -torch.inf)
-
-    return replies.write(model, engine, limits, more_stops=[line_break], adjust=at_least_one)
+    writing = replies.write(model, engine, limits, more_stops=[line_break], may_be_empty=False)
+    return (yield from writing)
 
 
 def _configuration(model: Model) -> str:

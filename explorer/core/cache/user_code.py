@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from explorer.policies.base import Rules
+from explorer.policies.base import Policy
+from explorer.policies.numbering import Numbering, OwnIds
 
 T = TypeVar("T")
 _FIRST_CHECKED, _LAST_CHECKED = 256, 4096  # tokens of a stream on which a user's `sees` is checked
@@ -28,52 +29,52 @@ def call_policy(where: Callable[[], str], method: Callable[..., T], *arguments: 
         ) from error
 
 
-def sees(rules: Rules, index: Tensor, origins: Tensor) -> Tensor:
-    if rules.has_users_sees:
-        seen = _answer(rules, "sees", rules.inner.sees, "true or false", index, origins).bool()
-    else:
-        seen = rules.inner.sees(index, origins)
-    return seen | rules.pins.has(origins) if rules.pins else seen
+def sees(policy: Policy, index: Tensor, origins: Tensor) -> Tensor:
+    """Return whether the queries at `index` may attend to the keys at `origins`."""
+    if not policy.has_users_sees:
+        return policy.sees(index, origins)
+    return _answer(f"{policy.label}: sees", policy.sees, "true or false", index, origins).bool()
 
 
-def position_ids(rules: Rules, index: Tensor, origins: Tensor) -> Tensor:
-    if rules.renumbers or not rules.moves_keys:
-        return rules.position_ids(index, origins)
-    ids = _answer(
-        rules, "position_ids", rules.position_ids, "a whole number", index, origins
-    ).long()
+def position_ids(policy: Policy, numbering: Numbering, index: Tensor, origins: Tensor) -> Tensor:
+    if not isinstance(numbering, OwnIds):
+        return numbering.ids(index, origins)
+    where = f"{policy.unwrapped.label}: position_ids"
+    ids = _answer(where, numbering.ids, "a whole number", index, origins).long()
     if ((ids < 0) & (origins >= 0)).any():
-        raise ValueError(f"{rules.inner.label}: position_ids returned a negative id")
+        raise ValueError(f"{where} returned a negative id")
     return ids
 
 
-def check_sees(rules: Rules, first: int, last: int, device: torch.device) -> None:
+def check_sees(policy: Policy, first: int, last: int, device: torch.device) -> None:
     """Refuse a `sees` that a cache cannot follow, for the queries from `first` to `last`."""
     index = torch.arange(first, last + 1, device=device)[:, None]
-    head = min(_FIRST_CHECKED, last)
-    spans = (0, head), (max(head, first - _LAST_CHECKED), last)
+    opening = min(_FIRST_CHECKED, last)
+    spans = (0, opening), (max(opening, first - _LAST_CHECKED), last)
     origins = torch.cat([torch.arange(*span, device=device) for span in spans])[None]
-    seen, half = sees(rules, index, origins[None])[0], origins.shape[1] // 2 + 1
+    seen = sees(policy, index, origins[None])[0]
+
+    half = origins.shape[1] // 2 + 1
     for queries, keys in ((slice(1), slice(half)), (slice(-1, None), slice(half - 1, None))):
-        if not sees(rules, index[queries], origins[None, :, keys])[0].equal(seen[queries, keys]):
+        seen_apart = sees(policy, index[queries], origins[None, :, keys])[0]
+        if not seen_apart.equal(seen[queries, keys]):
             raise ValueError(
-                f"{rules.inner.label}: what sees says of a query and a key must depend on those "
+                f"{policy.label}: what sees says of a query and a key must depend on those "
                 "two alone, and not on the others that it is given. Use index for the newest token"
             )
-    if (back := seen[1:] & ~seen[:-1] & (origins < index[:-1])).any():
-        query, key = back.nonzero()[0].tolist()
+
+    comes_back = seen[1:] & ~seen[:-1] & (origins < index[:-1])
+    if comes_back.any():
+        query, key = comes_back.nonzero()[0].tolist()
         raise ValueError(
-            f"{rules.inner.label}: sees hides token {int(origins[0, key])} and shows it again to "
+            f"{policy.label}: sees hides token {int(origins[0, key])} and shows it again to "
             f"token {first + query + 1}, but a hidden token is evicted for good. To hide one for "
             "a while, use Knockout with start and stop"
         )
 
 
-def _answer(
-    rules: Rules, name: str, method: Any, wanted: str, index: Tensor, origins: Tensor
-) -> Tensor:
+def _answer(where: str, method: Any, wanted: str, index: Tensor, origins: Tensor) -> Tensor:
     """The method gets copies, which it may change."""
-    where = f"{rules.inner.label}: {name}"
     given = call_policy(lambda: where, method, index.clone(), origins.clone())
     shape = torch.broadcast_shapes(index.shape, origins.shape)
     try:

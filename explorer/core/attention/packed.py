@@ -1,0 +1,29 @@
+"""The attention of several streams whose tokens go through the weights together."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from explorer.core.model.network import LayerAttention
+
+
+class Packed(NamedTuple):
+    """One layer in one pass. Each stream's tokens attend to that stream alone."""
+
+    streams: Sequence[LayerAttention]
+    sizes: list[int]  # their numbers of tokens
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, *settings: Any
+    ) -> tuple[Tensor, list[Any]]:
+        """The result is a list of the streams' own."""
+        queries, keys, values = (each.split(self.sizes, 1) for each in (query, key, value))
+        outputs = []
+        results = []
+        for stream, *operands in zip(self.streams, queries, keys, values, strict=True):
+            output, result = stream.attend(*operands, *settings)
+            outputs.append(output)
+            results.append(result)
+        return torch.cat(outputs), results

@@ -1,0 +1,58 @@
+"""What a layer's attention leaves behind."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from explorer.core.cache.store import Vectors
+
+
+class Verdict(NamedTuple):
+    """What the scores of a layer's heads have decided. `Columns` explains `until`."""
+
+    until: Tensor  # [groups, columns]
+    # [groups, the last few tokens, columns]: the scores after each. A key that goes keeps its last.
+    scores: Tensor
+    merged: Vectors | None = None  # by column and as stored, if the policy has merged keys
+
+
+class Summary(NamedTuple):
+    """The numbers that a trace keeps of attention, each [groups, heads of a group, tokens]."""
+
+    top_logit: Tensor  # of the attended tokens
+    top_share: Tensor  # of the attended tokens: the attention on the key with that logit
+    sink_mass: Tensor  # of all tokens
+
+
+class LayerResult(NamedTuple):
+    """A single token's queries and logits have no axis for the tokens."""
+
+    queries: Tensor  # [groups, heads of a group, tokens, channels], unrotated
+    stored: Vectors  # [groups, tokens, width]: the pass's keys and values, as the cache holds them
+    unrounded: Vectors | None  # the same before a format rounded them
+    # [groups, heads of a group, attended tokens, columns], and then a model's learned sink.
+    logits: Tensor
+    voters: Tensor | None = None  # like `logits`, of the tokens that may have a say in a cut
+    summary: Summary | None = None  # if it is recorded. A single token's is worked out later
+    verdict: Verdict | None = None  # if the layer has scored its keys within the pass
+
+    def of_token(self, token: int) -> "LayerResult":
+        """Return the part that belongs to one token of a tree."""
+        one = slice(token, token + 1)
+        return LayerResult(
+            queries=self.queries[:, :, one],
+            stored=Vectors(*(each[:, one] for each in self.stored)),
+            unrounded=self.unrounded and Vectors(*(each[:, one] for each in self.unrounded)),
+            logits=self.logits[:, :, one],
+            summary=self.summary and Summary(*(each[:, :, one] for each in self.summary)),
+        )
+
+
+def summary_of(logits: Tensor, shares: Tensor, is_sink: Tensor, attended: slice) -> Summary:
+    """`shares` are the softmax of `logits`. `is_sink` is [groups or 1, the first few columns]."""
+    on_front = shares[..., : is_sink.shape[-1]]
+    return Summary(
+        top_logit=logits[:, :, attended].amax(-1),
+        top_share=shares[:, :, attended].amax(-1),
+        sink_mass=(on_front * is_sink[:, None, None]).sum(-1),
+    )

@@ -1,0 +1,97 @@
+"""Shifted positions: how a query comes to see a key at another id than the key was stored with.
+
+A key is rotated once, as it enters the cache, and a logit depends only on the distance between its
+query's rotation and its key's. Under Sink, the window slides as a whole, so distances inside it are
+those of stream indices, and nothing needs doing. Only the *anchors* behind it, the sinks and any
+pinned tokens, have come closer. They get a second logit, from the query turned to its shifted id.
+Under `Shifted` and a user's own ids, every key is treated as an anchor.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from explorer.core.cache import user_code
+from explorer.core.cache.cache import Cache
+from explorer.core.cache.columns import Columns
+from explorer.policies.base import ENDLESS
+from explorer.policies.numbering import Numbering, SinkNumbering
+
+
+class Shift(NamedTuple):
+    """The second logits of one table in one pass. The first axis is its rows, or 1 for all."""
+
+    query_ids: Tensor  # [rows, queries]
+    applies: Tensor  # [rows, queries or 1, the first few columns]: where the second logit counts
+    key_turns: Tensor | None  # [rows, those columns]: each key's id less its stream index
+
+
+def shift_of(columns: Columns) -> Shift | None:
+    """Return None if every query sees every key as it is stored."""
+    numbering = columns.retention.spec.numbering
+    arrivals = columns.arrivals
+    origins = columns.distinct(columns.origins)
+    if numbering.moves_keys:
+        if numbering.is_bounded and columns.table.holds_all(arrivals.first):
+            return None
+        ids = _moved_ids(columns)
+        everywhere = torch.ones_like(ids, dtype=torch.bool)[:, None]
+        return Shift(ids[:, columns.old :], everywhere, ids - origins)
+
+    if not (isinstance(numbering, SinkNumbering) and numbering.has_anchors):
+        return None
+    if not arrivals.single and arrivals.first + arrivals.span <= _first_shifted(numbering):
+        return None
+    key_turns = None
+    if numbering.leading is None:  # tokens have been evicted from between the anchors
+        key_turns = -numbering.evicted_before(origins + numbering.window, origins)
+    elif not arrivals.single:
+        origins = origins[:, : columns.front(numbering.leading)]
+    index = columns.index
+    is_behind_window = origins[:, None] < index[:, None] - numbering.window
+    return Shift(numbering.ids(index, index)[None], is_behind_window, key_turns)
+
+
+def seen_ids(columns: Columns, shift: Shift | None) -> Tensor:
+    """Return [rows or 1, queries or 1, columns]: the id at which each query sees each key."""
+    origins = columns.distinct(columns.origins)
+    numbering = columns.retention.spec.numbering
+    if not numbering.moves_keys:
+        return numbering.ids(columns.index[:, None], origins[:, None])
+    if shift is None or shift.key_turns is None:
+        return origins[:, None]
+    return (origins + shift.key_turns)[:, None]
+
+
+def turns_keys(numbering: Numbering) -> bool:
+    """Whether a shift may have `key_turns`."""
+    if isinstance(numbering, SinkNumbering):
+        return numbering.has_anchors and numbering.leading is None
+    return numbering.moves_keys
+
+
+def unshifted_tokens(cache: Cache, length: int) -> int:
+    """Return how long a pass after `length` tokens can be, and have no shift."""
+    numbering = cache.spec.numbering
+    if isinstance(numbering, SinkNumbering) and numbering.has_anchors:
+        return max(0, _first_shifted(numbering) - length)
+    if not numbering.moves_keys:
+        return ENDLESS
+    is_in_order = numbering.is_bounded and all(table.holds_all(length) for table in cache.tables)
+    return ENDLESS if is_in_order else 0
+
+
+def _first_shifted(numbering: SinkNumbering) -> int:
+    return numbering.sinks + numbering.window + 1
+
+
+def _moved_ids(columns: Columns) -> Tensor:
+    """[rows or 1, columns]. They hold for the whole pass, which ends when a key is evicted."""
+    spec = columns.retention.spec
+    origins = columns.distinct(columns.origins)
+    most_keys = int(columns.table.held.max()) + len(columns.arrivals)
+    oldest_first = origins.argsort(stable=True)[:, -most_keys:]
+    listed = origins.gather(1, oldest_first)
+    ids = user_code.position_ids(spec.policy, spec.numbering, columns.index[-1:], listed)
+    return torch.zeros_like(origins).scatter_(1, oldest_first, ids)
