@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,10 +29,13 @@ SAVED = {
     ),
     "calibrated": ex.Pinned(ex.TriAttention(16, 4, "Größe, 大小\nand size."), "prompt"),
     "heads": ex.Quantized(ex.DuoAttention([(0, 1), (1, 0)], 2, 14), 4),
+    "per-head": ex.Quantized(ex.PerHead(ex.H2O, [[9, 30], [16, 9]]), format="q5_0"),
     "layers": ex.SnapKV([24, 12], 4, 3, "avg"),
 }
 MORE = [
     ex.TriAttention(8, 4, tiny.ids(20)),
+    ex.PerHead(ex.Window, [[3, 4]]),
+    ex.PerHead(lambda size: ex.TriAttention(size, 2, "A text."), [[3], [8]]),
     ex.Sink(2, 5, "stale"),
     ex.Knorm(9, 2, when=3),
     ex.Pinned(ex.Sink(), []),
@@ -64,7 +68,8 @@ def test_a_users_own_policy_is_refused_and_an_old_file_stays(tmp_path):
         """It has the name and the fields of a built-in one."""
 
     (path := tmp_path / "policy.json").write_text("old")
-    for policy in (own.Loud(9), ex.Quantized(ex.Pinned(H2O(), [3]))):
+    by_head = (ex.PerHead(each, [[4, 5]]) for each in (H2O, own.Loud.sized))
+    for policy in (own.Loud(9), ex.Quantized(ex.Pinned(H2O(), [3])), *by_head):
         with pytest.raises(ValueError, match=r"(Loud|H2O) is a policy of your own"):
             policy.save(path)
     assert path.read_text() == "old"
@@ -93,6 +98,8 @@ def nested(depth):
         (holding({"name": "Pinned", "policy": {"name": "Sink"}}), "missing .* 'tokens'"),
         (holding({"name": "TriAttention", "calibration": {"range": [9**12]}}), "must be a text"),
         (holding(nested(0) | {"tokens": {"range": [9**99]}}), "must be a whole number"),
+        (holding({"name": "PerHead", "policy": [], "capacities": [[3]]}), "lists 0 policies"),
+        (holding({"name": "PerHead", "policy": [{"name": "H2O"}], "capacities": 3}), "a row for"),
         (holding(nested(300)), "more than 100 wrappers"),
     ],
     ids=lambda value: value[-30:],
@@ -111,7 +118,7 @@ def test_choose_and_longbench_take_a_file(model_folder, tmp_path, monkeypatch, c
     Path("text.txt").write_text(ex.sample_text()[:200])
     Path("lcc.jsonl").write_text('{"context": "a = 1", "input": "", "answers": ["b"]}')
     (policy := ex.Quantized(ex.DuoAttention([(0, 1), (1, 0), (1, 1)], 2, 30))).save("mine.json")
-    ex.DuoAttention([(29, 2)]).save("other.json")
+    ex.PerHead(ex.H2O, [[9, 9, 9]] * 30).save("other.json")
     choose = "choose text.txt --budget-mb 0.01 --csv table.csv --policy-file"
     longbench = "longbench lcc.jsonl --own-prompts --reply-tokens 2 --policy-file"
 
@@ -122,7 +129,7 @@ def test_choose_and_longbench_take_a_file(model_folder, tmp_path, monkeypatch, c
     assert policy.label in capsys.readouterr().out
     for command, words in [
         (f"{choose} other.json", "other.json does not suit"),
-        (f"{longbench} other.json --out other", "the model has 2 layers"),
+        (f"{longbench} other.json --out other", "is for 30 layers of 3 .* has 2 layers of 2"),
         (f"{longbench} mine.json --format q8_0", "sets the whole policy"),
         (f"{choose} mine.json --save-best mine.json", "would overwrite the input"),
         (f"{choose} mine.json --save-best table.csv", "cannot write two results"),
@@ -130,7 +137,7 @@ def test_choose_and_longbench_take_a_file(model_folder, tmp_path, monkeypatch, c
         ("--policy-file text.txt", "text.txt, line 1: not valid JSON"),
     ]:
         assert run(command) == 2
-        assert words in capsys.readouterr().err
+        assert re.search(words, capsys.readouterr().err)
 
 
 def test_the_dashboard_starts_with_a_file(model_folder, monkeypatch):

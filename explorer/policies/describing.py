@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from explorer.policies import POLICIES, WRAPPERS, DuoAttention, PerHead, Sink, Window
+from explorer.policies import DuoAttention, Sink, Window
 from explorer.policies.base import ModelHeads, Policy
+from explorer.policies.opening import policy_from
 from explorer.policies.tokens import Indices, Tokens, spans_of
 from explorer.policies.wrapper import wrappers
 from explorer.record.info import PolicyFacts
@@ -45,15 +46,6 @@ def _spans(indices: Tokens | Indices | None) -> Any:
 def built_in(description: dict[str, Any]) -> Policy | None:
     """The built-in policy of which this is `describe()`, if there is one."""
     try:
-        given: dict[str, Any] = {
-            name: range(*value["range"]) if isinstance(value, dict) and "range" in value else value
-            for name, value in description.items()
-        }
-        kind = {**POLICIES, **WRAPPERS, "PerHead": PerHead}[given.pop("name")]
-        if kind is PerHead:
-            given["policy"] = [built_in(part) for part in given["policy"]]
-        if kind in WRAPPERS.values():
-            given["policy"] = built_in(given["policy"])
-        return kind(**given)
-    except (LookupError, ValueError, TypeError):
+        return policy_from(description)
+    except (ValueError, TypeError, OverflowError):
         return None

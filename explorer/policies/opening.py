@@ -4,12 +4,12 @@ import os
 from typing import Any
 
 from explorer import checks, reader
-from explorer.policies import POLICIES, WRAPPERS
+from explorer.policies import POLICIES, WRAPPERS, PerHead
 from explorer.policies.base import Policy
 from explorer.policies.files import FORMAT, MOST_WRAPPERS, VERSION
 from explorer.policies.wrapper import Change
 
-_KINDS = POLICIES | WRAPPERS
+_KINDS = POLICIES | WRAPPERS | {"PerHead": PerHead}
 _KEYS = ("format", "version", "policy")
 
 

@@ -45,6 +45,14 @@ class PerHead(Policy):
             object.__setattr__(self, "policy", tuple(make(size) for size in self._sizes))
         _require_one_kind(self.parts)
 
+    def __eq__(self, other: Any) -> bool:
+        """By what the heads run, whether that came from a class, a function or a file."""
+        is_alike = type(other) is type(self) and other.capacities == self.capacities
+        return is_alike and other.parts == self.parts
+
+    def __hash__(self) -> int:
+        return hash(self.capacities)
+
     @cached_property
     def _sizes(self) -> list[int]:
         return sorted({capacity for layer in self.capacities for capacity in layer})

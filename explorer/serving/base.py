@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
-from explorer.policies import Dense, Policy, Sink, SnapKV, TriAttention
+from explorer.policies import Dense, PerHead, Policy, Sink, SnapKV, TriAttention
 from explorer.policies.formats import FORMATS, Format
 from explorer.policies.quantized import stored_in
 
@@ -104,6 +104,10 @@ class ServingEngine:
         return min(self.formats, key=distance, default=None)
 
     def _most_like(self, policy: Policy) -> Policy:
+        if isinstance(policy.unwrapped, PerHead):
+            raise CannotRunError(
+                "no serving engine gives each head its own capacity, but the drop-in model does"
+            )
         stored = policy.rules.format and self.nearest_format(policy.rules.format)
         return stored_in(self.nearest(stored_in(policy, None)), stored)
 

@@ -101,6 +101,8 @@ def test_a_policy_that_is_only_near_is_refused_and_the_nearest_named(policy, eng
         (ex.Sink(4, 506), "llama.cpp", "llama", "caps its context at the model's trained length"),
         (ex.Quantized(ex.Dense(), 4), "llama.cpp", "llama", "multiple of 32.*it runs is Dense$"),
         (ex.Knorm(4), "kvpress", "gpt_neox", "cuts all layers only of Llama"),
+        (stored("q8_0", ex.PerHead(ex.Sink, [[9, 5]] * 2)), "llama.cpp", "llama", "the drop-in"),
+        (ex.PerHead(ex.SnapKV, [[9, 9]] * 2), "kvpress", "llama", "no serving engine gives each"),
         (ex.Sink(), "vLLM", "llama", "can only keep everything"),
         (stored("turboquant_k8v4"), "vLLM", "gemma3", "no sliding window"),
         (stored("turboquant_k8v4"), "vLLM", "gpt_oss", "no learned sinks"),

@@ -118,7 +118,10 @@ def serving(policy: Policy, model: Model, sizer: Sizer, is_cut: bool) -> str:
         with suppress(ValueError):
             names.append(engine.options(policy, model, sizer.lengths).engine)
     if not names:
-        return "No serving engine runs just this; name yours to try only what it does."
+        return (
+            "No serving engine runs just this, but the drop-in model does. Name your engine to try "
+            "only what that runs."
+        )
     return f"It can be served by {', '.join(names)}; name an engine for its flags."
 
 
