@@ -28,6 +28,7 @@ _HOMES = {
     "reader": ["read_text"],
     "bundle": ["sample_text"],
     "serving": ["serving_options"],
+    "studies.budgets.study": ["head_budgets"],
     "studies.choosing.choice": ["choose"],
     "studies.compare": ["compare"],
     "studies.eviction": ["eviction_cost"],

@@ -47,6 +47,7 @@ from explorer.record.trace import Trace as Trace
 from explorer.record.trace import open_trace as open_trace
 from explorer.serving import serving_options as serving_options
 from explorer.settings import knob as knob
+from explorer.studies.budgets.study import head_budgets as head_budgets
 from explorer.studies.choosing.choice import choose as choose
 from explorer.studies.compare import compare as compare
 from explorer.studies.eviction import eviction_cost as eviction_cost

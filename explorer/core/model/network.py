@@ -133,9 +133,11 @@ class _HeadHook:
 class Network:
     """A twin of a model, with a hook in each layer. It runs one pass at a time."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, differentiable: bool = False) -> None:
         self.twin = twin_of(model)
-        speed_up(self.twin, ThreadedLinear)
+        self._differentiable = differentiable
+        if not differentiable:  # the faster products have no backward pass
+            speed_up(self.twin, ThreadedLinear)
         self.config = config = self.twin.config.get_text_config()
         self.family = family_of(config)
         self._by_number: dict[int, AttentionHook] = defaultdict(AttentionHook)
@@ -230,7 +232,6 @@ class Network:
             for hook in self.hooks:
                 hook.layer = hook.result = hook.checkpoint = None
 
-    @torch.inference_mode()
     def _call(self, given: Tensor, state_cache: StateCache | None) -> Tensor:
         ids, positions = given.to(input_device(self.twin))
         options: dict[str, Any] = {"use_cache": False}
@@ -245,7 +246,8 @@ class Network:
             options |= {"input_ids": ids[None], "position_ids": positions[None]}
             if state_cache is not None:
                 options |= {"use_cache": True, self._cache_keyword: state_cache}
-        return self.twin(**options).logits.flatten(0, 1).float()
+        with torch.inference_mode(not self._differentiable):
+            return self.twin(**options).logits.flatten(0, 1).float()
 
 
 def input_device(model: Any) -> torch.device:

@@ -35,8 +35,8 @@ def self_check(hf_model: Any, anatomy: Anatomy, vocabulary: Vocabulary, read: Re
         ids = np.random.default_rng(0).integers(vocabulary.size, size=_TOKENS).tolist()
     ceilings = [each.size for each in (anatomy.most_positions, anatomy.most_keys) if each]
     ids = ids[: min([_TOKENS, switch_length(stock.config) or _TOKENS, *ceilings])]
-    exact = is_exact(torch.empty(0, dtype=anatomy.dtype, device=anatomy.layers[0].device))
-    limit, cut = 2e-3 if exact else 0.1, max(1, len(ids) // 2 - 1)
+    limit = rounding_limit(anatomy)
+    cut = max(1, len(ids) // 2 - 1)
 
     def failure(what: str, error: float) -> UnsupportedModelError:
         return UnsupportedModelError(
@@ -46,8 +46,8 @@ def self_check(hf_model: Any, anatomy: Anatomy, vocabulary: Vocabulary, read: Re
 
     expected = stock.logits(ids, 0)
     logits, _ = read([ids[:cut], ids[cut : cut + 1], ids[cut + 1 :]], 0)
-    if not (error := _error(logits, expected)) <= limit:
-        if exact and _error(logits[:cut], expected[:cut]) <= limit:
+    if not (error := logits_error(logits, expected)) <= limit:
+        if _runs_exactly(anatomy) and logits_error(logits[:cut], expected[:cut]) <= limit:
             raise failure("it loses state between passes, so that its later logits", error)
         raise failure("its logits", error)
     found = f"logits differ from stock transformers by {error:.1e} of their spread"
@@ -59,7 +59,7 @@ def self_check(hf_model: Any, anatomy: Anatomy, vocabulary: Vocabulary, read: Re
     worst, starts = 0.0, _starts(stock.config, anatomy, len(ids), min(ceilings, default=None))
     for start in starts:
         expected, (logits, attention) = stock.logits(ids, start), read([ids], start)
-        error = _error(logits, expected)
+        error = logits_error(logits, expected)
         # Stock's angles are float32. What that costs far out shows when it starts one earlier.
         if not error <= limit and not error <= 3 * stock.noise(ids, start, expected):
             raise failure(f"after shifting all positions by {start}, its logits", error)
@@ -84,7 +84,17 @@ def _starts(config: Any, anatomy: Anatomy, tokens: int, ceiling: int | None) -> 
     return sorted({max(0, start) for start in (*starts, min(end, _FARTHEST) - tokens)})
 
 
-def _error(logits: Tensor, expected: Tensor) -> float:
+def _runs_exactly(anatomy: Anatomy) -> bool:
+    return is_exact(torch.empty(0, dtype=anatomy.dtype, device=anatomy.layers[0].device))
+
+
+def rounding_limit(anatomy: Anatomy) -> float:
+    """Return the largest `logits_error` that rounding can explain."""
+    return 2e-3 if _runs_exactly(anatomy) else 0.1
+
+
+def logits_error(logits: Tensor, expected: Tensor) -> float:
+    """Return how far `logits` lie from those expected, as a share of the spread of those."""
     gap = logits - expected
     spread = (expected - expected.mean(-1, keepdim=True)).norm()
     return float((gap - gap.mean(-1, keepdim=True)).norm() / spread)
@@ -127,4 +137,4 @@ class _Stock:
         if self._anatomy.dtype != torch.float32 or not start:
             return 0
         bound = start * (1e-6 if is_exact(logits.to(self._anatomy.layers[0].device)) else 1e-2)
-        return min(bound, _error(self.logits(ids, start - 1), logits))
+        return min(bound, logits_error(self.logits(ids, start - 1), logits))
