@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from explorer.core.cache.spec import Timing
 from explorer.core.engine import Engine, Runnable
 from explorer.core.model.guards import on_device
 from explorer.core.model.network import LayerAttention
@@ -35,7 +36,7 @@ def head_harm(
     """
     engine = Engine(model, policy)
     engine.expect(len(ids))
-    first_feed = prompt if policy.rules.cuts_prompt else 0
+    first_feed = prompt if engine.spec.timing is Timing.PROMPT else 0
     replay = _Replay(engine, layers)
     for part in filter(None, (ids[:first_feed], ids[first_feed:])):
         for tried in engine.read(part, network=replay):
