@@ -148,6 +148,7 @@ def _choose_options(parser: ArgumentParser) -> None:
     option("--engine", type=_name_by(engine_named), help=f"one of {', '.join(ENGINES)}")
     option("--by", choices=FIELDS["by"].options, help="what to rank by")
     option("--no-race", dest="race", action="store_false", help="run all on every text")
+    option("--fit", action="store_true", help="also fit a budget for each head, to some texts")
     option("--max-tokens", type=int, help="of each text (default: the model's trained length)")
     option("--new-tokens", type=int, help="scored (default: a text's last 128, a chat's replies)")
     _asking_options(parser)

@@ -1,6 +1,6 @@
 """How much cache each key-value head needs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from typing import Any
@@ -45,7 +45,7 @@ def head_budgets(
     """
     require_model(model)
     checks.callback("progress", progress)
-    make = maker_of(policy)
+    maker_of(policy)  # refuses what is no policy, before any text is read
     given, cut = for_dense(model, one_or_more(texts), max_tokens)
     unscored = [text.name for text in given if not len(text.scored(2))]
     usable = given.without({x: f"{x} has no reply to score within max_tokens" for x in unscored})
@@ -55,10 +55,24 @@ def head_budgets(
             "max_tokens"
         )
     distinct = [same[0] for same in copies.grouped(model, usable)]
-    # The longest comes first, so that a lack of memory shows at once.
-    tasks = sorted(map(reading_of, distinct), key=lambda task: -len(task.ids))
+    tasks = [reading_of(text) for text in distinct]
+    notes = [cut, *copies.notes(usable, distinct)]
+    return budgets_on(model, tasks, policy, executor, progress, notes, usable.skipped_rows)
 
-    policies = _sized_policies(make, tasks)
+
+def budgets_on(
+    model: Model,
+    tasks: list[Task],
+    policy: Any,
+    executor: Executor | None,
+    progress: trials.Progress,
+    notes: Sequence[str],
+    skipped_rows: dict[str, str],
+) -> HeadBudgets:
+    """Run the study on tasks that all have scored tokens. `notes` end its summary."""
+    # The longest comes first, so that a lack of memory shows at once.
+    tasks = sorted(tasks, key=lambda task: -len(task.ids))
+    policies = _sized_policies(maker_of(policy), tasks)
     largest = list(policies.values())[-1]
     trials.check_fit(model, largest, len(tasks[0].ids))
     total = sum(_harms(model, list(policies.values()), tasks, executor, progress))
@@ -69,8 +83,7 @@ def head_budgets(
         f"{counted(len(tasks), 'text')}; judge it on other texts, with choose.",
         f"From a mean of {max(policies):,} tokens on, all heads get the same: longer texts would "
         "be needed to tell them apart.",
-        cut,
-        *copies.notes(usable, distinct),
+        *notes,
     )
     return HeadBudgets(
         harm=np.asarray(total) / scored,
@@ -79,7 +92,7 @@ def head_budgets(
         head_grid=model.head_grid,
         layer_numbers=[layer.number for layer in model.anatomy.layers],
         method=method,
-        skipped_rows=usable.skipped_rows,
+        skipped_rows=skipped_rows,
     )
 
 

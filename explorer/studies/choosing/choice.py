@@ -10,7 +10,7 @@ import numpy as np
 from explorer import checks, serving
 from explorer.core.checked_model import Model, require_model
 from explorer.studies import trials
-from explorer.studies.choosing import ranking, verdict
+from explorer.studies.choosing import fitting, ranking, verdict
 from explorer.studies.choosing.candidates import Finder, PolicySource, formats_from, specs_from
 from explorer.studies.choosing.contest import Contest, Remarks
 from explorer.studies.choosing.field import Field
@@ -38,6 +38,7 @@ def choose(
     engine: str | None = None,
     by: str | None = None,
     race: bool = True,
+    fit: bool = False,
     max_tokens: int | None = None,
     new_tokens: int | None = None,
     reply_tokens: int | None = None,
@@ -57,6 +58,8 @@ def choose(
     engine: try only what this serving engine runs, and count bytes as it does.
     by: "divergence", "perplexity", "recall" or "answers". By default answers, if there are any.
     race: drop a candidate as soon as it is clearly behind.
+    fit: also try H2O with a budget for each head. It is fitted to some of the texts, and all
+        candidates are judged on the others.
     max_tokens: each text is cut to so many; by default to the model's trained length.
     new_tokens: how many are scored: by default a text's last 128, and all of a chat's replies.
     reply_tokens: the most that the model may write in one reply, with its thinking.
@@ -66,11 +69,17 @@ def choose(
     budgets, specs = _budgets(budget_mb), specs_from(policies)
     server = None if engine is None else serving.engine_named(engine)
     stored = formats_from(require_model(model), formats, bits, server)
-    if (formats or bits) and not any(spec.is_sized for spec in specs):
+    if checks.one_of("fit", fit, (True, False)) and server:
+        raise ValueError(
+            f"fit cannot be used with an engine: {server.name} cannot give each head its own "
+            "capacity. The drop-in model can"
+        )
+    if (formats or bits) and not fit and not any(spec.is_sized for spec in specs):
         raise ValueError(
             "formats and bits apply only to policies that are sized, such as Sink. One that is "
             "given with its size runs as it is: wrap it in Quantized"
         )
+    checks.callback("progress", progress)
     checks.callback("on_result", on_result)
     checks.one_of("race", race, (True, False))
     if new_tokens is not None:
@@ -86,9 +95,18 @@ def choose(
         raise ValueError(f"policies cannot be ranked by {by}: {lack}")
 
     sizer = Sizer(model, workload, by, kv_dtype, server)
+    cases = workload.cases
+    fit_remark = ""
+    if fit:
+        fitted_to, cases = fitting.split(cases, by)
+        stage = fitting.part_of(progress, 0, fitting.SHARE_OF_WORK)
+        specs.append(fitting.fitted(model, fitted_to, executor, stage))
+        progress = fitting.part_of(progress, fitting.SHARE_OF_WORK, 1)
+        fit_remark = verdict.fitting(len(fitted_to), len(cases))
     field = Field(model, sizer, Finder(model, sizer, workload.system), specs, stored)
-    remarks = Remarks(verdict.cut(model, documents, sizer), workload.notes, workload.skipped_rows)
-    contest = Contest(field, budgets, by, workload.cases, remarks)
+    cut = verdict.cut(model, documents, sizer)
+    remarks = Remarks(cut, fit_remark, workload.notes, workload.skipped_rows)
+    contest = Contest(field, budgets, by, cases, remarks)
     return contest.run(race, executor, progress, on_result)
 
 

@@ -29,6 +29,7 @@ class Remarks:
     """What a result must say of its texts."""
 
     cut: str  # the paragraph with which it opens, if any text was cut
+    fit: str  # the paragraph on a fitted policy, if there is one
     method: list[str]
     skipped_rows: dict[str, str]
 
@@ -146,6 +147,7 @@ class Contest:
         yield self._remarks.cut
         for mb, pool in pools.items():
             yield from self._finding(self._budgets[mb], pool)
+        yield self._remarks.fit
         yield base.paragraph(*verdict.doubts(self._entries, self._by, self._cases, self._idle))
         yield base.paragraph(*self._method(left_out))
 

@@ -109,6 +109,17 @@ def engine_options(policy: Policy, model: Model, sizer: Sizer, is_cut: bool) -> 
     return sizer.engine.options(policy, model, lengths) if sizer.engine else None
 
 
+def fitting(fitted_to: int, judged: int) -> str:
+    """Say how a budget for each head was fitted and judged, and what can run it."""
+    advice = f"With fit, give at least {2 * _FEWEST_TEXTS - 1} texts."
+    return base.paragraph(
+        f"PerHead's capacities were fitted to {counted(fitted_to, 'text')}, and all candidates are "
+        f"judged only on the other {judged:,}.",
+        advice if judged < _FEWEST_TEXTS else "",
+        "No serving engine runs such a policy; the drop-in model does.",
+    )
+
+
 def serving(policy: Policy, model: Model, sizer: Sizer, is_cut: bool) -> str:
     """The winner's flags, or else which engines could run it."""
     if options := engine_options(policy, model, sizer, is_cut):
