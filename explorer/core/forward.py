@@ -12,6 +12,7 @@ from torch import Tensor
 
 from explorer.core import report
 from explorer.core.attention.fused import Fused
+from explorer.core.attention.joint import Team, joint_layers
 from explorer.core.attention.packed import Packed
 from explorer.core.attention.single import single_layers
 from explorer.core.attention.weights import Weights
@@ -49,12 +50,15 @@ class Outcome(NamedTuple):
     shown: Sequence[Decision] = ()  # those whose columns the report's attention has
 
 
-def forward(run: Run, plans: Sequence[Plan], checkpoint: Checkpoint) -> list[Outcome]:
-    """Attend, decide and report."""
+def forward(
+    run: Run, plans: Sequence[Plan], checkpoint: Checkpoint, teams: Sequence[Team] = ()
+) -> list[Outcome]:
+    """Attend, decide and report. By default each stream attends alone, and else in its team."""
     if len(plans) == 1:
         outputs = [_run_alone(run, plans[0], checkpoint)]
     else:
-        outputs = _run_packed(run, plans, checkpoint)
+        teams = teams or [Team([number], []) for number in range(len(plans))]
+        outputs = _run_packed(run, plans, checkpoint, teams)
     return [
         decided(plan, output) if plan.arrivals.tree is None else Outcome(plan, output)
         for plan, output in zip(plans, outputs, strict=True)
@@ -92,14 +96,23 @@ def _run_alone(run: Run, plan: Plan, checkpoint: Checkpoint) -> Output:
     return Output(logits, states, results, state)
 
 
-def _run_packed(run: Run, plans: Sequence[Plan], checkpoint: Checkpoint) -> list[Output]:
+def _run_packed(
+    run: Run, plans: Sequence[Plan], checkpoint: Checkpoint, teams: Sequence[Team]
+) -> list[Output]:
     """The streams' tokens lie one after another, and share every product with the weights."""
-    sizes = [len(plan.arrivals) for plan in plans]
-    given = torch.cat([_tokens_and_positions(plan) for plan in plans], 1)
-    by_layer = zip(*map(_attention, plans), strict=True)
-    layers = [Packed(streams, sizes) for streams in by_layer]
+    order = [number for team in teams for number in team.members]
+    sizes = [len(plans[number].arrivals) for number in order]
+    given = torch.cat([_tokens_and_positions(plans[number]) for number in order], 1)
 
-    wanted = [plan.needs.logits for plan in plans]
+    by_team = []
+    team_sizes = []
+    for team in teams:
+        own = [plans[number] for number in team.members]
+        by_team.append(joint_layers(own, team.vectors) if team.vectors else _attention(own[0]))
+        team_sizes.append(sum(len(plan.arrivals) for plan in own))
+    layers = [Packed(parts, team_sizes) for parts in zip(*by_team, strict=True)]
+
+    wanted = [plans[number].needs.logits for number in order]
     with_logits = None
     if wanted != sizes:
         spans = zip(accumulate(sizes), wanted, strict=True)
@@ -107,7 +120,9 @@ def _run_packed(run: Run, plans: Sequence[Plan], checkpoint: Checkpoint) -> list
     logits, states, results = run(given, layers, checkpoint, with_logits, None)
 
     by_stream = map(list, zip(*results, strict=True))
-    return list(map(Output, logits.split(wanted), states.split(sizes), by_stream))
+    outputs = map(Output, logits.split(wanted), states.split(sizes), by_stream)
+    by_number = dict(zip(order, outputs, strict=True))
+    return [by_number[number] for number in range(len(plans))]
 
 
 def _tokens_and_positions(plan: Plan) -> Tensor:

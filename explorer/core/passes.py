@@ -96,6 +96,7 @@ def _step(requests: Sequence[Request]) -> list[Outcome]:
     assert keeper is not None
     pasts = [request.past for request in requests]
     if keeper.step is None or keeper.step.layouts != [past.cache.layout for past in pasts]:
+        keeper.step = None  # it would keep the old tensors alive while the new ones are made
         recorded = [request.needs.recorded for request in requests]
         keeper.step = FixedStep(runner.network.run, pasts, recorded)
     keeper.step.give([request.tokens[0] for request in requests], pasts)

@@ -84,7 +84,7 @@ class Plan:
         return LayerPlan(
             index=index,
             layer=self.anatomy.layers[index],
-            store=columns.table.stores[home.place],
+            store=self.cache.store_of(index),
             place=home.place,
             columns=columns,
             shift=self.shifts[home.table],

@@ -171,7 +171,7 @@ class _Block:
 
     def _repeat(self, call: _Call) -> Any:
         attention = self._attention
-        streams = attention.streams if isinstance(attention, Packed) else [attention]
+        streams = attention.parts if isinstance(attention, Packed) else [attention]
         # A scorer evicts as its layer attends, and so that much must run.
         results = [x.attend(*call.operands)[1] if self._scores else call.result for x in streams]
         if not isinstance(attention, Packed):

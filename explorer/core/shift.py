@@ -7,7 +7,7 @@ pinned tokens, have come closer. They get a second logit, from the query turned 
 Under `Shifted` and a user's own ids, every key is treated as an anchor.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ def shift_of(columns: Columns) -> Shift | None:
         everywhere = torch.ones_like(ids, dtype=torch.bool)[:, None]
         return Shift(ids[:, columns.old :], everywhere, ids - origins)
 
-    if not (isinstance(numbering, SinkNumbering) and numbering.has_anchors):
+    if not has_anchors(numbering):
         return None
     if not arrivals.single and arrivals.first + arrivals.span <= _first_shifted(numbering):
         return None
@@ -64,17 +64,22 @@ def seen_ids(columns: Columns, shift: Shift | None) -> Tensor:
     return (origins + shift.key_turns)[:, None]
 
 
+def has_anchors(numbering: Numbering) -> TypeGuard[SinkNumbering]:
+    """Whether a window slides towards some keys. A single token then always has a shift."""
+    if not isinstance(numbering, SinkNumbering) or numbering.is_stale:
+        return False
+    return bool(numbering.sinks or numbering.pins)
+
+
 def turns_keys(numbering: Numbering) -> bool:
     """Whether a shift may have `key_turns`."""
-    if isinstance(numbering, SinkNumbering):
-        return numbering.has_anchors and numbering.leading is None
-    return numbering.moves_keys
+    return numbering.moves_keys or (has_anchors(numbering) and numbering.leading is None)
 
 
 def unshifted_tokens(cache: Cache, length: int) -> int:
     """Return how long a pass after `length` tokens can be, and have no shift."""
     numbering = cache.spec.numbering
-    if isinstance(numbering, SinkNumbering) and numbering.has_anchors:
+    if has_anchors(numbering):
         return max(0, _first_shifted(numbering) - length)
     if not numbering.moves_keys:
         return ENDLESS

@@ -70,13 +70,8 @@ class SinkNumbering(Numbering):
         return index - origins - evicted_between
 
     @property
-    def has_anchors(self) -> bool:
-        """Whether some keys' ids stand still while the window's slide: sinks' and pinned ones'."""
-        return not self.is_stale and bool(self.sinks or self.pins)
-
-    @property
     def leading(self) -> int | None:
-        """The number of anchors if they are the stream's first tokens, and else None."""
+        """The number of sinks and pinned tokens if they are the stream's first, and else None."""
         count = self.sinks + self.pins.count_from(self.sinks)
         return None if self.pins.count_from(count) else count
 

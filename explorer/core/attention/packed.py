@@ -12,7 +12,7 @@ from explorer.core.model.network import LayerAttention
 class Packed(NamedTuple):
     """One layer in one pass. Each stream's tokens attend to that stream alone."""
 
-    streams: Sequence[LayerAttention]
+    parts: Sequence[LayerAttention]  # each of one stream, or of a team
     sizes: list[int]  # their numbers of tokens
 
     def attend(
@@ -22,8 +22,8 @@ class Packed(NamedTuple):
         queries, keys, values = (each.split(self.sizes, 1) for each in (query, key, value))
         outputs = []
         results = []
-        for stream, *operands in zip(self.streams, queries, keys, values, strict=True):
-            output, result = stream.attend(*operands, *settings)
+        for part, *operands in zip(self.parts, queries, keys, values, strict=True):
+            output, result = part.attend(*operands, *settings)
             outputs.append(output)
-            results.append(result)
+            results += result if isinstance(result, list) else [result]
         return torch.cat(outputs), results

@@ -94,9 +94,11 @@ class _ByLayer(NamedTuple):
 
     @classmethod
     def of(cls, columns: Columns, shift: Shift | None) -> "_ByLayer":
-        groups = columns.retention.layer.groups
+        stores, groups = columns.retention.head_rows.shape
 
         def split(by_row: Tensor) -> list[Tensor]:
+            if len(by_row) == 1:
+                return [by_row.expand(groups, *by_row.shape[1:]).contiguous()] * stores
             return list(columns.retention.of_heads(by_row).contiguous().split(groups))
 
         is_free = (columns.expiry == 0)[:, None]  # what the token may not see has been evicted

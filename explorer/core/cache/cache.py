@@ -56,6 +56,11 @@ class Cache:
     def stores(self) -> list[Store]:
         return [store for table in self.tables for store in table.stores]
 
+    def store_of(self, layer: int) -> Store:
+        """Return the store that the layer with this index attends to."""
+        home = self.homes[layer]
+        return self.tables[home.table].stores[home.place]
+
     @property
     def held(self) -> int:
         """The most tokens that any head holds."""
