@@ -15,12 +15,13 @@ def report(groups: list[str], model: str, device: str, book: Path | None) -> Non
     import torch
     import transformers
 
-    from explorer.bench import endurance, reading, steps, studies
+    from explorer.bench import batches, endurance, reading, steps, studies
     from explorer.loading.parts import pick_device
 
     text = reader.read_text(book) if book else None
     measures: dict[str, Callable[[], Iterator[Row]]] = {
         "reading": partial(reading.texts, model, device),
+        "batches": partial(batches.batches, model, device),
         "knockouts": partial(studies.knockouts, model, device),
         "choose": partial(studies.choosing, model, device),
         "formats": partial(reading.formats, model, device),

@@ -15,11 +15,13 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from explorer import __version__
-from explorer.bench.measure import Row, interleaved, machine, milliseconds
-from explorer.bench.reading import snapkv_prompt
+from explorer.bench.batches import stepping
+from explorer.bench.measure import Row, interleaved, machine, milliseconds, ratio
+from explorer.bench.reading import scoring, snapkv_prompt
 from explorer.bench.steps import step, stock_step, token_ids
 from explorer.core.cache.memory import free_memory
 from explorer.core.checked_model import Model, wrap
+from explorer.core.eviction.scan import can_scan
 from explorer.core.stream import Stream
 from explorer.loading.load import load
 from explorer.loading.parts import pick_device
@@ -46,7 +48,9 @@ def _llama(width: int, layers: int, vocabulary: int) -> dict[str, Any]:
 _SMALL = Sizes(_llama(512, 8, 8192), cache=1024, steps=250, prompt=2000)
 _LARGE = Sizes(_llama(2048, 16, 128_256), cache=1024, steps=250, prompt=4000)
 _PACKAGES = "torch transformers accelerate numpy ipython ipykernel ipywidgets anywidget voila"
-_WARM_UP, _ROUNDS = 16, 20  # steps; a graph is captured and checked within the first
+_WARM_UP = 16  # steps, within which a graph is captured and checked
+_ROUNDS = 20
+_STREAMS = 16
 
 
 def report(name: str | None, device: str, full: bool, sizes: Sizes | None = None) -> bool:
@@ -80,6 +84,8 @@ def report(name: str | None, device: str, full: bool, sizes: Sizes | None = None
         for kind in (Sink, H2O, RKV):
             policy = kind.sized(sizes.cache)
             passed.append(_print_rows(policy.label, partial(_steps, model, policy, sizes.steps)))
+        passed.append(_print_rows("Many streams", partial(_streams, model, sizes)))
+        passed.append(_print_rows("Reading under H2O", partial(_scoring, model, sizes)))
         passed.append(_print_rows("SnapKV", partial(_prompt, model, sizes)))
     return all(passed)
 
@@ -148,9 +154,26 @@ def _steps(model: Model, policy: Policy, steps: int) -> Iterator[Row]:
     yield Row(f"Memory over {steps:,} steps", figures, "flat on the device", there < 1)
 
 
+def _streams(model: Model, sizes: Sizes) -> Iterator[Row]:
+    policy = Sink.sized(sizes.cache)
+    works = [stepping(model, policy, count) for count in (_STREAMS, 1)]
+    for work in works * _WARM_UP:
+        work()
+    together, alone = interleaved(_ROUNDS, *works)
+    row = ratio(f"A step of {_STREAMS} streams, {policy.label}", "one's time", together, alone, 2)
+    yield row if model.logits_device.type == "cuda" else Row(row.work, row.measured)
+
+
+def _scoring(model: Model, sizes: Sizes) -> Iterator[Row]:
+    is_compiled = can_scan(model.logits_device, 1, sizes.cache)
+    yield Row("The scan for H2O and TOVA", "compiled" if is_compiled else "a plain loop")
+    tokens = min(2 * sizes.cache, model.trained_length or 2 * sizes.cache)
+    yield scoring(model, tokens, tokens // 2, 3)
+
+
 def _prompt(model: Model, sizes: Sizes) -> Iterator[Row]:
     tokens = min(sizes.prompt, (model.trained_length or sizes.prompt + 1) - 1)
-    yield snapkv_prompt(model, tokens, SnapKV.sized(min(sizes.cache, tokens // 2)), 1.3, rounds=1)
+    yield snapkv_prompt(model, tokens, SnapKV.sized(min(sizes.cache, tokens // 2)), 1.2, rounds=1)
 
 
 def _device_bytes(device: torch.device) -> int:

@@ -25,9 +25,9 @@ def texts(name: str, device: str) -> Iterator[Row]:
     readings = (partial(_read, model, policy, ids) for policy in policies)
     stock, sink, h2o, rkv = interleaved(5, dense, *readings)
     works = [f"1,024 tokens, {policy.label}" for policy in policies]
-    yield ratio(works[0], "one dense pass of stock", sink, stock, 1.1)
-    yield ratio(works[1], "Sink's time", h2o, sink, 1.5)
-    yield ratio(works[2], "Sink's time", rkv, sink, 1.25)
+    yield ratio(works[0], "one dense pass of stock", sink, stock, 1.2)
+    yield ratio(works[1], "Sink's time", h2o, sink, 1.3)
+    yield ratio(works[2], "Sink's time", rkv, sink, 1.2)
     yield snapkv_prompt(model, 4000, SnapKV(1024), 1.1)
 
 
@@ -41,6 +41,18 @@ def formats(name: str, device: str) -> Iterator[Row]:
         slowest, which = max(zip(rounded, names, strict=True))
         work = f"1,024 tokens, {policy.label} in the slowest format, {which}"
         yield ratio(work, "unrounded", slowest, plain, 1.5)
+
+
+def scoring(model: Model, tokens: int, cache: int, most: float) -> Row:
+    """Reading under H2O against Sink, with nothing recorded but each token's numbers."""
+    ids = token_ids(model, tokens)
+
+    def read(policy: Policy) -> None:
+        Stream(model, policy, memory_mb=0).feed(ids)
+
+    policy = H2O.sized(cache)
+    h2o, sink = interleaved(2, partial(read, policy), partial(read, Sink.sized(cache)))
+    return ratio(f"{tokens:,} tokens, {policy.label}", "Sink's time", h2o, sink, most)
 
 
 def _read(model: Model, policy: Policy, ids: list[int]) -> None:

@@ -27,9 +27,6 @@ from explorer.policies import H2O, Policy, Recompute, Sink
 from explorer.record.trace import Trace
 
 ROUNDS = 40
-# Too narrow for the CPU's own weight products, so that it has the operations that a GPU gets.
-_DEEP = {"num_hidden_layers": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
-_DEEP |= {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 96}
 
 
 def plain(name: str, device: str) -> Iterator[Row]:
@@ -38,7 +35,7 @@ def plain(name: str, device: str) -> Iterator[Row]:
     *ours, stock = interleaved(ROUNDS, *(step(model, x) for x in policies), stock_step(model, 1024))
     for policy, time in zip(policies, ours, strict=True):
         yield ratio(f"One plain step, {policy.label}", "stock's time", time, stock, 1.0)
-    deep = wrap(AutoModelForCausalLM.from_config(LlamaConfig(**_DEEP)).eval(), compile=False)
+    deep = narrow_model(32)
     for counted, which in ((deep, "32 narrow layers"), (model, "the model")):
         for policy in (Sink(4, 1020), H2O(512, 512)):
             calls, theirs = operations(counted, policy)
@@ -105,6 +102,19 @@ def _writing(model: Model, prompt: str, decoder: Decoder, runs: list[Trace]) -> 
     return write
 
 
+def narrow_model(layers: int) -> Model:
+    """Return a Llama too narrow for the CPU's own weight products, so it has a GPU's operations."""
+    config = LlamaConfig(
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        hidden_size=32,
+        intermediate_size=48,
+        vocab_size=96,
+    )
+    return wrap(AutoModelForCausalLM.from_config(config).eval(), compile=False)
+
+
 def token_ids(model: Model, count: int) -> list[int]:
     """The sample texts, over and over; random tokens for a model with no tokenizer."""
     if model.tokenizer is None:
@@ -123,20 +133,29 @@ def step(model: Model, policy: Policy) -> Callable[[], None]:
 
 def operations(model: Model, policy: Policy) -> tuple[int, int]:
     """The calls into PyTorch, views included, of our step and of stock's."""
-    ours, counts = step(model, policy), [_Counter(), _Counter()]
-    ours()  # the first lays the buffers out
     stock = _stock_forward(model, policy.budget or 0)[0]
-    for counter, work in zip(counts, (ours, stock), strict=True):
-        with torch.inference_mode(), counter:
+    return calls_in(step(model, policy)), calls_in(stock)
+
+
+def calls_in(work: Callable[[], object], with_views: bool = True) -> int:
+    """Return the calls into PyTorch of a second run, since the first lays the buffers out."""
+    counter = _Counter(with_views)
+    with torch.inference_mode():
+        work()
+        with counter:
             work()
-    return counts[0].calls, counts[1].calls
+    return counter.calls
 
 
 class _Counter(TorchDispatchMode):
-    calls = 0
+    def __init__(self, with_views: bool) -> None:
+        super().__init__()
+        self._with_views = with_views
+        self.calls = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.calls += 1
+        if self._with_views or not func.is_view:
+            self.calls += 1
         return func(*args, **kwargs or {})
 
 

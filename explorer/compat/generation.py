@@ -187,7 +187,7 @@ def _write(engines: list[Engine], prompts: Tensor, method: _Method, request: Req
             drawn = torch.multinomial(scores.softmax(-1), 1)[:, 0]
             choices = [drawn[row] for row in writing]
         tokens = torch.full([len(engines)], request.filler)
-        tokens[writing] = torch.tensor(_step([engines[row] for row in writing], choices))
+        tokens[writing] = torch.tensor(step_together([engines[row] for row in writing], choices))
 
         sequences.append(tokens)
         yield tokens
@@ -199,7 +199,9 @@ def _write(engines: list[Engine], prompts: Tensor, method: _Method, request: Req
     return sequences.ids.clone(), kept
 
 
-def _step(engines: Sequence[Engine], choices: Sequence[int | Tensor | Guessed]) -> list[int]:
+def step_together(
+    engines: Sequence[Engine], choices: Sequence[int | Tensor | Guessed]
+) -> list[int]:
     """Add each engine's choice to it, in one pass for all that need one. Return those tokens."""
     pairs = list(zip(engines, choices, strict=True))
     requests = [x.request_step(choice) for x, choice in pairs if not isinstance(choice, Guessed)]

@@ -24,7 +24,8 @@ def test_the_doctor_at_a_tiny_size(capsys, kind, how):
     assert lines[1].startswith("torch 2.")
     assert sum(f"stock's speed, {how}" in line for line in lines) == 3
     assert sum("Self-check in" in line for line in lines) == (2 if kind == "cuda" else 3)
-    assert "SnapKV" in lines[-1]
+    assert any("A step of 16 streams" in line for line in lines)
+    assert "H2O" in lines[-2] and "SnapKV" in lines[-1]
 
 
 def test_the_doctor_reports_wrong_logits_and_goes_on(monkeypatch, capsys):

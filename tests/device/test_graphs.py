@@ -12,6 +12,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import explorer as ex
+from explorer.compat.generation import step_together
+from explorer.core.engine import Engine
 from explorer.core.speed import graphs
 from explorer.core.speed.agreement import agree
 from tests import heads, naive, own, tiny
@@ -308,3 +310,20 @@ def test_a_hook_added_later_runs_at_every_step(captured):
     model.hf_model.lm_head.register_forward_hook(lambda *_: calls.append(1))
     tiny.written(stream, 20)
     assert len(calls) == 20
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_a_batch_is_replayed_as_one_graph(captured, family):
+    model = captured(family)
+    policies = [ex.Sink(2, 9), ex.H2O(4, 4), ex.Sink(2, 9), ex.Adaptive(ex.H2O(4, 4)), ex.H2O(4, 4)]
+    policies.append(ex.PerHead(ex.H2O, [[3, 30], [9, 20]]))
+    texts = [IDS[at : 60 + 2 * at] for at in range(len(policies))]
+    engines = [Engine(model, policy) for policy in policies]
+    for engine, ids in zip(engines, texts, strict=True):
+        list(engine.read(ids[:-20]))
+    for at in range(-20, 0):
+        step_together(engines, [ids[at] for ids in texts])
+    assert model.counts == {"captures": 1, "replays": 16}
+    for engine, policy, ids in zip(engines, policies, texts, strict=True):
+        alone = tiny.run(tiny.model(family), policy, ids)
+        assert_allclose(engine.logits.cpu(), alone.logits, atol=1e-3)

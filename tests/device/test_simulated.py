@@ -111,3 +111,30 @@ def test_changes_and_studies_on_the_device(bare_folder, kind):
         there = figures(ex.load(bare_folder))
     for ours, theirs in zip(there, figures(tiny.model()), strict=True):
         assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_the_drop_in_replays_graphs_by_default_for_a_batch_too(bare_folder):
+    ids, options = torch.tensor([tiny.ids(9, seed) for seed in range(3)]), {"max_new_tokens": 12}
+    with simulating("cuda"):
+        model = ex.AutoModelForCausalLM.from_pretrained(bare_folder).to("cuda")
+        out = model.generate(ids.to("cuda"), **options, return_dict_in_generate=True)
+        assert len(model.sink_model.runner.graphs) == 1
+        assert out.sequences.tolist() == tiny.model().hf_model.generate(ids, **options).tolist()
+
+
+@pytest.mark.parametrize("chunk", [None, 64])
+def test_a_long_prompt_takes_flash_attention(bare_folder, monkeypatch, chunk):
+    def attend(query, key, value, mask, **options):
+        calls.append((type(mask) is torch.Tensor, key.shape[:2], key.shape[3], value.shape[3]))
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, **options)
+
+    calls, ids = [], torch.tensor([tiny.ids(200)])
+    with simulating("cuda"):
+        model = ex.AutoModelForCausalLM.from_pretrained(bare_folder, dtype=torch.bfloat16).to(
+            "cuda"
+        )
+        model(ids[:, :1].to("cuda"))
+        monkeypatch.setattr(fused, "scaled_dot_product_attention", attend)
+        options = {"policy": ex.SnapKV(40, 8), "prefill_chunk_size": chunk, "max_new_tokens": 1}
+        model.generate(ids.to("cuda"), **options)
+    assert calls == [(False, (2, 1), 8, 8)] * (8 if chunk else 2)  # no mask, and the cache as it is

@@ -8,7 +8,8 @@ import torch
 from numpy.testing import assert_allclose
 
 import explorer as ex
-from explorer.bench.steps import operations
+from explorer.bench.batches import stepping
+from explorer.bench.steps import calls_in, operations, step
 from explorer.core.attention import kernels
 from explorer.core.model.guards import TENSOR_LOCK
 from tests import naive, own, tiny, watch
@@ -218,3 +219,18 @@ def test_all_work_on_tensors_waits_for_its_turn(bare_folder):
         drop_in(ids)
     assert len(turns) > 1000
     assert [func for owned, func in turns if not owned] == []
+
+
+@pytest.mark.parametrize("policy", [ex.Sink(4, 28), ex.H2O(16, 16)], ids=lambda each: each.label)
+def test_streams_of_one_shape_share_each_layers_kernels(policy):
+    def by_layer(streams):
+        shallow, deeper = (stepping(deep(layers), policy, streams) for layers in (2, 4))
+        return calls_in(deeper, with_views=False) - calls_in(shallow, with_views=False)
+
+    assert by_layer(16) == by_layer(2) <= 1.3 * by_layer(1)
+
+
+@pytest.mark.parametrize("sharing", [ex.Pyramid, ex.Adaptive])
+def test_heads_of_unequal_size_take_few_more_operations(sharing):
+    even = ex.H2O(48, 16)
+    assert calls_in(step(deep(4), sharing(even))) <= 1.3 * calls_in(step(deep(4), even))
