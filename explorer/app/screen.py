@@ -20,6 +20,8 @@ from explorer.app.state.loop import Loop
 from explorer.app.state.session import Session
 from explorer.words import over_limit
 
+_SCRIPT = assets.script("live.js")
+_STYLE = assets.stylesheet()
 _UNSEEN_SECONDS = 7  # a view that is looked at asks at least every two; see static/link.js
 _PAUSES = {True: 0.04, False: 0.5}  # seconds until it asks again, by whether news is on its way
 
@@ -39,8 +41,8 @@ class Screen(anywidget.AnyWidget):
     Each answer has any news as a frame, and says when the view should ask again.
     """
 
-    _esm = assets.script("live.js")
-    _css = assets.stylesheet()
+    _esm = _SCRIPT
+    _css = _STYLE
     channel_id = traitlets.Unicode().tag(sync=True)
     # In the dashboard, whose reload starts a new kernel, a tab keeps its settings under this name.
     launch = traitlets.Unicode().tag(sync=True)
@@ -59,6 +61,7 @@ class Screen(anywidget.AnyWidget):
     def close(self) -> None:
         self._viewers = {}
         self.channel.close()
+        self.layout.close()
         super().close()
 
     def _drop_unseen(self) -> float | None:
@@ -68,15 +71,21 @@ class Screen(anywidget.AnyWidget):
             self._viewers = {name: x for name, x in self._viewers.items() if x.seen_at > since}
             if self._viewers:
                 return 1
-            self._session.playhead.play(False)
+            self._session.look_away()
             if self._closing:
                 self._closing = False
                 self._host.on_left()
+                self._esm = assets.script("dormant.js")
+                self._css = ""
             return None
 
     def _receive(self, _: Any, message: dict[str, Any], buffers: list[memoryview]) -> None:
         session, view, command = self._session, message["view"], message["do"]
         user_code.note_own_message()
+        if command == "wake":  # it is shown again, and anywidget draws it anew with its script
+            self._css = _STYLE
+            self._esm = _SCRIPT
+            return
         if command == "close":
             with session.changing():
                 self._viewers.pop(view, None)

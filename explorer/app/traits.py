@@ -9,8 +9,9 @@ import traitlets
 from explorer import checks, reader
 from explorer.app.state.head_step import Head
 from explorer.app.state.session import Session
-from explorer.app.state.setup import Document, GivenModel
+from explorer.app.state.setup import Document, GivenModel, WhatIf, is_own
 from explorer.policies import Policy
+from explorer.policies.changes import changes_between
 
 
 class SessionTrait(traitlets.Any):
@@ -35,6 +36,8 @@ class SessionTrait(traitlets.Any):
         if self._needs_run and (session.shown is None or session.stale or session.playhead.opening):
             obj._settle()  # noqa: SLF001
         with session.changing():
+            if _is_users_code(value):  # which may have changed, even within one cell
+                session.begin_epoch(is_asked_for=True)
             if value != self.read(session):
                 self._write(session, value)
         self.publish(obj)
@@ -48,6 +51,10 @@ class SessionTrait(traitlets.Any):
             obj.notify_change(
                 traitlets.Bunch(name=self.name, old=old, new=new, owner=obj, type="change")
             )
+
+
+def _is_users_code(value: Any) -> bool:
+    return is_own(value) if isinstance(value, Policy) else hasattr(value, "hf_model")
 
 
 def given_model(model: Any) -> GivenModel:
@@ -80,24 +87,42 @@ def _text(session: Session) -> str | None:
     return session.setup.document.text if reads else None
 
 
-def _policy(field: str, name: str) -> SessionTrait:
-    def read(session: Session) -> Policy | None:
-        if session.replaying and session.shown and field == "policy":
-            return session.shown.main.built_in_policy
-        return getattr(session.setup, field)
+def _policy(session: Session) -> Policy | None:
+    if session.replaying and session.shown:
+        return session.shown.main.built_in_policy
+    return session.setup.policies[0]
 
-    def write(session: Session, policy: Any) -> None:
-        if not isinstance(policy, Policy) and (policy is not None or field == "policy"):
-            raise ValueError(f"{name} must be a Policy, not a {type(policy).__name__}")
-        if session.replaying:
-            raise ValueError(f"{name} cannot be set while a saved run is on show")
-        if field == "rival" and session.setup.mode == "Chat":
-            raise ValueError("a chat cannot be compared: its replies would differ in length")
-        if policy:
-            session.choices.offer(policy)
-        session.change(**{field: policy})
 
-    return SessionTrait(read, write)
+def _set_policy(session: Session, policy: Any) -> None:
+    _take_policy(session, "policy", policy)
+    if session.setup.mode == "Chat":  # where the changes were read as a part of the policy
+        session.change(policy=policy, what_if=WhatIf())
+    else:
+        session.change(policy=policy)
+
+
+def _compare_with(session: Session) -> Policy | None:
+    policies = session.setup.policies
+    return policies[1] if len(policies) > 1 and not session.replaying else None
+
+
+def _set_compare_with(session: Session, policy: Any) -> None:
+    if policy is not None:
+        _take_policy(session, "compare_with", policy)
+    if session.setup.mode == "Chat":
+        raise ValueError("a chat cannot be compared: its replies would differ in length")
+    if changes := changes_between(session.setup.policy, policy):
+        session.change(rival=None, what_if=WhatIf(tuple(changes), is_from_code=True))
+    else:
+        session.change(rival=policy, what_if=WhatIf())
+
+
+def _take_policy(session: Session, name: str, policy: Any) -> None:
+    if not isinstance(policy, Policy):
+        raise ValueError(f"{name} must be a Policy, not a {type(policy).__name__}")
+    if session.replaying:
+        raise ValueError(f"{name} cannot be set while a saved run is on show")
+    session.choices.offer(policy)
 
 
 def _layer(session: Session) -> int | None:
@@ -122,7 +147,8 @@ def _set_step(session: Session, step: Any) -> None:
 
 MODEL = SessionTrait(_model, _set_model)
 TEXT = SessionTrait(_text, lambda session, text: session.read(document_of(text)))
-POLICY, COMPARE_WITH = _policy("policy", "policy"), _policy("rival", "compare_with")
+POLICY = SessionTrait(_policy, _set_policy)
+COMPARE_WITH = SessionTrait(_compare_with, _set_compare_with)
 LAYER = SessionTrait(_layer, _set_layer, needs_run=True)
 HEAD = SessionTrait(lambda x: x.head.head if x.shown else None, _set_head, needs_run=True)
 STEP = SessionTrait(lambda x: x.playhead.goal if x.shown else None, _set_step, needs_run=True)

@@ -14,7 +14,7 @@ def note_own_message() -> None:
     _thread.is_own_message = True
 
 
-def watch(callback: Callable[[], None]) -> Callable[[], None]:
+def watch(callback: Callable[[], None], on_interrupt: Callable[[], None]) -> Callable[[], None]:
     """Call `callback` whenever the user's code has run. Return the function that ends this."""
     shell = get_ipython()
     if shell is None:
@@ -27,8 +27,16 @@ def watch(callback: Callable[[], None]) -> Callable[[], None]:
         if not getattr(_thread, "is_own_message", False):
             callback()
 
-    # IPython fires these around every cell, and around every message to a widget.
-    handlers: dict[str, Any] = {"pre_execute": before, "post_execute": after}
+    def after_cell(result: Any) -> None:
+        if result and isinstance(result.error_in_exec, KeyboardInterrupt):
+            on_interrupt()
+
+    # IPython fires the first two around every cell, and around every message to a widget.
+    handlers: dict[str, Any] = {
+        "pre_execute": before,
+        "post_execute": after,
+        "post_run_cell": after_cell,
+    }
     for event, handler in handlers.items():
         shell.events.register(event, handler)
 

@@ -111,6 +111,8 @@ class Explorer(w.VBox):
         while not self._worker.loop.wait(0.05):
             if session.playhead.playing and not (session.stale or session.playhead.opening):
                 break  # or it would never rest
+            if session.is_hung:
+                break  # nor if the user's code cannot be stopped
         self._publish()
         with session.lock:
             failure = session.failure or (session.error if session.halted else "")
@@ -130,13 +132,15 @@ class Explorer(w.VBox):
                 self.session.setup = replace(self.session.setup, given=GivenModel())
                 self.published.clear()
                 self.screen.close()
+                self.layout.close()
         super().close()
 
     def _start(self) -> None:
         if not self.session.wanted:
             self.session.wanted, self._left = True, False
             self.session.begin_epoch()
-            self._stop_watching = user_code.watch(self._after_user_code)
+            on_interrupt = self._worker.watchdog.interrupt
+            self._stop_watching = user_code.watch(self._after_user_code, on_interrupt)
 
     def _after_user_code(self) -> None:
         with self.session.changing():

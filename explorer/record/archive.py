@@ -38,6 +38,7 @@ class Contents:
     selection: Selection | None
     baselines: dict[str, np.ndarray]
     turns: list[tuple[int, int]]
+    scored_after: dict[str, int]
 
     def header(self) -> dict[str, Any]:
         guesses = {index: asdict(d.guesses) for index, d in self.details.items() if d.guesses}
@@ -49,6 +50,7 @@ class Contents:
             "labels": self.labels,
             "guesses": guesses,
             "turns": self.turns,
+            "scored_after": self.scored_after,
         }
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -177,7 +179,8 @@ def _assemble(header: dict[str, Any], folders: dict[str, dict[str, Any]]) -> Con
     for name, losses in baselines.items():
         _expect(name, losses, (min(losses.size, len(texts)),))
     turns = [(int(start), int(Speaker(who))) for start, who in header.get("turns", [])]
-    return Contents(info, numbers, texts, labels, details, selection, baselines, turns)
+    events = {name: int(step) for name, step in header.get("scored_after", {}).items()}
+    return Contents(info, numbers, texts, labels, details, selection, baselines, turns, events)
 
 
 def _expect(name: str, array: np.ndarray, shape: tuple[int, ...]) -> None:

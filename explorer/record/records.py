@@ -36,6 +36,7 @@ class Records:
         self.first_eviction: int | None = None  # the first step that misses a token
         self.baselines: dict[str, np.ndarray] = {}  # a saved run's losses under other policies
         self.turns: list[tuple[int, int]] = []  # in a chat: where each `Speaker` begins
+        self.scored_after: dict[str, int] = {}  # where a saved run's perplexity starts, by event
         self.on_drop: Callable[[int, Detail], None] | None = None  # as a step leaves `details`
         self.number_type = info.number_type()
         self._budget = budget
@@ -120,5 +121,13 @@ class Records:
         texts = self.texts[: len(numbers)]
         turns = [turn for turn in self.turns if turn[0] < len(numbers)]
         return Contents(
-            self.info, numbers, texts, labels, details, self.selection, self.baselines, turns
+            self.info,
+            numbers,
+            texts,
+            labels,
+            details,
+            self.selection,
+            self.baselines,
+            turns,
+            self.scored_after,
         )

@@ -145,4 +145,5 @@ def open_trace(path: str | os.PathLike[str] | IO[bytes]) -> Trace:
     records.append(contents.numbers, contents.texts, contents.details)
     records.selection, records.baselines = contents.selection, contents.baselines
     records.turns = contents.turns
+    records.scored_after = contents.scored_after
     return Trace(records)

@@ -1,6 +1,7 @@
 import io
 import subprocess
 import sys
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import explorer as ex
+from explorer.app.state import watchdog
 from tests import own, tiny
 from tests.test_saved_runs import FIXTURE
 
@@ -113,6 +115,25 @@ def test_a_definition_that_refuses_the_settings_runs_once_they_suit_it(show):
     view.use("Weight", 2)
     assert view.assert_equals_fresh_run(tiny.speaker()).policy == bounded(12, weight=2)
     assert not view.parts["status"]["error"]
+
+
+def test_a_call_that_does_not_return_is_stopped_or_named(show, monkeypatch):
+    def spin(_):
+        while True:
+            pass
+
+    monkeypatch.setattr(watchdog, "PATIENCE", 0.3)
+    monkeypatch.setattr(watchdog, "_GRACE", 0.3)
+    view, released = show(), threading.Lock()
+    view.explorer.policy = own.scorer(spin, capacity=9)
+    assert "did not return, and was stopped" in view.error
+    assert view.assert_equals_fresh_run(tiny.speaker()).policy == ex.Sink(4, 60)
+
+    with released:
+        view.explorer.policy = own.scorer(lambda _: released.acquire(), capacity=9)
+        with pytest.raises(ValueError, match=r"cannot be stopped.*restart the kernel"):
+            view.explorer.wait()
+    view.assert_equals_fresh_run(tiny.speaker())
 
 
 def test_an_older_class_that_is_given_on_purpose_is_not_replaced(show):

@@ -29,6 +29,13 @@ def test_a_change_reuses_what_came_before_and_follows_the_controls(view, monkeyp
     assert saved.info.policy == ex.Pinned(hidden.policy, range(9, 12)).describe()
 
 
+def test_changes_given_as_compare_with_stay_for_another_text(view):
+    view.explorer.compare_with = ex.Knockout(SINK, 0)
+    view.explorer.text = ex.sample_text("essay")[:200]
+    view.use("Window", 9).assert_equals_fresh_run(tiny.speaker())
+    assert view.explorer.compare_with == ex.Knockout(ex.Sink(4, 9), 0)
+
+
 def test_a_policy_from_code_keeps_its_changes_until_their_chips_go(show):
     view = show(ex.Pinned(SINK, "prompt"))
     view.use("Window", 9).use("Prompt", 20).assert_equals_fresh_run(tiny.speaker())

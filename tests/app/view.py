@@ -142,16 +142,16 @@ class View(Lane):
         setup, index, streams = self.session.setup, self.parts["step"]["index"], []
         assert not self.parts["status"]["stale"]
         assert self.control("Mode")["value"] == setup.mode
-        assert bool(self.beside.parts["run"]) == (setup.rival is not None)
-        for lane, field in [(self, "policy"), (self.beside, "rival")][: len(setup.policies)]:
-            policy = getattr(setup, field)
-            bare = self.policy("policy" if setup.changes else field)
+        assert bool(self.beside.parts["run"]) == (len(setup.policies) == 2)
+        lanes = [(self, "policy"), (self.beside, "rival")]
+        for (lane, field), policy in zip(lanes, setup.policies, strict=False):
+            bare = self.policy("policy" if setup.what_if.changes else field)
             assert bare == with_changes(policy, [])
             stream = ex.Stream(model, policy)
             if setup.mode == "Read":
                 ids = model.tokenizer(setup.document.text)["input_ids"]
-                stream.feed(ids[: setup.prompt_tokens])
-                stream.feed(ids[setup.prompt_tokens : index + 1])
+                stream.feed(ids[: setup.prompt_length])
+                stream.feed(ids[setup.prompt_length : index + 1])
             else:
                 stream.feed(setup.prompt)
                 list(stream.generate(max(0, index + 1 - len(stream)), setup.decoder))

@@ -94,6 +94,14 @@ def assert_all_change(page, before, names=PANELS):
     page.wait_for_function(script, arg=[names, before], polling=200)
 
 
+def has_colour(page, name, colour, second=False):
+    script = """(canvas, rgb) => {
+        const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+        return data.some((_, at) => at % 4 === 0 && rgb.every((part, i) => data[at + i] === part));
+    }"""
+    return panel(page, name, second).locator("canvas").evaluate(script, colour)
+
+
 def tooltip(page):
     tip = page.get_by_role("tooltip")
     expect(tip).to_be_visible()

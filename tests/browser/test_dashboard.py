@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 import explorer as ex
 from explorer.bench import driver
-from explorer.bench.driver import choose, press, set_slider, settled
+from explorer.bench.driver import choose, press, set_slider, settled, until
 from tests import tiny
 from tests.browser import screen
 from tests.browser.screen import (
@@ -22,6 +22,7 @@ from tests.browser.screen import (
     upload,
     work_the_controls,
 )
+from tests.browser.test_leaving import say
 from tests.browser.test_serving import kernels
 from tests.browser.test_what_if import change, hide_the_first_token
 
@@ -112,6 +113,7 @@ def test_files_a_lost_kernel_and_a_reload(model_folder, page, tmp_path):
         screen.seek(page, 80)
         page.get_by_role("checkbox", name="Zoom").check()
         change(page, 1, "Remove its value")
+        screen.seek(page, 80)
 
         server_process = psutil.Process(server.pid)
         server_process.suspend()  # as if the network were gone
@@ -145,6 +147,16 @@ def test_files_a_lost_kernel_and_a_reload(model_folder, page, tmp_path):
         press(page, "Live")
         screen.seek(page, read(page, "s.status.length - 1"))
         download(page, "Download HTML").save_as(tmp_path / "run.html")
+
+        choose(page, "Speed", "60 tokens/s")
+        press(page, "Chat")
+        say(page, "Hello")
+        length = read(page, "s.status.length")
+        choose(page, "Speed", "2 tokens/s")
+        until(page, "s.settings.speed === 2")
+        page.reload()
+        settled(page, "s.run.chat")
+        assert read(page, "[s.step.index + 1, s.status.playing]") == [length, False]
     assert_is_not_live(page)
 
     page.goto((tmp_path / "run.html").as_uri())

@@ -160,6 +160,8 @@ def test_lookahead(lab):
         read(page, "[...s.tokens].sort((a, b) => a[0] - b[0]).map(([, t]) => t.text).join('')")
         == greedy.trace.text
     )
+    written = read(page, "s.step.lookahead.tokens")
+    expect(panel(page, "lookahead")).to_contain_text(f"wrote the same first {written} tokens")
     expect(page.locator(".sx-guess")).to_have_count(4 * 7)
     expect(page.locator(".sx-verdict")).to_contain_text("tokens per pass")
     expect(page.locator(".sx-verdict")).to_contain_text("wall time")
@@ -228,6 +230,14 @@ def test_periodic_policies_show_their_last_cut_and_a_saw_tooth(lab):
     settled(page, "s.run.period === 10")
     screen.assert_shows(page, fresh(page, ex.Knorm(64, 0, 10)))
 
+    set_slider(page, "Every", 256)
+    settled(page, "s.run.period === 256")
+    assert "The first cut is still to come." in screen.written(page, "reasons")
+    screen.seek(page, 560)
+    cut = [step for step in fresh(page, ex.Knorm(64, 0, 256)) if step.scores is not None][-1]
+    expect(panel(page, "reasons")).to_contain_text(f"went after token {cut.index}, and go every")
+    assert read(page, "[...s.cut.scores]") == pytest.approx(cut.scores[head], rel=1e-3)
+
 
 def test_a_format_shows_its_error_by_layer_beside_the_unrounded_cache(lab):
     page = lab.show("policy=ex.Sink(2, 20)")
@@ -245,3 +255,4 @@ def test_a_format_shows_its_error_by_layer_beside_the_unrounded_cache(lab):
     errors = np.mean([step.rounding_error for step in rounded], 0)
     assert read(page, "[...s.step.rounding]") == pytest.approx(errors.ravel(), rel=0.02)
     assert "layer" in screen.written(page, "rounding")
+    assert not screen.has_colour(page, "rounding", GREEN)  # which is the second policy's

@@ -36,10 +36,14 @@ def test_a_reopened_run_has_its_model_and_baselines_and_says_why_no_study_runs(l
 
 
 def test_a_downloaded_page_ends_at_the_playhead(lab, page, tmp_path):
-    screen.seek(lab.show(), 700)
+    lab.show()
+    lab.execute("explorer._worker._spare_task = lambda runs: None")  # the baselines never catch up
+    screen.seek(lab.page, 700)
+    expect(panel(lab.page, "tiles")).to_contain_text("dense computing")
     download(lab.page, "Download HTML").save_as(tmp_path / "run.html")
     page.goto((tmp_path / "run.html").as_uri())
     expect(page.locator(".sx-notices")).to_contain_text("steps 189 to 700 of a run of 701 tokens")
+    expect(panel(page, "tiles")).to_contain_text("dense not in this file")
 
 
 def test_a_panel_is_saved_as_it_looks(lab, tmp_path):

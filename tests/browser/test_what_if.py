@@ -1,14 +1,18 @@
 """Changes that start from a token. test_dashboard.py makes some in Voilà."""
 
+import io
+from contextlib import redirect_stdout
+
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 from playwright.sync_api import expect
 
 import explorer as ex
-from explorer.bench.driver import choose, press, set_slider, settled, until
+from explorer.bench.driver import press, set_slider, settled, until
 from tests import tiny
 from tests.browser import screen
-from tests.browser.screen import assert_shows, fresh, panel, read, seek
+from tests.browser.screen import assert_shows, fresh, has_colour, panel, read, seek
 
 RED = [213, 48, 30]
 
@@ -21,37 +25,33 @@ def change(page, index, words):
     before = read(page, "s.beside.run?.policy ?? ''")
     token(page, index).click()
     press(page, words)
-    settled(page, f"s.beside.run && s.beside.run.policy !== {before!r}")
+    settled(page, f"s.beside.run && s.beside.run.policy !== {before!r} && !s.status.playing")
 
 
 def run_the_copied_python(page, model):
     press(page, "Copy as Python")
     names = {"model": model}
-    exec(page.get_by_role("dialog", name="Python").locator("pre").inner_text(), names)
+    with redirect_stdout(io.StringIO()) as printed:
+        exec(page.get_by_role("dialog", name="Python").locator("pre").inner_text(), names)
     press(page, "Close")
-    for name, lane in (("stream", "s"), ("changed", "s.beside")):
+    figures = [x.split()[1] for x in printed.getvalue().splitlines() if "perplexity" in x]
+    for name, lane, figure in zip(("stream", "changed"), ("s", "s.beside"), figures, strict=True):
+        shown = read(page, f"{lane}.step.perplexity")
+        assert float(figure.replace(",", "")) == pytest.approx(shown, rel=1e-4, abs=0.06)
         drawn = read(page, f"[...{lane}.rows.get(s.step.index).attention]")
         layer, head, index = read(page, "[s.layer, s.head, s.step.index]")
         assert_allclose(drawn, names[name].at(index).attention[layer, head], atol=1e-3)
 
 
-def has_red(page, name, second):
-    script = """(canvas, red) => {
-        const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-        return data.some((_, at) => at % 4 === 0 && red.every((part, i) => data[at + i] === part));
-    }"""
-    return panel(page, name, second).locator("canvas").evaluate(script, RED)
-
-
 def hide_the_first_token(page, model):
     expect(panel(page, "text")).to_contain_text("click the first to hide it")
     change(page, 0, "Hide from here on")
-    assert read(page, "s.step.index") == 199
-    seek(page, 215)
+    assert read(page, "s.step.index") == 199 + 32
+    assert screen.perplexity(page) != screen.perplexity(page, second=True)
     assert_shows(page, fresh(page, ex.Knockout(ex.Sink(4, 60), 0, start=199), model), second=True)
     expect(panel(page, "tiles", True)).to_contain_text("Perplexity since the change")
     for name in ("map", "cache"):
-        assert has_red(page, name, True) and not has_red(page, name, False)
+        assert has_colour(page, name, RED, second=True) and not has_colour(page, name, RED)
     run_the_copied_python(page, model)
     page.locator(".sx-chip").click()
     settled(page, "!s.beside.run")
@@ -62,8 +62,9 @@ def test_changes_by_mouse_keyboard_and_touch(lab, page, tmp_path):
     offline, page = page, lab.show()
     hide_the_first_token(page, tiny.speaker())
 
-    page.get_by_role("application", name="Text").press("ArrowLeft")
-    for key in ("ArrowLeft", "Enter"):
+    page.get_by_role("application", name="Text").press("Home")
+    until(page, "s.pointed === 0")
+    for key in ("End", "ArrowLeft", "Enter"):
         page.keyboard.press(key)
     page.get_by_role("button", name="Choose a span…").press("Enter")
     expect(page.get_by_role("application", name="Text")).to_be_focused()
@@ -72,7 +73,8 @@ def test_changes_by_mouse_keyboard_and_touch(lab, page, tmp_path):
     expect(page.get_by_role("button", name="Hide from here on")).to_be_focused()
     for key in ("ArrowDown", "ArrowDown", "Enter"):
         page.keyboard.press(key)
-    settled(page, "s.beside.run")
+    settled(page, "s.beside.run && !s.status.playing")
+    seek(page, 199)
     token(page, 150).tap()
     press(page, "Choose a span…")
     token(page, 152).tap()
@@ -95,7 +97,7 @@ def test_changes_by_mouse_keyboard_and_touch(lab, page, tmp_path):
     ex.export_html(fresh(page, policy), tmp_path / "run.html", layer=1)
     offline.goto((tmp_path / "run.html").as_uri())
     settled(offline)
-    assert has_red(offline, "map", False)
+    assert has_colour(offline, "map", RED)
     expect(token(offline, 151)).to_contain_class("sx-is-pinned")
 
 
@@ -106,11 +108,22 @@ def test_a_coloured_token_leads_to_its_query_and_generated_texts_part(lab):
     first, second = (panel(page, "text", x).locator(".sx-scroller") for x in (False, True))
     first.evaluate("(box) => box.scrollTop = -46")
     page.wait_for_function("(box) => box.scrollTop === -46", arg=second.element_handle())
-    coloured = first.locator("[data-index]:not(.sx-level-0)").last
+    press(page, "Step")
+    for box in (first, second):
+        page.wait_for_function("(box) => box.scrollTop === 0", arg=box.element_handle())
+
+    coloured = first.locator("[data-index]:not(.sx-level-0, .sx-is-evicted)").nth(-3)
     index = int(coloured.get_attribute("data-index"))
-    coloured.click()
+    change(page, index, "Hide from here on")
+    expect(page.locator(".sx-chip").last).to_contain_text(f"({index}) hidden from 401")
+    for at, words in ((0, "has been made already"), (340, "is evicted already")):
+        token(page, at).click()
+        press(page, "Hide from here on")
+        expect(page.locator(".sx-notices")).to_contain_text(words)
+    expect(page.locator(".sx-chip")).to_have_count(2)
+    token(page, index).click()
+    press(page, "Go to its prediction")
     settled(page, f"s.step.index === {index - 1}")
-    press(page, "Pin: never evict")
     press(page, "Stop comparing")
 
     press(page, "Generate")
@@ -122,8 +135,8 @@ def test_a_coloured_token_leads_to_its_query_and_generated_texts_part(lab):
     settled(page, "s.step.index === 40")
     setup = "explorer.session.setup"
     texts = [
-        f"tiny.written(tiny.run(tiny.speaker(), {setup}.{x}, {setup}.prompt), 26, {setup}.decoder)"
-        for x in ("policy", "rival")
+        f"tiny.written(tiny.run(tiny.speaker(), {x}, {setup}.prompt), 26, {setup}.decoder)"
+        for x in ("explorer.policy", "explorer.compare_with")
     ]
     ours, theirs = (eval(lab.ask(each)) for each in texts)
     parted = 15 + np.flatnonzero(np.not_equal(ours, theirs))[0]
@@ -131,16 +144,32 @@ def test_a_coloured_token_leads_to_its_query_and_generated_texts_part(lab):
     run_the_copied_python(page, tiny.speaker())
 
 
-def test_a_cell_of_the_map_opens_live(lab):
-    page = lab.show(repr(text := ex.sample_text()[:300]))
-    screen.open_study(page, "Knock-out map")
-    page.get_by_role("textbox", name="Stream indices").fill("0-1, 5")
-    choose(page, "In each", "head")
-    screen.run_study(page)
-    image = page.locator(".sx-study .hm image")
-    image.scroll_into_view_if_needed()
-    box = image.bounding_box()
-    page.mouse.click(box["x"] + 0.75 * box["width"], box["y"] + 0.625 * box["height"], delay=50)
-    settled(page, "s.status.tab === 'Live' && s.beside.run && s.layer === 1 && s.head === 2")
-    policy = ex.Knockout(ex.Sink(4, 60), [0, 1, 5], 1, 2)
-    assert_shows(page, fresh(page, policy, text=text), second=True)
+def test_the_figures_of_a_rounded_what_if_are_the_same_wherever_they_go(lab, page, tmp_path):
+    policy = "ex.Quantized(ex.Sink(4, 28), format='q4_0')"
+    offline, page = page, lab.show(f"ex.sample_text()[:1000], {policy}", "tiny.real(tiny.PYTHIA)")
+    seek(page, 140)
+    change(page, 0, "Hide from here on")
+    run_the_copied_python(page, tiny.real(tiny.PYTHIA))
+    tile = panel(page, "tiles", second=True).locator(".sx-tile-perplexity > :is(span, b)")
+    shown = tile.all_inner_texts()
+    assert shown[0] == "Perplexity since the change"
+    for button, name in (("Download run", "run.sinktrace"), ("Download HTML", "run.html")):
+        with page.expect_download(lambda file: file.suggested_filename.startswith("run-2")) as got:
+            press(page, button)
+        got.value.save_as(tmp_path / name)
+
+    # Another page, which goes straight to that step, as a reload does.
+    exact = read(page, "s.beside.step.perplexity")
+    other = f"ex.Explorer(explorer.model, explorer.text, {policy})"
+    lab.execute(f"other = {other}; other.policy = explorer.compare_with; other.step = 172")
+    again = lab.ask("(other.wait(), other.trace.nll[140:172].mean(dtype=float).item())[1]")
+    assert np.exp(float(again)) == pytest.approx(exact, rel=1e-5)
+    lab.execute("other.close()")
+
+    screen.upload(page, "run.sinktrace", (tmp_path / "run.sinktrace").read_bytes())
+    settled(page, "!s.run.live")
+    offline.goto((tmp_path / "run.html").as_uri())
+    for each in (page, offline):
+        expect(panel(each, "tiles").locator(".sx-tile-perplexity > :is(span, b)")).to_have_text(
+            shown
+        )

@@ -1,5 +1,6 @@
 """A chip for each pin and knock-out, which says what it does. A press removes it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,19 +9,38 @@ from explorer.app.controls.control import Control, button
 from explorer.app.state import what_if
 from explorer.app.state.session import Session
 from explorer.policies import Policy
-from explorer.policies.changes import changes_in
+from explorer.policies.changes import changes_in, with_changes
 from explorer.policies.pinned import PROMPT
 from explorer.policies.tokens import Indices, indices_text
+from explorer.policies.wrapper import Change
 
 _MOST_CHARACTERS = 20
 
 
-def chips(session: Session, field: str, policy: Policy) -> list[Control]:
-    """`field` is the policy's name in the setup."""
+def what_if_chips(session: Session) -> list[Control]:
+    undo = partial(what_if.undo, session)
+    return _chips(session, "what_if", session.setup.what_if.changes, undo)
+
+
+def policy_chips(session: Session, field: str, policy: Policy) -> list[Control]:
+    """Those of a policy that came with changes of its own. `field` is its name in the setup."""
+    changes = changes_in(policy)
+
+    def undo(change: Change) -> None:
+        others = [each for each in changes if each is not change]
+        session.change(**{field: with_changes(policy, others)})
+
+    return _chips(session, field, changes, undo)
+
+
+def _chips(
+    session: Session, field: str, changes: Sequence[Change], undo: Callable[[Change], None]
+) -> list[Control]:
     found = []
-    for number, change in enumerate(changes_in(policy)):
-        undo, words = partial(what_if.undo, session, field, number), _wording(session, change)
-        chip = button(words, undo, help="Remove this change", look="chip", heir="rival")
+    for number, change in enumerate(changes):
+        words = _wording(session, change)
+        remove = partial(undo, change)
+        chip = button(words, remove, help="Remove this change", look="chip", heir="rival")
         found.append(replace(chip, id=f"{field}.change.{number}"))
     return found
 

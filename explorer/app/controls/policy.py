@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from explorer.app.controls.chips import chips
+from explorer.app.controls.chips import policy_chips, what_if_chips
 from explorer.app.controls.control import Act, Control, button, choice, named
 from explorer.app.controls.knobs import knobs, slider
-from explorer.app.state import choices
+from explorer.app.state import choices, what_if
 from explorer.app.state.choices import SHARING
 from explorer.app.state.page_state import LIVE
 from explorer.app.state.session import Session
@@ -31,15 +31,15 @@ def policy_controls(session: Session) -> Iterator[Control]:
             yield Control("label", "saved policy", "Policy", value=shown.main.facts.label)
         return
     yield from _controls(session, "policy", setup.policy)
-    if setup.mode == "Read" and any(policy.rules.needs_prompt for policy in setup.policies):
+    if setup.mode == "Read" and setup.needs_prompt:
         act = partial(_set_prompt, session)
-        yield replace(slider("prompt", "Prompt", _PROMPT, setup.prompt_tokens, act), look="short")
+        yield replace(slider("prompt", "Prompt", _PROMPT, setup.prompt_length, act), look="short")
     fold = partial(setattr, page_state, "more", not page_state.more)
     about = "Store the cache in another format, share it out, or shift its positions"
     yield replace(
         button("Less" if page_state.more else "More", fold, help=about, look="quiet"), id="More"
     )
-    if page_state.tab == LIVE and setup.mode != "Chat" and setup.rival is None:
+    if page_state.tab == LIVE and setup.mode != "Chat" and len(setup.policies) == 1:
         yield _rival_picker(session)
         if setup.policy.rules.format:
             beside = partial(session.change, rival=stored_in(setup.policy, None))
@@ -50,20 +50,26 @@ def policy_controls(session: Session) -> Iterator[Control]:
 
 
 def rival_controls(session: Session) -> Iterator[Control]:
-    if (rival := session.setup.rival) is None:
+    setup = session.setup
+    if session.replaying:
         return
-    if session.page_state.tab != LIVE:
+    rival = setup.policies[1] if len(setup.policies) > 1 else None
+    if rival and session.page_state.tab != LIVE:
         yield Control("label", "rival.elsewhere", "On the Live tab, against", value=rival.label)
-    elif changes := session.setup.changes:
+    elif setup.what_if.changes:
         yield Control("label", "rival.changed", "", value="What if")
-        yield from chips(session, "rival", rival)[-len(changes) :]
+        yield from what_if_chips(session)
         yield Control("errand", "python", "Copy as Python", value="python", look="quiet")
-    else:
+    elif rival:
         picker, *others = _controls(session, "rival", rival)
         yield replace(picker, id="rival.against", label="Against")
         yield from (replace(each, name=f"{each.label}, second policy") for each in others)
-    stop = partial(session.change, rival=None)
-    yield button("Stop comparing", stop, look="quiet", heir="rival")
+    if rival and setup.what_if.changes:
+        words = "Back to the comparison" if setup.rival else "Stop comparing"
+        yield button(words, partial(what_if.leave, session), look="quiet", heir="rival")
+    elif rival:
+        stop = partial(session.change, rival=None)
+        yield button("Stop comparing", stop, look="quiet", heir="rival")
 
 
 def _rival_picker(session: Session) -> Control:
@@ -83,7 +89,8 @@ def _rival_picker(session: Session) -> Control:
 
 
 def _set_prompt(session: Session, tokens: int) -> None:
-    session.change(prompt_tokens=_PROMPT.check("Prompt", tokens))
+    without_own = replace(session.setup.what_if, prompt_tokens=None)
+    session.change(prompt_tokens=_PROMPT.check("Prompt", tokens), what_if=without_own)
 
 
 def _picker(session: Session, field: str, policy: Policy, use: Act) -> Control:
@@ -148,4 +155,4 @@ def _controls(session: Session, field: str, whole: Policy) -> Iterator[Control]:
             {name: ", ".join(each.engines) or "No engine" for name, each in FORMATS.items()},
             help=stored.summary if stored else "Round keys and values as a serving engine does",
         )
-    yield from chips(session, field, whole)
+    yield from policy_chips(session, field, whole)

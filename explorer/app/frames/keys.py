@@ -97,8 +97,8 @@ def tokens_needed(shown: Playback, index: int, head: Head, reach: int) -> np.nda
     back = min(TEXT_TOKENS, max(reach + _EVICTED_SHOWN, MAP_ROWS))
     spans = [np.arange(min(16, index + 1)), np.arange(max(0, index - back), index + 1)]
     # Any key of a row in the map was held by its oldest row, or has come since.
-    for at in (max(0, index - MAP_ROWS + 1), index):
-        if (row := shown.row(at, head)) is not None:
+    for at in (shown.cut_before_the_map(index, head), max(0, index - MAP_ROWS + 1), index):
+        if at is not None and (row := shown.row(at, head)) is not None:
             spans.append(row.origins)
     return np.unique(np.concatenate(spans))
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from explorer.app.frames import keys, overview
+from explorer.app.frames.scored import Scored
 from explorer.app.state.head_step import Head
 from explorer.app.state.nearby_steps import MAP_ROWS
 from explorer.app.state.playback import Playback
@@ -50,7 +51,7 @@ class Place:
 
     index: int
     head: Head
-    first_scored: int
+    scored: Scored
     reach: int  # the widest window in play
     playing: bool
 
@@ -80,11 +81,16 @@ class Lane:
             self._tokens, self._rows = _NONE, set()
         covered = [(name, min(len(x), index + 1)) for name, x in shown.baselines().items()]
         timed = shown.greedy and min(len(shown.greedy), index + 1)
-        detail, step = shown.detail(index), (shown, index, place.first_scored)
+        detail, step = shown.detail(index), (shown, index, place.scored)
         known = covered, timed, shown.baselines_to_come(), detail is None
         sent.offer(frame, "step", (step, known), lambda: overview.step_record(*step))
         chosen = shown, head, records.selection is not None
         sent.offer(frame, "selection", chosen, lambda: keys.selection_record(records, *head))
+
+        cut = shown.cut_before_the_map(index, head)
+        sent.offer(
+            frame, "cut", (shown, head, cut), lambda: cut and keys.row_record(shown, cut, head)
+        )
 
         self._add_rows(frame, shown, place)
         self._add_tokens(frame, shown, place)

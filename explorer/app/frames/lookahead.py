@@ -9,7 +9,10 @@ from explorer.decoders.base import lineage
 
 
 class Timing(TypedDict):
+    """Of the first tokens, which greedy decoding has written too."""
+
     tokens: int
+    parted: int | None  # the first in which the two texts differ
     ours: float  # seconds
     greedy: float
 
@@ -59,5 +62,7 @@ def lookahead_record(shown: Playback, index: int) -> LookaheadRecord | None:
         ours, theirs = (
             float(each["seconds"][timed].sum()) for each in (numbers, greedy.records.numbers)
         )
-        record["timing"] = {"tokens": len(timed), "ours": ours, "greedy": theirs}
+        differing = timed[numbers["token_id"][timed] != greedy.records.numbers["token_id"][timed]]
+        parted = int(differing[0]) if len(differing) else None
+        record["timing"] = {"tokens": len(timed), "parted": parted, "ours": ours, "greedy": theirs}
     return record

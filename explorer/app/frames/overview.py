@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from explorer.app.frames.lookahead import LookaheadRecord, lookahead_record
+from explorer.app.frames.scored import Scored
 from explorer.app.frames.wire import Runs, runs
 from explorer.app.state.nearby_steps import MAP_ROWS
 from explorer.app.state.playback import Playback
@@ -101,6 +102,7 @@ class StepRecord(TypedDict):
     learnedMass: float | None
     likeliest: list[tuple[str, float]]
     scoredFrom: int
+    scoredWords: str
     perplexity: float | None
     baselines: dict[str, float | None]
     windowBytes: int | None  # the size of that baseline's cache
@@ -115,20 +117,7 @@ class StepRecord(TypedDict):
     lookahead: LookaheadRecord | None
 
 
-def first_scored(lanes: Sequence[Playback], index: int) -> int:
-    """Perplexity covers the same tokens in all lanes.
-
-    They follow the first eviction, or a later knock-out in which alone two lanes differ.
-    """
-    eviction = min(filter(None, (lane.records.first_eviction for lane in lanes)), default=index)
-    first, last = lanes[0].facts, lanes[-1].facts
-    is_what_if = first.label in last.label and first.pins == last.pins
-    change = min((x["start"] for x in last.knockouts if x not in first.knockouts), default=0)
-    starts = [eviction, change] if is_what_if and change else [eviction]
-    return max((start + 1 for start in starts if index > start), default=1)
-
-
-def step_record(shown: Playback, index: int, first: int) -> StepRecord:
+def step_record(shown: Playback, index: int, scored: Scored) -> StepRecord:
     here, numbers = shown.records.step(index, shown.detail(index)), shown.records.numbers
     losses, sizes, eviction = shown.baselines(), shown.window_bytes(), shown.records.first_eviction
     detail = shown.detail(index) or shown.detail(len(numbers) - 1)
@@ -136,8 +125,9 @@ def step_record(shown: Playback, index: int, first: int) -> StepRecord:
     writing = bool(recent["generated"][-2:].any())  # a reply's last token is the template's
 
     def perplexity(of: np.ndarray) -> float | None:
-        scored = of[first : index + 1]
-        return float(np.exp(scored.mean(dtype=float))) if len(of) > index >= first else None
+        if len(of) > index >= scored.first:
+            return float(np.exp(of[scored.first : index + 1].mean(dtype=float)))
+        return None
 
     baselines = {name: perplexity(other) for name, other in losses.items()}
     learned = here.learned_sink_mass if here.has_attention else None
@@ -146,7 +136,8 @@ def step_record(shown: Playback, index: int, first: int) -> StepRecord:
         "sinkMass": here.sink_mass,
         "learnedMass": None if learned is None else float(learned.mean()),
         "likeliest": here.likeliest,
-        "scoredFrom": first,
+        "scoredFrom": scored.first,
+        "scoredWords": scored.words,
         "perplexity": perplexity(numbers["loss"]),
         "baselines": baselines,
         "windowBytes": int(sizes[index]) if sizes is not None and len(sizes) > index else None,

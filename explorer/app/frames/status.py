@@ -19,13 +19,16 @@ class StatusRecord(TypedDict):
     error: str
     remedy: str  # for that error, while there is no run to show
     note: str
+    printed: str  # by the user's own code
     parted: int | None  # side by side, the first token in which the two texts differ
 
 
 def status_record(session: Session) -> StatusRecord:
     shown, activity, setup = session.shown, session.activity, session.setup
+    reads_document = setup.mode == "Read" and not session.replaying
+    notes = [setup.document.note if reads_document else "", session.notice]
     return {
-        "mode": (session.answered or setup).mode,
+        "mode": "Read" if session.replaying else (session.answered or setup).mode,
         "tab": session.page_state.tab,
         "playing": session.playhead.playing,
         "speed": session.playhead.speed,
@@ -35,7 +38,8 @@ def status_record(session: Session) -> StatusRecord:
         "error": "\n".join(map(_as_sentence, filter(None, [*session.dropped, session.error]))),
         "remedy": _remedy(session),
         "parted": _parting(shown) if shown and setup.mode == "Generate" else None,
-        "note": setup.document.note if setup.mode == "Read" and not session.replaying else "",
+        "note": " ".join(filter(None, notes)),
+        "printed": session.printed,
     }
 
 

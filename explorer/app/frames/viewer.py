@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 
 from explorer.app.controls import bar
-from explorer.app.frames import overview
 from explorer.app.frames.gallery import gallery_record
 from explorer.app.frames.lane import Frame, Lane, Place, Sent
+from explorer.app.frames.scored import scored_tokens
 from explorer.app.frames.sinks import sinks_record
 from explorer.app.frames.status import status_record, studies_record
 from explorer.app.frames.study import study_record
@@ -45,7 +45,7 @@ class Viewer:
             self._add_state(frame, session)
             setup, page_state, index = session.setup, session.page_state, session.index
             lanes = session.shown.lanes if session.shown and index >= 0 else ()
-            scored = overview.first_scored(lanes, index) if lanes else 1
+            scored = scored_tokens(lanes, index)
             windows = [None if x.facts.score_name else x.facts.budget for x in lanes]
             windows += [None if setup.mode == "Chat" else x.budget for x in setup.policies]
             reach = max(window or index for window in windows)
@@ -56,8 +56,9 @@ class Viewer:
             finding = session.studies.findings.get(session.studies.chosen)
 
         main, rival, *_ = *lanes, None, None
-        frame |= self._lanes[0].frame(main, place, setup.policy if plans else None)
-        if beside := self._lanes[1].frame(rival, place, setup.rival if plans else None):
+        planned, planned_rival, *_ = *(setup.policies if plans else ()), None, None
+        frame |= self._lanes[0].frame(main, place, planned)
+        if beside := self._lanes[1].frame(rival, place, planned_rival):
             frame["beside"] = beside
         if tab == STUDIES_TAB:
             self._sent.offer(frame, "study", finding, lambda: finding and study_record(finding))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from explorer.app.controls.upload import LIMITS
+from explorer.app.frames.scored import scoring_events
 from explorer.app.serve import export
 from explorer.app.state.page_state import STUDIES_TAB
 from explorer.app.state.playback import WINDOW_BYTES, Playback
@@ -38,14 +39,14 @@ def downloads(session: Session, kind: str) -> Iterator[tuple[str, bytes]]:
         words = re.findall(r"\w+", shown.facts.label)
         name = "-".join(["run", str(number), *words])[:80] if len(lanes) > 1 else "run"
         if kind == "html":
-            yield f"{name}.html", export.page(shown, index, *head)
+            yield f"{name}.html", export.page(shown, lanes, index, head)
         elif kind == "csv":
             yield f"{name}.csv", csv_bytes(shown.trace.to_frame()[: index + 1])
         else:
-            yield f"{name}.sinktrace", _run_file(shown, index)
+            yield f"{name}.sinktrace", _run_file(shown, index, scoring_events(lanes))
 
 
-def _run_file(shown: Playback, index: int) -> bytes:
+def _run_file(shown: Playback, index: int, scored_after: dict[str, int]) -> bytes:
     """With as much of the newest attention as Open file will take back."""
     baselines = {name: losses[: index + 1] for name, losses in shown.baselines().items()}
     if (sizes := shown.window_bytes()) is not None:
@@ -53,9 +54,8 @@ def _run_file(shown: Playback, index: int) -> bytes:
 
     def written(details: dict[int, Detail]) -> bytes:
         file = io.BytesIO()
-        archive.write(
-            replace(shown.records.contents(index + 1, details), baselines=baselines), file
-        )
+        contents = shown.records.contents(index + 1, details)
+        archive.write(replace(contents, baselines=baselines, scored_after=scored_after), file)
         return file.getvalue()
 
     limit = LIMITS["run"]

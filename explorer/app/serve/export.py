@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+from collections.abc import Sequence
 from string import Template
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from explorer import checks
 from explorer.app import assets
 from explorer.app.frames import keys, overview, wire
+from explorer.app.frames.scored import scored_tokens
 from explorer.app.state.head_step import Head
 from explorer.app.state.playback import Playback
 from explorer.policies.base import STAND_IN_SINKS
@@ -34,12 +36,15 @@ def export_html(
     info = trace.info
     row = info.showcase_layer if layer is None else info.row_of(layer)
     checks.whole("head", head, 0, info.heads - 1)
+    shown = Playback(trace)
     with replacing(path) as file:
-        file.write(page(Playback(trace), len(trace) - 1, row, head))
+        file.write(page(shown, [shown], len(trace) - 1, Head(row, head)))
 
 
-def page(shown: Playback, last: int, layer: int, head: int) -> bytes:
+def page(shown: Playback, lanes: Sequence[Playback], last: int, chosen: Head) -> bytes:
+    """Return the page of one of the `lanes`, whose perplexity covers the tokens that all share."""
     trace = shown.trace
+    layer, head = chosen
     template = Template((assets.STATIC / "export.html").read_text(encoding="utf-8"))
     code = {
         "style": assets.stylesheet(),
@@ -51,13 +56,12 @@ def page(shown: Playback, last: int, layer: int, head: int) -> bytes:
     count = min(_MOST_STEPS, last + 1)
     while True:
         steps = range(last + 1 - count, last + 1)
-        text = _tokens_in(shown, steps, Head(layer, head))
+        text = _tokens_in(shown, steps, chosen)
         common = {
             "run": overview.run_record(shown) | {"model": trace.info.shared_name},
             "head": [layer, head],
             "steps": [
-                overview.step_record(shown, index, overview.first_scored([shown], index))
-                for index in steps
+                overview.step_record(shown, index, scored_tokens(lanes, index)) for index in steps
             ],
             "tokens": keys.tokens_record(shown, text),
         }

@@ -3,6 +3,9 @@
 from dataclasses import MISSING, fields
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
+
+from explorer.app.frames.scored import scored_tokens
 from explorer.app.state.session import Session
 from explorer.app.state.setup import Document
 from explorer.bundle import SAMPLES
@@ -16,33 +19,49 @@ _BEYOND = 200  # characters after the last token read, which may bear on where t
 
 def python_code(session: Session) -> str:
     with session.lock:
-        shown, index, head = session.shown, session.index, session.head
+        shown, index = session.shown, session.index
     if shown is None or shown.setup is None or index < 0:
         raise ValueError("There is no live run to copy")
     setup, info, runs = shown.setup, shown.info, cast("list[Run]", shown.lanes)
-    lines = ["import explorer as ex", ""]
+    lines = ["import explorer as ex", "import numpy as np", ""]
     if setup.users_model:
         lines.append("# `model` is the one that you gave to the Explorer.")
     else:
         lines.append(f"model = ex.load({setup.model!r}, dtype={info.dtype!r})")
-    # A prompt is cut only once it is whole.
-    length = max(index + 1, *(run.first_feed for run in runs))
-    given = runs[0].given if setup.mode == "Generate" else length
-    lines.append(f"ids = {_ids(runs[0], given)}")
-    names = ["stream", "changed" if setup.changes else "second"][: len(runs)]
-    for name, run in zip(names, runs, strict=True):
+    feeds = [_feeds(run, index) for run in runs]
+    lines.append(f"ids = {_ids(runs[0], max(each[-1] for each in feeds))}")
+    names = ["stream", "changed" if setup.what_if.changes else "second"][: len(runs)]
+    for name, run, ends in zip(names, runs, feeds, strict=True):
         lines.append(f"{name} = ex.Stream(model, {_call(run.policy)})")
-        if 0 < (prompt := run.first_feed) < given:
-            lines += [f"{name}.feed(ids[:{prompt}])", f"{name}.feed(ids[{prompt}:])"]
+        if len(ends) == 1:
+            lines.append(f"{name}.feed(ids[:{ends[0]}])")
         else:
-            lines.append(f"{name}.feed(ids)")
-        if length > given:
-            lines.append(f"list({name}.generate({length - given}, {_call(setup.decoder)}))")
+            lines += [f"for end in {ends}:", f"    {name}.feed(ids[len({name}) : end])"]
+        if (written := index + 1 - ends[-1]) > 0:
+            lines.append(f"list({name}.generate({written}, {_call(setup.decoder)}))")
     lines += [
-        f"for step in [{', '.join(f'{name}.at({index})' for name in names)}]:",
-        f"    print(step.likeliest, step.attention[{head.layer}, {head.head}])",
+        f"for run in [{', '.join(names)}]:",
+        f"    step = run.at({index})",
+        "    print(run.policy.label)",
+        '    print(f"  sink mass {step.sink_mass.mean():.1%}")',
     ]
+    if index >= (first := scored_tokens(runs, index).first):
+        losses = f"run.nll[{first - 1}:{index}]"
+        lines.append(f'    print(f"  perplexity {{np.exp({losses}.mean()):,.1f}}")')
+    lines.append('    print(f"  cache {step.cache_tokens:,} tokens, {step.cache_bytes:,} bytes")')
     return "\n".join(lines) + "\n"
+
+
+def _feeds(run: "Run", index: int) -> list[int]:
+    """Return where each feed ends, of those that repeat the run up to step `index`."""
+    last = run.given if run.setup.mode == "Generate" else index + 1
+    ends = [last]
+    if run.facts.format:  # rounding magnifies the last bits, so the very same passes are needed
+        starts = np.flatnonzero(run.records.numbers["starts_pass"]).tolist()
+        ends = [end for end in starts if end < last]
+        ends.append(next((end for end in starts if end >= last), max(last, len(run.trace))))
+    prompt = [run.first_feed] if run.first_feed else []  # it is cut only once it is whole
+    return prompt + [end for end in ends if end > run.first_feed]
 
 
 def _ids(run: "Run", count: int) -> str:

@@ -54,14 +54,18 @@ class PolicyChoices:
         self.kinds[name_of(kind)] = kind
         self._replaced.discard(kind)
 
-    def refresh(self, current: list[Policy]) -> None:
-        """Take in the classes defined since the last look. They replace those of the same name."""
+    def refresh(self, current: list[Policy]) -> set[str]:
+        """Take in the classes defined since the last look, and return their names.
+
+        They replace those of the same name.
+        """
         known, self._defined = self._defined, _definitions()
         new = {name: kind for name, kind in self._defined.items() if known.get(name) is not kind}
         older = (*self.kinds.values(), *(type(policy.unwrapped) for policy in current))
         self._replaced |= {kind for kind in older if new.get(name_of(kind), kind) is not kind}
         # An abstract class is a base for others, unless it takes the place of a listed policy.
         self.kinds |= {x: new[x] for x in new if x in self.kinds or not inspect.isabstract(new[x])}
+        return set(new)
 
     def as_defined(self, policy: Policy) -> Policy:
         """Return `policy` in the newest definition of its class, or say why that cannot be."""

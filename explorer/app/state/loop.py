@@ -13,6 +13,11 @@ class Loop:
         self._thread: threading.Thread | None = None
         self._woken = False
 
+    @property
+    def thread(self) -> threading.Thread | None:
+        """None while it rests."""
+        return self._thread
+
     def wake(self) -> None:
         with self._changed:
             self._woken = True

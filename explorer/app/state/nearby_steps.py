@@ -10,14 +10,17 @@ from explorer.record.info import RunInfo
 MAP_ROWS = 128
 RECENT_STEPS = 32  # from which all heads are drawn at once
 RECOVERED = 64  # steps are recomputed so many at a time
-_REACH = 3 * MAP_ROWS  # on each side of the playhead
 
 
 class NearbySteps:
     """The worker changes it while frames are made, so its tables are replaced, never pruned."""
 
-    def __init__(self, info: RunInfo, budget: float) -> None:
-        """Whole steps may take `budget` bytes, but the playhead's own is always kept."""
+    def __init__(self, info: RunInfo, budget: float, rows_back: int) -> None:
+        """Whole steps may take `budget` bytes, but the playhead's own is always kept.
+
+        The screen needs the chosen head's rows of the last `rows_back` steps.
+        """
+        self._reach = rows_back + 2 * MAP_ROWS  # on each side of the playhead
         self._info, self._budget = info, budget
         self.index, self.head = 0, Head(0, 0)
         self.rows: dict[tuple[int, Head], HeadStep] = {}
@@ -36,7 +39,7 @@ class NearbySteps:
             self.whole = {at: each for at, each in self.whole.items() if self.is_near(at)}
 
     def is_near(self, index: int) -> bool:
-        return abs(index - self.index) <= _REACH
+        return abs(index - self.index) <= self._reach
 
     def keep_row(self, index: int, detail: Detail) -> None:
         if detail.guesses:

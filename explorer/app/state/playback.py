@@ -15,6 +15,7 @@ from explorer.record.info import PolicyFacts, RunInfo
 from explorer.record.trace import Trace
 
 MOST_KEYS = 16_384  # beyond this a step takes too long, and too much, to be watched
+_LONGEST_PERIOD = 1024  # steps that are searched for a periodic policy's last cut
 WINDOW_BYTES = "window_bytes"  # in a saved run, beside the baselines' losses
 Losses: TypeAlias = dict[str, np.ndarray]  # of each token, by baseline
 
@@ -35,7 +36,9 @@ class Playback:
         self._first_facts = facts or PolicyFacts(
             str(description.get("name")), score_name="its score"
         )
-        self.nearby = NearbySteps(trace.info, nearby_bytes)
+        # The map's rows, and any older one in which the last cut may lie.
+        self._rows_back = max(MAP_ROWS, min(self.facts.period or 0, _LONGEST_PERIOD))
+        self.nearby = NearbySteps(trace.info, nearby_bytes, self._rows_back)
         self.self_check = ""
         self.notes: list[str] = []
         self.unrepeatable = ""  # why steps cannot be recomputed, once one came out differently
@@ -104,10 +107,19 @@ class Playback:
     def has_row(self, index: int, head: Head) -> bool:
         return self.detail(index) is not None or (index, head) in self.nearby.rows
 
+    def cut_before_the_map(self, index: int, head: Head) -> int | None:
+        """Return the step of the head's last cut, if that is older than the map at `index`."""
+        for at in range(index - MAP_ROWS, max(-1, index - self._rows_back), -1):
+            kept = self.detail(at) or self.nearby.rows.get((at, head))
+            row = self.row(at, head) if kept and kept.scores is not None else None
+            if row and row.scores is not None and np.isfinite(row.scores).any():
+                return at
+        return None
+
     def first_missing(self, whole: int, ahead: bool) -> int | None:
         """The first step to recompute: for the map, for `whole` steps of all heads, or `ahead`."""
         index, head = self.nearby.index, self.nearby.head
-        oldest = max(0, index + 1 - MAP_ROWS)
+        oldest = max(0, index + 1 - self._rows_back)
         if oldest in self.records.details or not self.recomputes:
             return None
         if not self.has_row(oldest, head):  # so that the next presses of Back need no model

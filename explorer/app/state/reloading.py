@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from explorer.app.state import what_if
 from explorer.app.state.head_step import Head
 from explorer.app.state.session import Session
-from explorer.app.state.setup import Document
+from explorer.app.state.setup import Document, WhatIf
 from explorer.bundle import SAMPLES
-from explorer.decoders import DECODERS
+from explorer.decoders import DECODERS, Decoder
 from explorer.policies.describing import built_in
+from explorer.policies.wrapper import Change
 
 _MOST_CHARACTERS = 1_000_000  # of all texts; a browser lets a tab keep about five million bytes
 _OF_SETUP = ("model", "mode", "prompt_tokens", "prompt", "system", "pins_system")
@@ -25,8 +27,10 @@ def settings_of(session: Session) -> dict[str, Any]:
     return {
         "setup": {name: getattr(setup, name) for name in _OF_SETUP},
         "messages": setup.messages,
-        "policies": [policy.describe() for policy in setup.policies],
+        "policies": [policy.describe() for policy in (setup.policy, setup.rival) if policy],
+        "what_if": vars(setup.what_if) | {"changes": [x.describe() for x in setup.what_if.changes]},
         "decoder": setup.decoder.describe(),
+        "decoders_left": {mode: each.describe() for mode, each in setup.decoders_left.items()},
         "document": setup.document.name,
         "page_state": {name: getattr(page_state, name) for name in _OF_PAGE},
         "models": list(page_state.models),
@@ -58,16 +62,20 @@ def restore(session: Session, kept: dict[str, Any]) -> None:
     }
     document = (page_state.documents | filed).get(given["document"])
     policy, rival, *_ = [*map(built_in, given["policies"]), None]
-    decoder = dict(given["decoder"])
+    changes = tuple(x for x in map(built_in, given["what_if"]["changes"]) if isinstance(x, Change))
     session.change(mode=given["setup"]["mode"])  # which may choose another model
     session.change(
         **{name: given["setup"][name] for name in _OF_SETUP},
         messages=tuple(given["messages"]),
         policy=policy or session.setup.policy,
         rival=rival,
-        decoder=DECODERS[decoder.pop("name")](**decoder),
+        what_if=WhatIf(**given["what_if"] | {"changes": changes}),
+        decoder=_decoder(**given["decoder"]),
+        decoders_left={mode: _decoder(**each) for mode, each in given["decoders_left"].items()},
         document=document or session.setup.document,
     )
+    if document is None and session.setup.mode == "Read":  # their text was too long to be kept
+        what_if.leave(session)
     vars(page_state).update(
         {name: given["page_state"][name] for name in _OF_PAGE}, models=given["models"]
     )
@@ -76,10 +84,16 @@ def restore(session: Session, kept: dict[str, Any]) -> None:
     studies.ticked = {(study, field, name): on for study, field, name, on in given["ticks"]}
     if kept.get("head"):
         page_state.head = Head(*kept["head"])
-        if document and session.setup.mode != "Chat" and not given["replaying"]:
-            session.playhead.play(False)
-            session.playhead.stand_at(kept["step"])
+    if session.setup.mode == "Chat":
+        session.playhead.open_at_end()
+    elif kept.get("head") and document and not given["replaying"]:
+        session.playhead.play(False)
+        session.playhead.stand_at(kept["step"])
     session.dropped += _dropped(given, [x["name"] for x in kept["texts"] if x["text"] is None])
+
+
+def _decoder(name: str, **fields: Any) -> Decoder:
+    return DECODERS[name](**fields)
 
 
 def _dropped(settings: dict[str, Any], too_long: list[str]) -> list[str]:

@@ -112,8 +112,7 @@ class Run(Playback):
         """Read a chunk or write a token, towards step `until`. `checkpoint` may abandon a chunk."""
         done, chat, prompt = len(self.trace), self._chat, self.first_feed
         if done < self.length:
-            end = prompt if done < prompt else min(self.length, done + CHUNK, max(until, done) + 1)
-            self.tokens.read_on(self.stream, end, checkpoint)
+            self.tokens.read_on(self.stream, self._end_of_feed(until), checkpoint)
             if done < prompt == len(self.trace):
                 self._note_an_idle_cut()
         elif chat and not chat.is_replying:
@@ -166,6 +165,16 @@ class Run(Playback):
                 f"{self.policy.label} kept other tokens when the text was read again, so it "
                 "depends on more than it is shown. Nothing of this run can be recomputed."
             )
+
+    def _end_of_feed(self, until: int) -> int:
+        done = len(self.trace)
+        if done < self.first_feed:
+            return self.first_feed
+        if self.facts.format:
+            # Rounding magnifies the last bits, which depend on where passes end. So that must not
+            # depend on where the playhead has been.
+            return min(self.length, done - done % CHUNK + CHUNK)
+        return min(self.length, done + CHUNK, max(until, done) + 1)
 
     def _write(self) -> None:
         writer, decoder = self._writer, self.setup.decoder

@@ -3,6 +3,7 @@
 Commands are given inside `changing`, and return at once. The worker (worker.py) then catches up.
 """
 
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,18 +12,18 @@ from typing import Any
 
 from explorer.app.state.catalogue import KNOCKOUT_MAP
 from explorer.app.state.choices import PolicyChoices
+from explorer.app.state.consequences import with_consequences
 from explorer.app.state.head_step import Head
 from explorer.app.state.page_state import LIVE, PageState
 from explorer.app.state.playback import Playback, RunsOnShow
 from explorer.app.state.playhead import Playhead
 from explorer.app.state.request import Finding
-from explorer.app.state.setup import MODELS, SAMPLING, Document, Fingerprint, Setup
+from explorer.app.state.setup import Document, Fingerprint, Setup, WhatIf
 from explorer.app.state.studies import Studies
-from explorer.decoders import Greedy
 from explorer.policies import Policy, Sink
-from explorer.policies.quantized import stored_in
-from explorer.policies.wrapper import wrapped
 from explorer.record.trace import Trace
+
+_MOST_PRINTED = 2000  # characters
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,18 @@ class Session:
             setup, document=self.page_state.file(setup.document)
         )  # what is asked for
         self.shown: RunsOnShow | None = None
-        self.replaying = False
+        self.replaying = False  # a saved run is on show, and the setup waits behind it
+        self._step_left: int | None = None  # where the playhead stood before that
         self.wanted = False  # by a view or by `wait`; until then nothing is computed
         self.activity: Activity | None = Activity(f"Loading {setup.model}")
         self.error = ""  # until the next change of a setting
+        self.notice = ""  # why something was not done, or was dropped; likewise
+        self.printed = ""  # the end of what the user's code has printed under these settings
         self.dropped: list[str] = []  # refused files, and what a reload dropped; until dismissed
         self.failure = ""  # the last error of the worker's, until `wait` has raised it
         self._undone: set[str] = set()  # the fields of the setup that it set back
         self.halted = False  # after a failure that would only repeat, until the next command
+        self.is_hung = False  # that failure was code that did not return
         self._size = setup.policy.size or 64
 
     @contextmanager
@@ -107,22 +112,39 @@ class Session:
         return "" if self.answered else "A study needs the model to be loaded."
 
     def change(self, **fields: Any) -> None:
-        self._size, before = self.size, self.setup
-        self.error, self.halted = "", False
+        before = self.setup
+        setup = with_consequences(replace(before, **fields), before)
+        self._size = self.size
+        self.error = self.notice = ""
+        self.halted = self.is_hung = False
         if not fields or self._undone <= fields.keys():
             self.failure = ""
-        self._ask_for(_consistent(replace(before, **fields), before))
         if self.replaying:
-            self.playhead.open(playing=self.setup.mode != "Read")
-        self.replaying = False
+            self._leave_saved_run()
+        self._ask_for(setup)
+        is_another_model = setup.model != before.model and setup.mode == before.mode
+        if is_another_model and before.what_if.changes and not setup.what_if.changes:
+            self.notice = (
+                "Your changes to tokens were dropped, because they belong to the tokens and "
+                f"layers of {before.model}."
+            )
 
-    def begin_epoch(self) -> None:
-        """Distrust all that depends on the user's code or model, since their code may have run."""
+    def begin_epoch(self, is_asked_for: bool = False) -> None:
+        """Distrust all that depends on the user's code or model, since their code may have run.
+
+        Code that has hung is tried again only if that `is_asked_for`, or a class is new.
+        """
         before = self.setup
-        self.choices.refresh(before.policies)
+        redefined = self.choices.refresh(before.policies)
         self._ask_for(replace(before, epoch=before.epoch + 1))
-        if self.halted and (before.runs_user_code or before.users_model):  # it may be mended
-            self.error, self.failure, self.halted = "", "", False
+        words = set(re.findall(r"\w+", f"{self.error} {self.failure}"))
+        may_be_mended = self.halted and (before.runs_user_code or before.users_model)
+        if redefined & words or (may_be_mended and (is_asked_for or redefined or not self.is_hung)):
+            self.error = self.failure = ""
+            self.halted = self.is_hung = False
+
+    def note_printed(self, text: str) -> None:
+        self.printed = (self.printed + text)[-_MOST_PRINTED:]
 
     def note_fingerprint(self, fingerprint: Fingerprint) -> None:
         setup = self.setup
@@ -143,19 +165,23 @@ class Session:
         """Open a policy that Choose has measured."""
         finding = self.studies.findings.get("Choose")
         if finding and (policy := finding.result.policies.get(label)):
-            self._watch(finding, policy, None)
+            self._watch(finding, policy, WhatIf())
+            self.change(rival=None)
+            if self.setup.needs_prompt:
+                self.change(prompt_tokens=finding.reading.prompt)
 
     def watch_knockout(self, layer: int, head: int | None) -> None:
         """Open a cell of the knock-out map beside the untouched run."""
         if finding := self.studies.findings.get(KNOCKOUT_MAP):
             changed = finding.result.policy(layer, head)
-            self._watch(finding, changed.policy, changed)
+            what_if = WhatIf((changed,), prompt_tokens=finding.reading.prompt)
+            self._watch(finding, changed.policy, what_if)
             if self.shown and self.shown.info.model == finding.model:
                 self.pick_head(self.shown.info.row_of(layer), head or 0)
 
-    def _watch(self, finding: Finding, policy: Policy, rival: Policy | None) -> None:
+    def _watch(self, finding: Finding, policy: Policy, what_if: WhatIf) -> None:
         """At the end of a text that was studied."""
-        document, prompt, length = finding.reading
+        document, _, length = finding.reading
         if document not in self.page_state.documents.values():  # one row of a file
             document = self.page_state.file(document)
             self.studies.tick("texts", document.name, False)
@@ -163,26 +189,44 @@ class Session:
             model=finding.request.model,
             mode="Read",
             document=document,
-            prompt_tokens=prompt,
             policy=policy,
-            rival=rival,
-            decoder=Greedy(),
+            what_if=what_if,
         )
         self.playhead.play(False)
         self.playhead.stand_at(length - 1)
         self.page_state.tab = LIVE
 
     def replay(self, trace: Trace) -> None:
+        """Show a saved run. No setting changes, so leaving it gives back what was there."""
         saved = Playback(trace)
-        self.change(policy=saved.built_in_policy or self.setup.policy, rival=None, mode="Read")
-        self.studies.cancel()
+        if not self.replaying:
+            self._step_left = None if self.playhead.opening else self.playhead.goal
         self.playhead.play(False)
         self.playhead.stand_at(len(trace) - 1)
-        self.shown, self.replaying, self.activity = RunsOnShow((saved,), None), True, None
+        self.shown = RunsOnShow((saved,), None)
+        self.replaying = True
+        self.activity = None
+        self.error = self.notice = self.printed = self.failure = ""
+        self.halted = False
+
+    def _leave_saved_run(self) -> None:
+        self.replaying = False
+        self.playhead.open(playing=False)
+        if self._step_left is not None:
+            self.playhead.stand_at(self._step_left)
+
+    def look_away(self) -> None:
+        """Pause, since nobody is looking. A chat's reply is finished, or it would seem lost."""
+        if self.playhead.playing and self.setup.mode == "Chat" and not self.replaying:
+            self.playhead.open_at_end()
+            self.announce()
+        self.playhead.play(False)
 
     def seek(self, index: int) -> None:
         last = self.last_step
         self.playhead.goal = max(0, index if last is None else min(index, last))
+        if self.playhead.stop_at is not None:  # the user takes over
+            self.playhead.play(False)
         self.halted = False
 
     def step(self, by: int) -> None:
@@ -225,7 +269,7 @@ class Session:
             self.page_state.models.append(self.setup.model)
             self.page_state.naming_model = False
 
-    def fail(self, message: str) -> None:
+    def fail(self, message: str, hung: bool = False) -> None:
         """Go back to the run on show. If its own code has changed or failed, it stays, faded."""
         asked, answered = self.setup, self.answered
         self._undone, self.halted = set(), True
@@ -233,7 +277,8 @@ class Session:
         if answered and back and back.key == answered.key:
             if back.given.loaded is asked.given.loaded and back.given.name == asked.given.name:
                 back = replace(back, given=asked.given)  # a new fingerprint is not a setting
-            self._undone = {x for x, value in vars(asked).items() if value != getattr(back, x)}
+            differing = {x for x, value in vars(asked).items() if value != getattr(back, x)}
+            self._undone = differing - {"policies"}  # which only follows from the others
             if self._undone:
                 self.setup, self.halted = back, not self.stale
         if answered:
@@ -242,8 +287,10 @@ class Session:
                 self.setup = replace(self.setup, messages=answered.messages)
             self.playhead.stand_at(self.index)
         self.playhead.play(False)
-        self.studies.cancel()
-        self.activity, self.error, self.failure = None, message, message
+        self.activity = None
+        self.notice = ""
+        self.error = self.failure = message
+        self.is_hung = hung
 
     def rest(self) -> None:
         """Stop all work, and let go of the runs. The settings stay."""
@@ -260,29 +307,8 @@ class Session:
         with suppress(ValueError):
             setup = replace(setup, rival=setup.rival and newest(setup.rival))
         self.setup = setup
+        if setup.key != before.key:
+            self.printed = ""
         rewritten = setup.mode == "Chat" and setup.key != before.key  # and so of another length
-        if setup.source != before.source or rewritten:
+        if (setup.source != before.source or rewritten) and not self.replaying:
             self.playhead.open(playing=setup.mode != "Read")
-
-
-def _consistent(setup: Setup, before: Setup) -> Setup:
-    """With what follows from a change: a control that is hidden must not stand in the way."""
-    if setup.rival is before.rival:  # a changed or an unrounded twin follows the policy's sliders
-        if before.changes:
-            setup = replace(setup, rival=wrapped(setup.policy, before.changes))
-        elif before.rival == stored_in(before.policy, None) != before.policy:
-            setup = replace(setup, rival=stored_in(setup.policy, None))
-    if setup.mode == "Chat" != before.mode:
-        instruct = f"{setup.model}-Instruct"
-        setup = replace(setup, rival=None, model=instruct if instruct in MODELS else setup.model)
-    if setup.mode != before.mode and setup.decoder in (Greedy(), SAMPLING):
-        setup = replace(setup, decoder=SAMPLING if setup.mode == "Generate" else Greedy())
-    if setup.mode == "Read":
-        try:
-            for policy in setup.policies:
-                setup.decoder.check(policy)
-        except ValueError:
-            return replace(setup, decoder=Greedy())
-        if setup.model != before.model:
-            return replace(setup, decoder=Greedy())
-    return setup

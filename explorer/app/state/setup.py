@@ -1,13 +1,14 @@
 """What the user has asked to see."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from explorer.bundle import SAMPLES, sample_text
 from explorer.decoders import Decoder, Greedy, Sample
 from explorer.policies import Policy, Sink
-from explorer.policies.changes import changes_between, with_changes
-from explorer.policies.wrapper import Change, wrappers
+from explorer.policies.changes import with_changes
+from explorer.policies.wrapper import Change, wrapped, wrappers
 
 if TYPE_CHECKING:
     from explorer.core.checked_model import Model
@@ -61,6 +62,16 @@ def is_own(policy: Policy) -> bool:
 
 
 @dataclass(frozen=True)
+class WhatIf:
+    """Pins and knock-outs of the text on show. They lie over the settings, and alter none."""
+
+    changes: tuple[Change, ...] = ()  # innermost first; the policies that they wrap do not count
+    is_swapped: bool = False  # it began in the second run, whose policy has become the first
+    is_from_code: bool = False  # it was given as `compare_with`, and so stays for another text
+    prompt_tokens: int | None = None  # in place of the setup's, to repeat what a study read
+
+
+@dataclass(frozen=True)
 class Setup:
     model: str = MODELS[0]
     given: GivenModel = GivenModel()
@@ -68,7 +79,8 @@ class Setup:
     # anything in the kernel, so its results hold only for the epoch in which they were computed.
     epoch: int = 0
     policy: Policy = field(default_factory=lambda: Sink(4, 60))
-    rival: Policy | None = None  # shown beside `policy`
+    rival: Policy | None = None  # shown beside `policy`, unless a what-if or a chat is
+    what_if: WhatIf = WhatIf()
     mode: str = "Read"
     document: Document = field(default_factory=Document.sample)
     prompt_tokens: int = 160  # how much of the document is the prompt, if the policy needs one
@@ -77,20 +89,34 @@ class Setup:
     pins_system: bool = False
     messages: tuple[str, ...] = ()
     decoder: Decoder = field(default_factory=Greedy)
+    decoders_left: Mapping[str, Decoder] = field(default_factory=dict)  # by mode
+    policies: list[Policy] = field(init=False, compare=False)  # those on show, one or two
+
+    def __post_init__(self) -> None:
+        """Refuse a change that does not suit the policy."""
+        changed = wrapped(self.policy, self.what_if.changes)
+        if self.mode == "Chat":  # two chats' replies would differ in length
+            policies = [changed]
+        elif self.what_if.changes:
+            policies = [self.policy, changed]
+        else:
+            policies = [self.policy] if self.rival is None else [self.policy, self.rival]
+        object.__setattr__(self, "policies", policies)
 
     @property
-    def policies(self) -> list[Policy]:
-        return [self.policy] if self.rival is None else [self.policy, self.rival]
+    def needs_prompt(self) -> bool:
+        return any(policy.rules.needs_prompt for policy in self.policies)
 
     @property
-    def changes(self) -> list[Change]:
-        """The pins and knock-outs that make the rival of the policy, if that is all that it is."""
-        return changes_between(self.policy, self.rival)
+    def prompt_length(self) -> int:
+        """How much of the document is read as the prompt."""
+        return self.what_if.prompt_tokens or self.prompt_tokens
 
     @property
     def lanes(self) -> list["Setup"]:
         """One setup for each policy on show."""
-        return [replace(self, policy=policy, rival=None) for policy in self.policies]
+        alone = replace(self, rival=None, what_if=WhatIf(), prompt_tokens=self.prompt_length)
+        return [replace(alone, policy=policy) for policy in self.policies]
 
     @property
     def users_model(self) -> "Model | None":
@@ -132,8 +158,18 @@ class Setup:
         code = self.model_key, policies, self.epoch if self.runs_user_code else None
         if self.mode != "Read":
             return *self.source, *code, self.decoder, self.mode == "Chat" and self.pins_system
-        cut = any(policy.rules.needs_prompt for policy in policies)
-        return *self.source, *code, cut and self.prompt_tokens
+        return *self.source, *code, self.needs_prompt and self.prompt_length
+
+    def without_changes(self) -> "Setup":
+        """Return the setup that the what-if lies over."""
+        if self.what_if.is_swapped and self.rival:
+            return replace(self, policy=self.rival, rival=self.policy, what_if=WhatIf())
+        return replace(self, what_if=WhatIf())
+
+    def has_text_of(self, earlier: "Setup") -> bool:
+        """Whether this reads the same tokens, or the same chat with more messages."""
+        so_far = replace(self, messages=self.messages[: len(earlier.messages)])
+        return so_far.source == earlier.source and self.users_model is earlier.users_model
 
     def differs_only_in_changes(self, other: "Setup") -> bool:
         """Of two lanes."""

@@ -6,10 +6,12 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
+from explorer.app.state import printing, watchdog
 from explorer.app.state.loop import Loop
 from explorer.app.state.nearby_steps import RECENT_STEPS
 from explorer.app.state.page_state import ALL_HEADS, SINK_TOKENS
@@ -43,6 +45,7 @@ class Worker:
         self._model: Model | None = None  # the last to be shown, which outlives its runs
         self._runs: list[Run] = []  # the most recently wanted comes last
         self.loop = Loop("sink-explorer-worker", self._turn)
+        self.watchdog = watchdog.Watchdog(self.loop, self._fail_for_good)
         _WORKERS.add(self)
 
     def forget(self) -> None:
@@ -75,18 +78,39 @@ class Worker:
                 setup, task = session.setup, self._choose(with_study)
             if task is None:
                 return False
-            task()
+            self._do(task, setup)
         except _SupersededError:
             pass
+        except watchdog.Stopped as stopped:
+            with session.changing():
+                if session.setup.policies == setup.policies:  # and not mended meanwhile
+                    self.forget()
+                    session.fail(watchdog.explain(stopped), hung=True)
         except Exception as error:
             with session.changing():
-                if session.setup == setup:
+                if session.setup == setup and not session.replaying:
                     self.forget()
                     session.fail(_explain(error))
         return True
 
+    def _do(self, task: Task, setup: Setup) -> None:
+        """Do a task, and watch over any code of the user's that it may run."""
+        session = self._session
+        is_watched = setup.runs_user_code or session.studies.running
+        if is_watched:
+            self.watchdog.loop.wake()
+        with printing.caught_by(session.note_printed) if is_watched else nullcontext():
+            task()
+
+    def _fail_for_good(self, message: str) -> None:
+        with self._session.changing():
+            self._session.fail(message, hung=True)
+
     def _choose(self, with_study: bool) -> Task | None:
         session, setup, playhead = self._session, self._session.setup, self._session.playhead
+        if session.halted and with_study and session.studies.running:
+            with session.changing():  # it has not begun, and cannot while this error stands
+                session.studies.cancel()
         if not session.wanted or session.halted or session.replaying:
             return None
         if setup.users_model and setup is not self._checked:
@@ -97,7 +121,10 @@ class Worker:
                 return partial(self._start, lane)
             runs.append(run)
 
-        main, goal = runs[0], runs[0].opening if playhead.opening else playhead.goal
+        main = runs[0]
+        goal = main.opening if playhead.opening else playhead.goal  # None while it is not known
+        if playhead.opens_at_end:
+            goal = None
         head = session.page_state.head_in(main.trace.info)
         short = [x for x in runs if not x.finished and (goal is None or len(x.trace) <= goal)]
         if short:
@@ -110,7 +137,7 @@ class Worker:
         if session.shown != shown or playhead.opening or beyond:
             with session.changing():
                 main.begin_baselines()
-                session.show(shown, goal or 0)
+                session.show(shown, shown.computed - 1 if goal is None else goal)
                 self._model = main.model
         self._runs = [run for run in self._runs if run in runs or _can_return(run.setup, setup)]
         task, doing = self._task_for_the_tab(runs)
@@ -245,7 +272,7 @@ class Worker:
         def checkpoint() -> None:
             moved = step is not None and abs(step - session.playhead.goal) > _FAR
             changed = session.setup is not setup and session.setup.key != setup.key
-            if moved or changed or not session.wanted:
+            if moved or changed or not session.wanted or session.replaying:
                 raise _SupersededError
 
         if run and not self._is_asked_for(run):

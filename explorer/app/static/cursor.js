@@ -5,6 +5,8 @@
 
 /** @type {Record<string, [number, number]>} */
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
+/** @type {Record<string, number>} */
+const SIDES = { Home: -1, End: 1 };
 
 /**
  * @template Place
@@ -12,6 +14,7 @@ const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], Arrow
  * @property {(event: MouseEvent) => Place | null} at
  * @property {() => Place | null} first
  * @property {(place: Place, dx: number, dy: number) => Place} next
+ * @property {(place: Place, side: number) => Place} end the furthest place to the left (-1) or the right (1)
  * @property {(place: Place) => Reading | null} describe
  * @property {(place: Place) => [number, number]} where
  * @property {(place: Place, press: Press) => void} [press]
@@ -47,7 +50,10 @@ export function makeReadable(target, point, places) {
     const arrow = ARROWS[event.key];
     if (event.shiftKey || event.ctrlKey || event.metaKey || event.altKey) return;
     if (arrow) show(cursor === null ? places.first() : places.next(cursor, ...arrow));
-    else if (event.key === "Enter" && cursor !== null)
+    else if (event.key in SIDES) {
+      const from = cursor ?? places.first();
+      show(from === null ? null : places.end(from, SIDES[event.key]));
+    } else if (event.key === "Enter" && cursor !== null)
       places.press?.(cursor, { at: places.where(cursor), isShifted: false });
     else return;
     event.preventDefault();
@@ -78,6 +84,11 @@ export function pixelPlaces(canvas, describe, press) {
       }
       return place;
     },
+    end([from, y], side) {
+      let x = side < 0 ? 0 : canvas.clientWidth - 1;
+      while (side * (x - from) > 0 && !describe(x, y)) x -= side / 2;
+      return [x, y];
+    },
     describe: (place) => describe(...place),
     where([x, y]) {
       const { left, top } = canvas.getBoundingClientRect();
@@ -99,16 +110,19 @@ export function tokenPlaces(text, describe, press) {
   const indexOf = (span) => (span instanceof HTMLElement && span.dataset.index ? +span.dataset.index : null);
   /** @param {number} index */
   const spanOf = (index) => text.querySelector(`[data-index="${index}"]`);
+  /** @type {(index: number, by: number) => number} */
+  function move(index, by) {
+    const spans = [...text.querySelectorAll("[data-index]")].filter((each) => each.checkVisibility());
+    const place = spans.findIndex((each) => indexOf(each) === index) + by;
+    const span = spans[Math.max(0, Math.min(spans.length - 1, place))];
+    span?.scrollIntoView({ block: "nearest" });
+    return indexOf(span) ?? index;
+  }
   return {
     at: ({ target }) => indexOf(target),
     first: () => indexOf(text.querySelector("[data-index].sx-is-query")),
-    next(index, dx, dy) {
-      const spans = [...text.querySelectorAll("[data-index]")].filter((each) => each.checkVisibility());
-      const place = spans.findIndex((each) => indexOf(each) === index) + dx + 10 * dy;
-      const span = spans[Math.max(0, Math.min(spans.length - 1, place))];
-      span?.scrollIntoView({ block: "nearest" });
-      return indexOf(span) ?? index;
-    },
+    next: (index, dx, dy) => move(index, dx + 10 * dy),
+    end: (index, side) => move(index, side * Infinity),
     describe,
     where(index) {
       const { left, width, bottom } = (spanOf(index) ?? text).getBoundingClientRect();

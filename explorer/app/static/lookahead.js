@@ -1,7 +1,13 @@
 // One forward pass of Lookahead decoding: its guesses, pool, candidates and attention mask.
 
-import { card, el, setText, visible, whole } from "./dom.js";
+import { card, el, setText, tokensText, visible, whole } from "./dom.js";
 import { box, outline, surface, writeUp } from "./paint.js";
+
+function againstGreedy(compared) {
+  if (!compared?.tokens) return "";
+  if (compared.parted !== null) return `The text parts from greedy's at token ${whole(compared.parted)}.`;
+  return `Greedy decoding wrote the same first ${tokensText(compared.tokens)}.`;
+}
 
 export function lookaheadPanel({ store }) {
   const [saving, timing, grid, candidates, pool, poolTitle] = [el("p"), el("p"), el(), el(), el(), el("h4")];
@@ -20,7 +26,7 @@ export function lookaheadPanel({ store }) {
   function draw(palette) {
     const pass = store.step.lookahead;
     const best = Math.max(0, ...pass.agreed);
-    setText(element.hint, `This pass accepted ${1 + best} ${best ? "tokens" : "token"}. The text is the same as greedy's.`);
+    setText(element.hint, `This pass accepted ${tokensText(1 + best)}. ${againstGreedy(pass.timing)}`);
     saving.replaceChildren(el("b", (pass.tokens / pass.passes).toFixed(2)), ` tokens per pass (step compression): ${whole(pass.tokens)} in ${whole(pass.passes)}`);
     const { tokens, ours, greedy } = pass.timing ?? {};
     timing.hidden = !tokens;

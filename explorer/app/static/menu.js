@@ -34,11 +34,11 @@ export function createMenu(main, send, redraw) {
   };
 
   /** @type {Offer} */
-  function offer(store, origin, { at, isShifted }, from) {
+  function offer(store, origin, { at, isShifted, isColoured }, from) {
     if (origin === undefined || !store.run.live) return;
     anchor = from ?? ((isShifted || main.extending) && anchor !== null ? anchor : origin);
     const [first, last] = [Math.min(anchor, origin), Math.max(anchor, origin)];
-    const [layer, query] = [store.run.layerNumbers[store.layer], store.step.index];
+    const layer = store.run.layerNumbers[store.layer];
     /** @type {(words: string, act: () => void) => HTMLElement} */
     const item = (words, act) =>
       button(words, () => {
@@ -47,7 +47,7 @@ export function createMenu(main, send, redraw) {
       });
     /** @type {(kind: string, words: string) => HTMLElement} */
     const change = (kind, words) =>
-      item(words, () => send("change", kind, first, last, looksBack ? 0 : query, store !== main));
+      item(words, () => send("change", kind, first, last, looksBack ? 0 : store.step.index, store !== main));
     const label = visible(store.tokens.get(origin)?.label ?? "");
     const title =
       first < last ? `Tokens ${whole(first)} to ${whole(last)}` : `“${label.trim()}”, token ${whole(origin)}`;
@@ -64,6 +64,7 @@ export function createMenu(main, send, redraw) {
       el("hr"),
       change("pin", "Pin: never evict"),
       el("hr"),
+      ...(isColoured && first === last ? [item("Go to its prediction", () => send("seek", origin - 1))] : []),
       item("Choose a span…", () => choose([first, last])),
       item("Copy as Python", () => send("fetch", "python")),
     );

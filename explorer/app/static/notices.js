@@ -12,7 +12,9 @@ export function noticesPanel({ store, send }) {
   const message = el("span");
   const error = Object.assign(el(".notice.error", message, button("Dismiss", () => send("dismiss"))), { role: "alert" });
   const lost = Object.assign(el(".notice.disconnected", LOST + REMEDIES[store.alone]), { role: "status" });
-  const notes = el(".notice");
+  const notes = Object.assign(el(".notice"), { role: "status" });
+  const output = el("pre");
+  const printed = el(".notice.printed", el("span", "Your code printed"), el("", output));
 
   function draw() {
     const { status, run, beside, connected } = store;
@@ -22,8 +24,10 @@ export function noticesPanel({ store, send }) {
     const all = new Set([status?.note, ...(run?.notes ?? []), ...(beside.run?.notes ?? [])].filter(Boolean));
     notes.hidden = !all.size;
     setText(notes, [...all].join(" "));
+    printed.hidden = !status?.printed;
+    setText(output, status?.printed ?? "");
   }
-  return { element: el(".notices", lost, error, notes), needs: ["status", "run", "connected"], always: true, draw };
+  return { element: el(".notices", lost, error, notes, printed), needs: ["status", "run", "connected"], always: true, draw };
 }
 
 export function waitingPanel({ store }) {

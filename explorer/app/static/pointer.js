@@ -14,7 +14,8 @@ export function describeKey(store, origin, row) {
   const lines = [["stream index", origin]];
   const slot = row ? slotOf(row, origin) : -1;
   if (row && row.index !== store.step.index) lines.push(["query", `${row.index} ${labelOf(store, row.index)}`]);
-  const kind = row && (slot < 0 ? "evicted" : kindOf(store, origin, row));
+  const absent = origin > row?.index ? "not read yet" : "evicted";
+  const kind = row && (slot < 0 ? absent : kindOf(store, origin, row));
   if (row) lines.push(["state", kind === "window" && !store.run.positions ? "kept" : kind === "valueless" ? "value removed" : kind]);
   if (slot >= 0) lines.push(["slot", slot], ["position id", row.positions[slot]]);
   if (slot >= 0 && row.attention) {

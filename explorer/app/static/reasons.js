@@ -35,11 +35,12 @@ export function reasonsPanel({ store, point }) {
     return found;
   }
 
-  /** This step's row or, under a policy with a period, that of the last cut within the map. */
+  /** This step's row or, under a policy with a period, that of the last cut. */
   function scoredRow() {
-    const { run, rows, step } = store;
+    const { run, rows, step, cut } = store;
     if (!run.period) return currentRow(store);
     for (let index = step.index; rows.has(index); index--) if (rows.get(index).scores?.some(Number.isFinite)) return rows.get(index);
+    return cut;
   }
 
   function byPrompt({ pooled, votes, kept, window }, { byVotes, scoreName }) {
@@ -76,7 +77,8 @@ export function reasonsPanel({ store, point }) {
       const { pen, width, height } = sheet.begin();
       axis = null;
       setText(element.hint, `Keys are scored only at a cut, every ${tokensText(run.period)} once the cache is full.`);
-      return write(pen, "No cut lies within the map's steps.", width / 2, height / 2, palette.muted, "center");
+      const isToCome = store.step.index + 1 < (run.firstEviction ?? Infinity);
+      return write(pen, isToCome ? "The first cut is still to come." : "The last cut's scores are not at hand.", width / 2, height / 2, palette.muted, "center");
     }
     const chart = run.fullHeads ? byHead(run) : selection ? byPrompt(selection, run) : byStep(scoredRow(), run);
     const { values, kind, dots, per } = chart;
@@ -121,7 +123,7 @@ export function reasonsPanel({ store, point }) {
     const { run, selection, step } = store;
     return run.fullHeads || run.period || (selection ? step.index + 1 >= selection.kept.length : currentRow(store)?.scores);
   }
-  return { element, needs: ["step", "rows", "selection", "pointer"], applies, draw };
+  return { element, needs: ["step", "rows", "cut", "selection", "pointer"], applies, draw };
 }
 
 /** Logarithmic for scores that span decades and are never negative, else linear. `place` is 0 to 1. */

@@ -4,7 +4,7 @@ import { changeOf } from "./changes.js";
 
 const WHOLE_PARTS = [
   "status", "goal", "controls", "settings", "ownTexts", "studies", "study", "gallery", "sinks",
-  "run", "step", "plan", "series", "selection", "retention",
+  "run", "step", "plan", "series", "selection", "retention", "cut",
 ];
 
 export function createStore() {

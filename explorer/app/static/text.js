@@ -13,7 +13,7 @@ const CLEAR_WIN = 4; // nats by which one policy must beat the other for the dee
 
 const mainOf = (store) => (store.beside ? store : store.other);
 
-export function textPanel({ store, send, point, offer, view }) {
+export function textPanel({ store, point, offer, view }) {
   const [opening, gap, flow] = [el("span.tokens"), el("span.gap"), el(".tokens")];
   const likeliest = el("ol.likeliest");
   const choices = Array.from({ length: 5 }, () => [el("span"), el("i"), el("small")]);
@@ -22,7 +22,9 @@ export function textPanel({ store, send, point, offer, view }) {
   const legend = el(".legend", ...["sink", "window", "evicted", "query"].map((kind) => swatch(kind, kind)), ...changeKeys);
   const scroller = el(".scroller", flow);
   const reading = el(".reading", el(".opening", el("", opening, gap), legend), scroller);
+  let followed = {};
   scroller.onscroll = () => {
+    scroller.isScrolledBack = scroller.scrollTop < 0; // reading it while drawing would force a layout
     const other = element.parentElement.querySelector(`.sx-text${store.beside ? ".sx-second" : ":not(.sx-second)"} .sx-scroller`);
     if (Math.abs(scroller.scrollTop - (scroller.following ?? Infinity)) < 1) return;
     other.scrollTop = scroller.scrollTop;
@@ -58,8 +60,7 @@ export function textPanel({ store, send, point, offer, view }) {
 
   function press(index, how) {
     const isColoured = levelOf(Math.abs(gainOf(index)) / CLEAR_WIN) > 0;
-    if (isColoured && !how.isShifted && !mainOf(store).extending) send("seek", index - 1);
-    offer(store, index, how);
+    offer(store, index, { ...how, isColoured });
   }
 
   /** Make the panel hold the `lead` first tokens, and those from `first` to `last`. */
@@ -98,8 +99,16 @@ export function textPanel({ store, send, point, offer, view }) {
     return Object.assign(span, { index, token });
   }
 
+  /** The reader may scroll back, also during play. Starting to play, or any other move, ends that. */
+  function followPlayhead({ index }, { playing }) {
+    const hasMoved = playing ? !followed.playing : index !== followed.index;
+    if (hasMoved && scroller.isScrolledBack) scroller.scrollTop = 0; // which is its end
+    followed = { index, playing };
+  }
+
   function draw() {
     const { step, run, plan, other, status } = store;
+    followPlayhead(step, status);
     const judged = other && status.mode === "Read";
     const cache = currentCache(store);
     const lead = Math.min(cache?.sinks || run.massTokens, 16, step.index + 1);

@@ -18,7 +18,7 @@ export function tilesPanel({ store }) {
 
   function baseline([name, words]) {
     const { baselines, computing, perplexity } = store.step;
-    if (computing.includes(name)) return `${words} computing`;
+    if (computing.includes(name)) return `${words} ${store.run.live ? "computing" : "not in this file"}`;
     return perplexity !== null && baselines[name] ? `${words} ${short(baselines[name])}` : null;
   }
 
@@ -30,10 +30,8 @@ export function tilesPanel({ store }) {
     const where = run.sinks ? "the sinks" : `the first ${run.massTokens} tokens`;
     fill("mass", "Sink mass", percent(mass), `of attention is on ${where}${learned}`);
     const others = other ? [] : Object.entries({ window: windowName(step), dense: "dense" }).map(baseline).filter(Boolean);
-    const eviction = Math.min(run.firstEviction ?? Infinity, other?.run.firstEviction ?? Infinity);
-    const since = step.scoredFrom === 1 ? "so far" : step.scoredFrom === eviction + 1 ? "since first eviction" : "since the change";
     const plain = step.generated ? "of its own text" : "lower is better";
-    fill("perplexity", `Perplexity ${since}`, short(step.perplexity), step.uncut ? "all predicted before any eviction" : others.join(" · ") || plain);
+    fill("perplexity", `Perplexity ${step.scoredWords}`, short(step.perplexity), step.uncut ? "all predicted before any eviction" : others.join(" · ") || plain);
     const growth = run.grows ? ", growing" : "";
     const state = run.stateBytes ? ` + ${bytes(run.stateBytes)} state` : "";
     const title = step.ragged ? "Cache of the fullest head" : "Cache";

@@ -110,6 +110,8 @@ export interface Press {
   /** In the window's coordinates. */
   at: [x: number, y: number];
   isShifted: boolean;
+  /** Side by side: one policy predicted this token clearly better. */
+  isColoured?: boolean;
 }
 
 /** Opens the menu of a token, or of the span between it and `from`. */
