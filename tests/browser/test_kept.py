@@ -3,13 +3,17 @@
 A reload of the dashboard is in test_dashboard.py, and one of JupyterLab in test_notebook.py.
 """
 
+import json
+
+import numpy as np
 import pandas as pd
 from numpy.testing import assert_allclose
 from playwright.sync_api import expect
 
 import explorer as ex
 from explorer.bench.driver import choose, press, set_slider, settled
-from tests.browser.screen import download, fresh, panel, upload
+from tests import tiny
+from tests.browser.screen import download, fresh, open_study, panel, read, run_study, upload
 
 TEXT = ex.sample_text()[:200]
 
@@ -57,6 +61,34 @@ def test_a_saved_chat_opens_as_its_bubbles(lab, page, tmp_path):
         assert (
             panel(each, "text").locator(".sx-scroller").inner_text().count("<|im_start|>user") == 2
         )
+
+
+def test_a_chat_of_a_log_is_picked_and_shown_as_a_chat(lab):
+    chats = [
+        [{"role": "user", "content": asked}, {"role": "assistant", "content": TEXT.strip()}]
+        for asked in ("The first question?", "A <b>second</b> 今天?")
+    ]
+    lines = [json.dumps({"messages": messages}) for messages in (chats[0], [], chats[1])]
+    page = lab.show("'Brief.', ex.Sink(2, 20)")
+    upload(page, "log.jsonl", "\n".join(lines).encode())
+    expect(page.locator(".sx-by-user")).to_have_text("The first question?")
+    expect(page.locator(".sx-notices")).to_contain_text(
+        "1 row had to be left out: log.jsonl, line 2"
+    )
+    choose(page, "Chat", "2. A <b>second</b> 今天?")
+    expect(page.locator(".sx-by-user")).to_have_text(chats[1][0]["content"])
+    expect(page.locator(".sx-by-model")).to_contain_text(TEXT[-30:].strip())
+    settled(page)
+    text = tiny.speaker().tokenizer.apply_chat_template(chats[1], tokenize=False)
+    losses = fresh(page, ex.Sink(2, 20), text=text).nll
+    assert_allclose(read(page, "s.step.perplexity"), np.exp(losses[23:].mean()), rtol=1e-3)
+
+    for name in ("Why sinks form", "Eviction cost"):
+        open_study(page, name)
+        run_study(page)
+        assert read(page, "s.status.error") == ""
+        assert "log.jsonl, line 3" in read(page, "s.study.caption")
+    expect(page.locator(".sx-harmed .sx-by-user")).to_contain_text("A <b>second</b>")
 
 
 def test_side_by_side_each_download_has_both_policies(lab):

@@ -6,15 +6,19 @@ from functools import partial
 
 from explorer import reader
 from explorer.app.controls.control import Act, Control, button, choice, named
-from explorer.app.controls.knobs import knobs
+from explorer.app.controls.knobs import knobs, slider
 from explorer.app.controls.upload import LIMITS
 from explorer.app.state.page_state import STUDIES_TAB
 from explorer.app.state.session import Session
 from explorer.app.state.setup import MODES, SAMPLING, Document
 from explorer.decoders import DECODERS
+from explorer.settings import Knob
+from explorer.studies.layouts import GivenText
 
 PASTED = "pasted"  # the draft's id
 _OTHER_MODEL, _PASTE = "Another model…", "Paste a text…"
+_MOST_LISTED = 200  # rows; one of more is picked by its number
+_FIRST_CHARACTERS = 28
 
 
 def source_controls(session: Session) -> Iterator[Control]:
@@ -48,7 +52,30 @@ def source_controls(session: Session) -> Iterator[Control]:
             yield choice(
                 "select", "text", "Text", named([*page_state.documents, _PASTE]), text, pick_text
             )
+            if len(setup.document.rows) > 1 and not page_state.pasting:
+                yield _row_picker(session)
     yield Control("file", "file", "Open file", value=LIMITS, help="A text, rows, or a saved run")
+
+
+def _row_picker(session: Session) -> Control:
+    """Which of a file's chats or texts is read, here and in the studies that take one."""
+    setup, rows = session.setup, session.setup.document.rows
+    label = "Chat" if rows[0].messages else "Row"
+    numbers = Knob(f"Which of the file's {len(rows):,}", least=1, most=len(rows), slider=len(rows))
+
+    def pick(number: int) -> None:
+        session.change(row=numbers.check(label, number) - 1, mode="Read")
+
+    if len(rows) > _MOST_LISTED:
+        return slider("row", label, numbers, setup.row + 1, pick)
+    texts = {number: f"{number}. {_first_words(row)}" for number, row in enumerate(rows, 1)}
+    return choice("select", "row", label, texts, setup.row + 1, pick)
+
+
+def _first_words(row: GivenText) -> str:
+    asked = (message["content"] for message in row.messages if message["role"] == "user")
+    words = " ".join(next(asked, row.question or row.text)[: 4 * _FIRST_CHARACTERS].split())
+    return words if len(words) <= _FIRST_CHARACTERS else f"{words[:_FIRST_CHARACTERS]}…"
 
 
 def entry_rows(session: Session) -> dict[str, list[Control]]:

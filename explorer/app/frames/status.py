@@ -26,7 +26,7 @@ class StatusRecord(TypedDict):
 def status_record(session: Session) -> StatusRecord:
     shown, activity, setup = session.shown, session.activity, session.setup
     reads_document = setup.mode == "Read" and not session.replaying
-    notes = [setup.document.note if reads_document else "", session.notice]
+    notes = [setup.document.remarks if reads_document else "", session.notice]
     return {
         "mode": "Read" if session.replaying else (session.answered or setup).mode,
         "tab": session.page_state.tab,

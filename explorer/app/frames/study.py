@@ -37,6 +37,7 @@ def study_record(finding: Finding) -> StudyRecord:
         columns = {name: frame[name].to_numpy() for name in ("kl", "loss", "dense_loss")}
         record["cost"] = {"text": list(frame["text"]), "label": result.labels, **columns}
         record["cost"]["missed"] = result.most_missed
+        record["cost"]["turns"] = finding.reading.turns
     else:
         table = result.in_words()
         record["columns"], record["rows"] = list(table.columns), table.to_numpy().tolist()

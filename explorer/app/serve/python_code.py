@@ -67,7 +67,7 @@ def _feeds(run: "Run", index: int) -> list[int]:
 def _ids(run: "Run", count: int) -> str:
     """An expression for the run's first tokens: from their text, if that gives them back."""
     setup, ids = run.setup, run.tokens.ids[:count]
-    text = setup.document.text if setup.mode == "Read" else setup.prompt
+    text = setup.text.text if setup.mode == "Read" else setup.prompt
     text = text[: sum(map(len, run.tokens.texts[:count])) + _BEYOND]
     if setup.mode == "Chat" or run.model.tokenizer(text)["input_ids"][:count] != ids:
         return repr(ids)

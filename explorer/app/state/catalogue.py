@@ -17,6 +17,7 @@ class Study:
     fields: tuple[str, ...]  # of the form; "texts", "policies" and "formats" are sets of ticks
     ticked: tuple[str, ...] = ()  # policies
     uses_policy: bool = True
+    takes_one_row: bool = False  # of a file that holds several
 
 
 class Field(NamedTuple):
@@ -46,6 +47,7 @@ STUDIES = {
         "eviction_cost",
         "What would the dense model have looked at, among the tokens that this policy evicted?",
         ("max_tokens",),
+        takes_one_row=True,
     ),
     "Sweep": Study(
         "sweep",
@@ -59,12 +61,14 @@ STUDIES = {
         "Which layers, or which heads, need these tokens? Each loses them in turn, under the "
         "policy set above. Click one to watch that beside the untouched run.",
         ("tokens", "each", "part", "max_tokens"),
+        takes_one_row=True,
     ),
     "Why sinks form": Study(
         "sink_profile",
         "Which layers lean on the first tokens, what marks their keys and values, "
         "and does it matter what those tokens say?",
         ("max_tokens",),
+        takes_one_row=True,
     ),
 }
 FIELDS = {

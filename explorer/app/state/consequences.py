@@ -23,6 +23,9 @@ def with_consequences(setup: Setup, before: Setup) -> Setup:
         left = setup.decoders_left.items()
         usable = {mode: each for mode, each in left if isinstance(each, Greedy | Sample)}
         setup = replace(setup, decoders_left=usable)
+    if _reads_another_chat(setup, before):
+        instruct = f"{setup.model}-Instruct"  # which has a chat template
+        setup = replace(setup, model=instruct if instruct in MODELS else setup.model)
     if setup.what_if is before.what_if and not setup.has_text_of(before):
         stays = setup.what_if.is_from_code and setup.mode != "Chat"
         setup = setup if stays else setup.without_changes()
@@ -42,16 +45,19 @@ def _following_rival(policy: Policy, before: Setup) -> Policy | None:
 
 
 def _entering_mode(setup: Setup, before: Setup) -> Setup:
-    """Each mode has its own decoder, and a chat needs a model with a template."""
+    """Each mode has its own decoder."""
     decoder = before.decoders_left.get(setup.mode)
     if decoder is None or not _suits(decoder, setup):
         decoder = SAMPLING if setup.mode == "Generate" else Greedy()
     left = {**before.decoders_left, before.mode: before.decoder}
-    setup = replace(setup, decoder=decoder, decoders_left=left)
-    instruct = f"{setup.model}-Instruct"
-    if setup.mode == "Chat" and instruct in MODELS:
-        return replace(setup, model=instruct)
-    return setup
+    return replace(setup, decoder=decoder, decoders_left=left)
+
+
+def _reads_another_chat(setup: Setup, before: Setup) -> bool:
+    if setup.mode == "Read":
+        is_another = (setup.document, setup.row) != (before.document, before.row)
+        return is_another and bool(setup.text.messages)
+    return setup.mode == "Chat" != before.mode
 
 
 def _suits(decoder: Decoder, setup: Setup) -> bool:

@@ -2,12 +2,10 @@
 
 import numpy as np
 
-from explorer.app.state.run_tokens import RunTokens
+from explorer.app.state.run_tokens import RunTokens, Turns, tokens_spelling
 from explorer.core.checked_model import Model
 from explorer.record.info import Speaker
 from explorer.text import chat
-
-Turns = list[tuple[int, int]]  # the stream index at which each `Speaker` begins
 
 
 class Conversation:
@@ -33,9 +31,8 @@ class Conversation:
         ends = np.cumsum([len(text) for text in tokens.add(self._model, turn.text).texts[start:]])
 
         def around(words: chat.ChatTurn, speaker: Speaker) -> Turns:
-            first = start + int(ends.searchsorted(words.start)) + (words.start in ends)
-            after = start + int(ends.searchsorted(words.end)) + 1
-            return [(first, speaker), (after, Speaker.TEMPLATE)]
+            said = tokens_spelling(ends, words.start, words.end)
+            return [(start + said.start, speaker), (start + said.stop, Speaker.TEMPLATE)]
 
         system = around(self._opening, Speaker.SYSTEM) if self._system and not self.said else []
         self.said, self.is_replying = self.said + 1, True

@@ -1,5 +1,6 @@
 """What the dashboard's tab keeps over a reload, which starts a new kernel."""
 
+from dataclasses import asdict
 from typing import Any
 
 from explorer.app.state import what_if
@@ -32,6 +33,7 @@ def settings_of(session: Session) -> dict[str, Any]:
         "decoder": setup.decoder.describe(),
         "decoders_left": {mode: each.describe() for mode, each in setup.decoders_left.items()},
         "document": setup.document.name,
+        "row": setup.row,
         "page_state": {name: getattr(page_state, name) for name in _OF_PAGE},
         "models": list(page_state.models),
         "speed": session.playhead.speed,
@@ -51,7 +53,7 @@ def texts_of(session: Session) -> list[dict[str, Any]]:
         if len(document.text) <= room:
             fitting.add(document.name)
             room -= len(document.text)
-    return [vars(each) | ({} if each.name in fitting else {"text": None}) for each in own]
+    return [asdict(each) | ({} if each.name in fitting else {"text": None}) for each in own]
 
 
 def restore(session: Session, kept: dict[str, Any]) -> None:
@@ -73,6 +75,7 @@ def restore(session: Session, kept: dict[str, Any]) -> None:
         decoder=_decoder(**given["decoder"]),
         decoders_left={mode: _decoder(**each) for mode, each in given["decoders_left"].items()},
         document=document or session.setup.document,
+        row=given["row"] if document else 0,
     )
     if document is None and session.setup.mode == "Read":  # their text was too long to be kept
         what_if.leave(session)

@@ -31,6 +31,7 @@ class StudyRequest:
     caption: str
     arguments: dict[str, Any] = field(repr=False)
     code: tuple[Any, ...] = field(repr=False)  # the state of the model, and of the user's policies
+    row: int | None = None  # the only one of the text's rows that is studied
 
     def run(
         self, model: "Model", progress: Callable[[float], None], show: Callable[["Finding"], None]
@@ -41,6 +42,8 @@ class StudyRequest:
         most = min(arguments["max_tokens"], model.trained_length or arguments["max_tokens"])
         documents = arguments.get("texts") or [arguments["text"]]
         texts = list(_given(documents))  # a visitor's text is never taken for the name of a file
+        if self.row is not None and not all(text.fault for text in texts):
+            texts = [documents[0].rows[self.row]]
         reading, is_cut = _longest_reading(model, documents, texts, most, "texts" in arguments)
         if "texts" in arguments:
             arguments |= {"texts": texts, "max_tokens": most}
@@ -69,8 +72,10 @@ class Reading(NamedTuple):
     """One of the texts that were studied."""
 
     document: Document
+    row: int
     prompt: int
     length: int  # the tokens that were read, with the prompt
+    turns: list[tuple[int, int]]  # of a chat: where each `Speaker` begins
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,9 +118,10 @@ def request(
         arguments["texts"] = as_studied(arguments["texts"])
     else:
         arguments["text"] = setup.document
-        named.append(setup.document.name)
+        named.append(setup.text.name if study.takes_one_row else setup.document.name)
     code = setup.model_key, setup.epoch if runs_own else None
-    return StudyRequest(name, setup.model, " · ".join(named), arguments, code)
+    row = setup.row if study.takes_one_row else None
+    return StudyRequest(name, setup.model, " · ".join(named), arguments, code, row)
 
 
 def _compared(policy: Policy, names: list[str], choices: PolicyChoices, size: int) -> list[Policy]:
@@ -135,13 +141,16 @@ def _longest_reading(
     model: "Model", documents: list[Document], texts: list[GivenText], most: int, is_choice: bool
 ) -> tuple[Reading, bool]:
     """The longest text is the one from which a policy evicts most. Also whether it was cut."""
-    from explorer.studies.choosing.workload import reading_of  # these import torch
+    from explorer.app.state.row_tokens import tokens_of_row  # these import torch
+    from explorer.studies.choosing.workload import reading_of
     from explorer.studies.texts import tokenized
 
     text = max(tokenized(model, texts, most), key=lambda each: len(each.ids))
-    whole = (each for each in documents if (each.name, each.text) == (text.name, text.text))
+    document = next(each for each in documents if text.given in each.rows)
+    turns = tokens_of_row(model, text.given).turns if text.given.messages else []
     prompt = reading_of(text).prompt if is_choice else len(text.ids) // 2
-    return Reading(next(whole, Document(text.name, text.text)), prompt, len(text.ids)), text.is_cut
+    row = document.rows.index(text.given)
+    return Reading(document, row, prompt, len(text.ids), turns), text.is_cut
 
 
 def _argument(name: str, value: Any) -> Any:

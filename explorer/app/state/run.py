@@ -8,6 +8,7 @@ from explorer.app.state.baselines import Baseline, Baselines
 from explorer.app.state.conversation import Conversation
 from explorer.app.state.hidden_states import HiddenStates
 from explorer.app.state.playback import MOST_KEYS, Losses, Playback
+from explorer.app.state.row_tokens import tokens_of_row
 from explorer.app.state.run_tokens import CHUNK, RunTokens
 from explorer.app.state.setup import Setup, is_own
 from explorer.core import limits
@@ -20,6 +21,7 @@ from explorer.decoders.base import require_decoder
 from explorer.policies import Pinned
 from explorer.policies.base import ENDLESS
 from explorer.policies.changes import steps_in_common
+from explorer.record.info import Speaker
 from explorer.record.step import Step
 from explorer.words import size_text
 
@@ -46,9 +48,11 @@ class Run(Playback):
         self.stream.replayer.keeps_recent = not chat
 
         self.tokens = tokens or RunTokens()
-        if tokens is None and not chat:
-            text = setup.document.text if setup.mode == "Read" else setup.prompt
-            self.tokens.add(model, text, starts_stream=True)
+        if setup.mode == "Generate":
+            self.tokens.add(model, setup.prompt, starts_stream=True)
+        elif setup.mode == "Read" and tokens is None:
+            self.tokens = tokens_of_row(model, setup.text)
+        self.records.turns += self.tokens.turns
         self.first_feed = 0  # its length, if that matters to the policy
         self._take_given_tokens()
         self._writer: Iterator[Step] | None = None
@@ -73,6 +77,8 @@ class Run(Playback):
         """Where to stand when this is first shown; None until a chat reaches its last message."""
         if self.setup.mode == "Read":
             start = self.first_feed or self.policy.budget or self.policy.size or 0
+            replies = (index for index, who in self.tokens.turns if who == Speaker.MODEL)
+            start = max(start, next(replies, 0))  # a chat's tools may fill many pages
             return min(self.length, max(200, start + _PAST_EVICTION)) - 1
         waiting = self._chat and self._chat.said < len(self.setup.messages)
         return None if waiting else max(self.given - 1, 0)

@@ -3,16 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from explorer.core.checked_model import Model
 from explorer.core.stream import Stream
 
 CHUNK = 128  # tokens read at a time
+Turns = list[tuple[int, int]]  # the stream index at which each `Speaker` begins
 
 
 @dataclass(eq=False)
 class RunTokens:
     ids: list[int] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
+    turns: Turns = field(default_factory=list)  # of a chat that is read from a file
 
     def add(self, model: Model, text: str, starts_stream: bool = False) -> "RunTokens":
         ids, texts = model.vocabulary.encode(text, starts_stream)
@@ -28,3 +32,9 @@ class RunTokens:
             next(chunks)
         finally:
             stream.engine.checkpoint = None
+
+
+def tokens_spelling(ends: np.ndarray, start: int, end: int) -> slice:
+    """Return the tokens of the characters from `start` to before `end`, given where each ends."""
+    first = int(ends.searchsorted(start)) + (start in ends)
+    return slice(first, int(ends.searchsorted(end)) + 1)

@@ -122,7 +122,7 @@ class Session:
         if self.replaying:
             self._leave_saved_run()
         self._ask_for(setup)
-        is_another_model = setup.model != before.model and setup.mode == before.mode
+        is_another_model = "model" in fields and setup.model != before.model
         if is_another_model and before.what_if.changes and not setup.what_if.changes:
             self.notice = (
                 "Your changes to tokens were dropped, because they belong to the tokens and "
@@ -152,7 +152,7 @@ class Session:
         self._ask_for(replace(setup, given=given))
 
     def read(self, document: Document) -> None:
-        self.change(document=self.page_state.file(document), mode="Read")
+        self.change(document=self.page_state.file(document), row=0, mode="Read")
         self.page_state.pasting = False
 
     def dismiss(self) -> None:
@@ -181,19 +181,20 @@ class Session:
 
     def _watch(self, finding: Finding, policy: Policy, what_if: WhatIf) -> None:
         """At the end of a text that was studied."""
-        document, _, length = finding.reading
-        if document not in self.page_state.documents.values():  # one row of a file
+        document = finding.reading.document
+        if document not in self.page_state.documents.values():  # a passage of a sample
             document = self.page_state.file(document)
             self.studies.tick("texts", document.name, False)
         self.change(
             model=finding.request.model,
             mode="Read",
             document=document,
+            row=finding.reading.row,
             policy=policy,
             what_if=what_if,
         )
         self.playhead.play(False)
-        self.playhead.stand_at(length - 1)
+        self.playhead.stand_at(finding.reading.length - 1)
         self.page_state.tab = LIVE
 
     def replay(self, trace: Trace) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from explorer.bundle import SAMPLES, sample_text
@@ -9,6 +10,9 @@ from explorer.decoders import Decoder, Greedy, Sample
 from explorer.policies import Policy, Sink
 from explorer.policies.changes import with_changes
 from explorer.policies.wrapper import Change, wrapped, wrappers
+from explorer.studies.given import from_upload
+from explorer.studies.layouts import GivenText
+from explorer.words import counted
 
 if TYPE_CHECKING:
     from explorer.core.checked_model import Model
@@ -36,6 +40,30 @@ class Document:
     @classmethod
     def sample(cls, name: str = "story") -> "Document":
         return cls(SAMPLES[name], sample_text(name))
+
+    @cached_property
+    def rows(self) -> list[GivenText]:
+        """The texts or chats that it holds. Prose is one, and so is a file with no usable row."""
+        return [row for row in self._all_rows if not row.fault] or [GivenText(self.name, self.text)]
+
+    @cached_property
+    def remarks(self) -> str:
+        """What a reader must know of how it was read."""
+        faults = [row.fault.rstrip(".") for row in self._all_rows if row.fault]
+        if not faults:
+            return self.note
+        if len(faults) == len(self._all_rows):
+            said = "No row can be used, so the file is shown as plain text"
+        else:
+            said = f"{counted(len(faults), 'row')} had to be left out"
+        return f"{self.note} {said}: {faults[0]}.".strip()
+
+    @cached_property
+    def _all_rows(self) -> list[GivenText]:
+        try:
+            return list(from_upload(self.name, self.text))
+        except ValueError as error:
+            return [GivenText(self.name, fault=str(error))]
 
 
 class Fingerprint(NamedTuple):
@@ -83,6 +111,7 @@ class Setup:
     what_if: WhatIf = WhatIf()
     mode: str = "Read"
     document: Document = field(default_factory=Document.sample)
+    row: int = 0  # which of the document's rows is read
     prompt_tokens: int = 160  # how much of the document is the prompt, if the policy needs one
     prompt: str = "Once upon a time, in a small village by the sea, there lived"
     system: str = ""  # a chat's system prompt; without one, the template may add its own
@@ -102,6 +131,11 @@ class Setup:
         else:
             policies = [self.policy] if self.rival is None else [self.policy, self.rival]
         object.__setattr__(self, "policies", policies)
+
+    @property
+    def text(self) -> GivenText:
+        """What is read in Read mode."""
+        return self.document.rows[self.row]
 
     @property
     def needs_prompt(self) -> bool:
@@ -148,7 +182,7 @@ class Setup:
     def source(self) -> tuple[Any, ...]:
         """What is read. While this stays the same, so does the playhead."""
         chat = self.system, self.messages
-        given = {"Read": self.document, "Generate": self.prompt, "Chat": chat}
+        given = {"Read": (self.document, self.row), "Generate": self.prompt, "Chat": chat}
         return self.model, self.mode, given[self.mode]
 
     @property

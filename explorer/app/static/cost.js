@@ -1,7 +1,7 @@
 // The text of the eviction study: click a token to see what the dense model looked at for it.
 
 import { makeReadable, tokenPlaces } from "./cursor.js";
-import { el, exact, percent, visible } from "./dom.js";
+import { el, exact, percent, turnOf, visible } from "./dom.js";
 
 export function costView(cost, { point }) {
   const worst = cost.kl.reduce((best, kl, i) => (kl > cost.kl[best] ? i : best), 1);
@@ -11,7 +11,12 @@ export function costView(cost, { point }) {
     span.style.setProperty("--harm", `${Math.round(70 * Math.sqrt((cost.kl[index] || 0) / Math.max(cost.kl[worst], 0.1)))}%`);
     return span;
   });
-  const [text, answer] = [el(".tokens.harmed", ...spans), el("aside")];
+  const turns = cost.turns.filter(([start]) => start < spans.length).map(([start, speaker], at) => {
+    const turn = turnOf(speaker);
+    turn.append(...spans.slice(start, cost.turns[at + 1]?.[0]));
+    return turn;
+  });
+  const [text, answer] = [el(".tokens.harmed", ...(turns.length ? turns : spans)), el("aside")];
   const nameOf = (index) => visible(cost.label[index].trim() || cost.label[index]);
   let marked = [];
 

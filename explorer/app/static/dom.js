@@ -38,6 +38,8 @@ export function card(name, title, ...body) {
   return Object.assign(element, { heading, hint });
 }
 
+/** The box for one turn of a chat. `speaker` is a `Speaker` of record/info.py. */
+export const turnOf = (speaker) => el(`.turn.by-${["template", "user", "model", "system"][speaker]}`);
 export const swatch = (kind, text) => el("span.key", el(`i.swatch.is-${kind}`), text);
 export const percent = (share) => `${(100 * share).toFixed(share > 0 && share < 0.0995 ? 1 : 0)}%`;
 export const whole = new Intl.NumberFormat("en-US").format;

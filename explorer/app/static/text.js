@@ -1,13 +1,12 @@
 // The text so far, marked by what the cache holds and shaded by the chosen head's attention.
 
 import { makeReadable, tokenPlaces } from "./cursor.js";
-import { card, checkbox, el, exact, percent, setText, swatch, visible, whole } from "./dom.js";
+import { card, checkbox, el, exact, percent, setText, swatch, turnOf, visible, whole } from "./dom.js";
 import { describeKey } from "./pointer.js";
 import { currentCache, kindOf, slotOf } from "./store.js";
 
 /** Another head or setting brings the same tokens again, and laying them out anew is slow. */
 const looksTheSame = (a, b) => a.text === b.text && a.label === b.label && a.generated === b.generated && a.speaker === b.speaker;
-const SPEAKERS = ["template", "user", "model", "system"];
 const CHANGES = { pinned: "pinned", hidden: "hidden", valueless: "value removed" };
 const CLEAR_WIN = 4; // nats by which one policy must beat the other for the deepest colour
 
@@ -82,7 +81,7 @@ export function textPanel({ store, point, offer, view }) {
       const size = block?.childNodes.length;
       const afterBreak = block?.lastChild.token.text.includes("\n") && !text.includes("\n");
       if (speaker !== undefined) {
-        if (block?.lastChild.token.speaker !== speaker) flow.append(el(`.turn.by-${SPEAKERS[speaker]}`));
+        if (block?.lastChild.token.speaker !== speaker) flow.append(turnOf(speaker));
       } else if (!block || (size > 80 && afterBreak) || (size > 240 && text.startsWith(" "))) sight.observe(flow.appendChild(el(".paragraph")));
       flow.lastChild.append(makeSpan(index, false));
     }
