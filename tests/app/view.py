@@ -149,7 +149,7 @@ class View(Lane):
             assert bare == with_changes(policy, [])
             stream = ex.Stream(model, policy)
             if setup.mode == "Read":
-                ids = model.tokenizer(setup.document.text)["input_ids"]
+                ids = model.tokenizer(setup.text.text)["input_ids"]
                 stream.feed(ids[: setup.prompt_length])
                 stream.feed(ids[setup.prompt_length : index + 1])
             else:

@@ -1,7 +1,7 @@
 """How a study's form becomes its arguments, and its result a finding."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,7 +13,6 @@ from explorer.app.state.choices import PolicyChoices
 from explorer.app.state.passages import as_studied
 from explorer.app.state.setup import Document, Setup, is_own
 from explorer.policies import Dense, Policy, Sink, name_of
-from explorer.studies.given import from_upload
 from explorer.studies.layouts import GivenText
 
 if TYPE_CHECKING:
@@ -41,7 +40,7 @@ class StudyRequest:
         arguments, caption, advice = dict(self.arguments), self.caption, ""
         most = min(arguments["max_tokens"], model.trained_length or arguments["max_tokens"])
         documents = arguments.get("texts") or [arguments["text"]]
-        texts = list(_given(documents))  # a visitor's text is never taken for the name of a file
+        texts = [row for document in documents for row in document.all_rows]
         if self.row is not None and not all(text.fault for text in texts):
             texts = [documents[0].rows[self.row]]
         reading, is_cut = _longest_reading(model, documents, texts, most, "texts" in arguments)
@@ -75,7 +74,7 @@ class Reading(NamedTuple):
     row: int
     prompt: int
     length: int  # the tokens that were read, with the prompt
-    turns: list[tuple[int, int]]  # of a chat: where each `Speaker` begins
+    turns: list[tuple[int, int]]  # if one chat was studied: where each `Speaker` begins
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,7 +146,8 @@ def _longest_reading(
 
     text = max(tokenized(model, texts, most), key=lambda each: len(each.ids))
     document = next(each for each in documents if text.given in each.rows)
-    turns = tokens_of_row(model, text.given).turns if text.given.messages else []
+    is_one_chat = text.given.messages and len(texts) == 1
+    turns = tokens_of_row(model, text.given).turns if is_one_chat else []
     prompt = reading_of(text).prompt if is_choice else len(text.ids) // 2
     row = document.rows.index(text.given)
     return Reading(document, row, prompt, len(text.ids), turns), text.is_cut
@@ -167,8 +167,3 @@ def _argument(name: str, value: Any) -> Any:
         case "kv_dtype" | "engine" | "by":
             return value if value in FIELDS[name].options else None
     return value
-
-
-def _given(documents: list[Document]) -> Iterator[GivenText]:
-    for each in documents:
-        yield from from_upload(each.name, each.text)

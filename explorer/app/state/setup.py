@@ -44,22 +44,23 @@ class Document:
     @cached_property
     def rows(self) -> list[GivenText]:
         """The texts or chats that it holds. Prose is one, and so is a file with no usable row."""
-        return [row for row in self._all_rows if not row.fault] or [GivenText(self.name, self.text)]
+        return [row for row in self.all_rows if not row.fault] or [GivenText(self.name, self.text)]
 
     @cached_property
     def remarks(self) -> str:
         """What a reader must know of how it was read."""
-        faults = [row.fault.rstrip(".") for row in self._all_rows if row.fault]
+        faults = [row.fault.rstrip(".") for row in self.all_rows if row.fault]
         if not faults:
             return self.note
-        if len(faults) == len(self._all_rows):
+        if len(faults) == len(self.all_rows):
             said = "No row can be used, so the file is shown as plain text"
         else:
             said = f"{counted(len(faults), 'row')} had to be left out"
         return f"{self.note} {said}: {faults[0]}.".strip()
 
     @cached_property
-    def _all_rows(self) -> list[GivenText]:
+    def all_rows(self) -> list[GivenText]:
+        """With those that have a fault. Nothing in them is taken for the name of a file."""
         try:
             return list(from_upload(self.name, self.text))
         except ValueError as error:
