@@ -56,7 +56,7 @@ class Viewer:
             finding = session.studies.findings.get(session.studies.chosen)
 
         main, rival, *_ = *lanes, None, None
-        planned, planned_rival, *_ = *(setup.policies if plans else ()), None, None
+        planned, planned_rival, *_ = *(setup.policies if plans else []), None, None
         frame |= self._lanes[0].frame(main, place, planned)
         if beside := self._lanes[1].frame(rival, place, planned_rival):
             frame["beside"] = beside
