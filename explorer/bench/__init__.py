@@ -10,12 +10,17 @@ from explorer import checks, reader
 from explorer.bench.measure import Row, machine
 
 
-def report(groups: list[str], model: str, device: str, book: Path | None) -> None:
-    """Print a Markdown table, a row at a time."""
+def report(
+    groups: list[str], model: str, device: str, book: Path | None, novels: list[Path] | None = None
+) -> None:
+    """Print a Markdown table, a row at a time.
+
+    novels: a text to fit budgets on, and another to judge them on.
+    """
     import torch
     import transformers
 
-    from explorer.bench import batches, endurance, reading, steps, studies
+    from explorer.bench import batches, budgets, endurance, reading, steps, studies
     from explorer.loading.parts import pick_device
 
     text = reader.read_text(book) if book else None
@@ -24,6 +29,7 @@ def report(groups: list[str], model: str, device: str, book: Path | None) -> Non
         "batches": partial(batches.batches, model, device),
         "knockouts": partial(studies.knockouts, model, device),
         "choose": partial(studies.choosing, model, device),
+        "budgets": partial(budgets.fitting, model, device),
         "formats": partial(reading.formats, model, device),
         "step": partial(steps.plain, model, device),
         "compiled": partial(steps.compiled, model, device),
@@ -32,6 +38,8 @@ def report(groups: list[str], model: str, device: str, book: Path | None) -> Non
         "endless": partial(endurance.endless, device),
         "page": partial(_page, model, device),
     }
+    if novels:
+        measures["fitted"] = partial(budgets.fitted, model, device, *map(reader.read_text, novels))
     chosen = [checks.one_of("a group", name, measures) for name in groups or measures]
     print(machine(pick_device(device)), model, sep="; ", end="; ")
     print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")

@@ -1,7 +1,7 @@
 """Studies, against reading their texts once."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from explorer.bench.measure import Row, interleaved, ratio, seconds
 from explorer.bench.steps import token_ids
 from explorer.bundle import SAMPLES, sample_text
+from explorer.core.checked_model import Model
 from explorer.core.engine import Engine
 from explorer.core.model.network import input_device
 from explorer.core.stream import Stream
@@ -31,10 +32,8 @@ def knockouts(name: str, device: str) -> Iterator[Row]:
 def choosing(name: str, device: str) -> Iterator[Row]:
     """The default `choose`, with a share of the bytes that the dense cache takes."""
     model = load(name, device, compile=False)
-    ids = model.vocabulary.ids("\n\n".join(map(sample_text, SAMPLES)))
-    texts = [ids[at : at + 512] for at in np.linspace(0, len(ids) - 512, 8).astype(int)]
-    batches = torch.tensor(texts, device=input_device(model.hf_model))[:, None]
-    stock = torch.inference_mode()(lambda: [model.hf_model(x).logits[0, -1].cpu() for x in batches])
+    texts = passages(model, all_samples(), 8, 512)
+    stock = stock_reading(model, texts)
     whole = Engine(model, Dense()).cache.forecast(512) / 1e6
     for share in (0.3, 0.1):
         [before], began = interleaved(1, stock), time.perf_counter()
@@ -44,3 +43,21 @@ def choosing(name: str, device: str) -> Iterator[Row]:
         yield ratio(
             f"{work} in {share:.0%} of the bytes", "one dense pass of stock", ours, once, 20
         )
+
+
+def all_samples() -> str:
+    return "\n\n".join(map(sample_text, SAMPLES))
+
+
+def passages(model: Model, text: str, count: int, length: int) -> list[list[int]]:
+    """Return the token ids of passages that are evenly spread over `text`."""
+    ids = model.vocabulary.ids(text)
+    if len(ids) < length:
+        raise ValueError(f"the text has {len(ids)} tokens, and this needs at least {length}")
+    return [ids[at : at + length] for at in np.linspace(0, len(ids) - length, count).astype(int)]
+
+
+def stock_reading(model: Model, texts: list[list[int]]) -> Callable[[], object]:
+    """Return the work of one dense pass of stock transformers over each text."""
+    batches = torch.tensor(texts, device=input_device(model.hf_model))[:, None]
+    return torch.inference_mode()(lambda: [model.hf_model(x).logits[0, -1].cpu() for x in batches])

@@ -75,10 +75,20 @@ def _parser() -> ArgumentParser:
     score.add_argument("--e", action="store_true", help="all files are of LongBench-E")
 
     bench = command(commands.bench, "measure speed and memory on this machine", "model", "device")
-    groups = "reading, knockouts, choose, formats, step, compiled, lookahead, book, endless, page"
+    groups = (
+        "reading, knockouts, choose, budgets, formats, step, compiled, lookahead, book, endless, "
+        "page, fitted"
+    )
     bench.add_argument("groups", nargs="*", help=f"{groups}; default: all")
     bench.add_argument(
         "--text", dest="book", type=Path, metavar="FILE", help="a long one, for book"
+    )
+    bench.add_argument(
+        "--novels",
+        nargs=2,
+        type=Path,
+        metavar=("FIT", "JUDGE"),
+        help="two long texts, for fitted, which runs only with them",
     )
     bench.add_argument("--dtype", default=SUPPRESS, help=SUPPRESS)  # "auto" has always been taken
 

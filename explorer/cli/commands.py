@@ -121,7 +121,9 @@ def bench(options: Namespace) -> None:
         raise ValueError("--model does not apply to book and endless, which have their own")
     if options.book and groups and "book" not in groups:
         raise ValueError("--text applies only to the group book")
-    report(options.groups, options.model, options.device, options.book)
+    if groups and ("fitted" in groups) != bool(options.novels):
+        raise ValueError("the group fitted and --novels FIT JUDGE go together")
+    report(options.groups, options.model, options.device, options.book, options.novels)
 
 
 def doctor(options: Namespace) -> None:

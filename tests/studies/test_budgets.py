@@ -1,7 +1,10 @@
+import gc
 import itertools
 import pickle
 import random
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ from transformers import AttentionInterface
 
 import explorer as ex
 from explorer.core.probes import dense_layer, gradients
-from explorer.studies.budgets.split import Split, harm_at
+from explorer.studies.budgets.split import Split
 from tests import own, tiny
 from tests.studies.test_chats import chat
 
@@ -24,6 +27,10 @@ def signed_sum(logits, ids):
     logs = logits[steps].log_softmax(-1)
     signs = gradients.random_signs(ids, steps, logs.shape[1])
     return (signs * (logs.detach() / 2).exp() * logs).sum()
+
+
+def never_rising(harm):
+    return np.maximum.accumulate(harm[..., ::-1], -1)[..., ::-1]
 
 
 def by_position(logits, size):
@@ -97,7 +104,7 @@ def test_harm_equals_a_naive_replay_with_stock_autograd(family, policy, sees, mo
     monkeypatch.setattr(gradients, "_PIECE", 5 * tiny.VOCABULARY)
     result = ex.head_budgets(tiny.model(family), TEXTS, policy)
     measured = sum(naive_harm(family, ids, result.sizes, sees) for ids in TEXTS) / (14 + 11)
-    expected = np.maximum.accumulate(measured[..., ::-1], -1)[..., ::-1]
+    expected = never_rising(measured)
     assert_allclose(result.harm, expected, rtol=2e-3, atol=1e-9)
     assert expected[..., 0].min() > 1e-6
 
@@ -166,23 +173,45 @@ def test_predicted_harm_is_near_the_divergence_of_a_head_that_evicts_alone():
     assert result.harm[1, 0, at] == pytest.approx(real, rel=0.35)
 
 
-def test_the_split_is_the_best_for_the_tokens_that_it_uses():
+def test_the_split_equals_brute_force():
     sizes, costs = np.array([2, 4, 7, 12]), np.array([1, 2, 1])
     every = np.array(list(itertools.product(range(2, 13), repeat=3)))
-    for seed in range(20):
-        harm = -np.sort(-(np.random.default_rng(seed).random((3, 4)) ** 3))
-        harm[:, -1] = 0
-        convex = np.cumsum(np.cumsum(harm[:, ::-1], 1) * [0, 0.1, 1, 10], 1)[:, ::-1]
-        for curves in (harm, convex):
-            split = Split(sizes, curves, costs)
-            totals = harm_at(sizes, curves, every.T).sum(0)
-            for tokens in range(2, 13):
-                found = split.capacities(tokens)
-                assert 4 * tokens - 2 < found @ costs <= 4 * tokens
-                best = totals[every @ costs <= found @ costs].min()
-                # One head may stand partway up a stretch on which its curve is not convex.
-                slack = 0 if curves is convex else curves[:, 0].max()
-                assert harm_at(sizes, curves, found[:, None]).sum() <= 1.02 * best + slack
+    for seed in range(10):
+        scales, powers = np.random.default_rng(seed).uniform(0.2, 3, (2, 3))
+        split = Split(sizes, scales[:, None] / sizes ** powers[:, None], costs)
+        totals = (scales / every**powers).sum(1)
+        for tokens in range(2, 13):
+            found = split.capacities(tokens)
+            assert 4 * tokens - 1 <= found @ costs <= 4 * tokens
+            best = np.where(every @ costs <= found @ costs, totals, np.inf).argmin()
+            assert_array_equal(found, every[best])
+
+
+def test_the_split_sees_a_saving_beyond_a_plateau():
+    harm = np.array([[9, 9, 9, 0], [3, 2, 1, 0]], float)
+    split = Split(np.array([2, 4, 7, 12]), harm, np.ones(2, int))
+    assert split.capacities(7).tolist() == [12, 2]
+
+
+def test_nothing_of_a_text_is_held_when_the_next_begins(monkeypatch):
+    made, alive = [], []
+    of = gradients.Gradients.of
+
+    def noting(*given):
+        alive.append(sum(each() is not None for each in made))
+        layers = of(*given)
+        made.extend(
+            weakref.ref(x) for layer in layers for x in (layer.gradient, layer.attended.key)
+        )
+        return layers
+
+    monkeypatch.setattr(gradients.Gradients, "of", noting)
+    gc.disable()
+    try:
+        ex.head_budgets(tiny.model(), [tiny.ids(20, seed) for seed in range(3)])
+    finally:
+        gc.enable()
+    assert alive == [0] * 4
 
 
 def test_policies_grow_with_the_budget_and_survive_pickling():
@@ -209,6 +238,34 @@ def test_other_policies_fit_and_run(policy):
     result = ex.head_budgets(tiny.model(), TEXTS[0], policy)
     assert result.harm[..., 0].min() > 1e-6 and not result.harm[..., -1].any()
     assert len(tiny.run(tiny.model(), result.policy(18), TEXTS[0])) == 28
+
+
+@dataclass(frozen=True)
+class EverySecond(ex.Policy):
+    """It evicts long before its budget is full."""
+
+    keys: int = 8
+
+    @classmethod
+    def sized(cls, tokens):
+        return cls(tokens)
+
+    @property
+    def budget(self):
+        return self.keys
+
+    def sees(self, index, origins):
+        return (origins >= index - 1) | ((origins % 2 == 0) & (origins >= index - self.keys))
+
+
+def test_a_users_position_policy_is_measured_at_every_size():
+    def sees(logits, size):
+        index = torch.arange(logits.shape[1])
+        return EverySecond(size).sees(index[:, None], index) & (index <= index[:, None])
+
+    result = ex.head_budgets(tiny.model(), TEXTS[0], EverySecond)
+    measured = naive_harm("llama", TEXTS[0], result.sizes, sees) / 14
+    assert_allclose(result.harm, never_rising(measured), rtol=2e-3)
 
 
 def test_it_leaves_everything_as_it_was_in_any_mode():

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from explorer.core.cache.memory import free_memory
 from explorer.core.engine import Engine, Runnable
 from explorer.core.model.anatomy import Anatomy, UnsupportedModelError
-from explorer.core.model.guards import TENSOR_LOCK, TRY_FLOAT32, without_autocast
+from explorer.core.model.guards import TRY_FLOAT32, on_device
 from explorer.core.model.network import Network
 from explorer.core.model.selfcheck import logits_error, rounding_limit
 from explorer.core.probes.dense_layer import Attended, DenseLayer
@@ -22,7 +21,7 @@ from explorer.policies import Dense
 from explorer.words import size_text
 
 _PIECE = 2**23  # logits that are held at once
-_TRIAL_TOKENS = 16
+_TRIAL_TOKENS = 64  # a hybrid's recurrent layers pad a text to a multiple of this
 _CHECKED_TOKENS = 8  # at the end of a text
 _WORKING_SHARE = 1.5  # of what the forward pass saves: the backward pass needs some more
 
@@ -47,35 +46,24 @@ class Gradients:
     def require_backward(self, ids: list[int]) -> None:
         """Refuse a model that has no backward pass, or no memory for one over `ids`.
 
-        A pass over the first few tokens shows both.
+        Passes over the first few tokens show both.
         """
-        trial = ids[:_TRIAL_TOKENS]
-        saved: dict[int, Tensor] = {}
-
-        def note(tensor: Tensor) -> Tensor:
-            saved[tensor.untyped_storage().data_ptr()] = tensor
-            return tensor.detach()
-
-        twin = self._network.twin
-        if any(weight.is_meta for weight in twin.parameters()):
+        if any(weight.is_meta for weight in self._network.twin.parameters()):
             raise UnsupportedModelError(
                 "this model's layers are offloaded, and a backward pass would hold them all on "
                 "the device; load it where it fits whole"
             )
         try:
-            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-                self.of(trial, [len(trial) - 1])
+            self.of(ids[:2], [1])
         except RuntimeError as error:
             cause = str(error).strip().partition("\n")[0]
             raise UnsupportedModelError(f"this model has no backward pass: {cause}") from error
 
-        for weight in chain(twin.parameters(), twin.buffers()):
-            saved.pop(weight.untyped_storage().data_ptr(), None)
-        needed: Counter[torch.device] = Counter()
-        for tensor in saved.values():
-            needed[tensor.device] += tensor.untyped_storage().nbytes()
-        for device, trial_bytes in needed.items():
-            _require_memory(device, _WORKING_SHARE * trial_bytes / len(trial), len(ids))
+        # What is saved of the weights is the same in both passes, and so drops out.
+        count = min(_TRIAL_TOKENS, len(ids) // 2)
+        growth = self._saved_bytes(ids[: 2 * count]) - self._saved_bytes(ids[:count])
+        for device, size in growth.items():
+            _require_memory(device, _WORKING_SHARE * size / count, len(ids))
 
     def of(
         self,
@@ -106,6 +94,22 @@ class Gradients:
             advice = "" if anatomy.dtype == torch.float32 else TRY_FLOAT32
             raise UnsupportedModelError(f"this model's backward pass overflows{advice}")
         return list(map(Sensitivity, layers, gradients))
+
+    def _saved_bytes(self, ids: list[int]) -> Counter[torch.device]:
+        """Return by device what a forward pass keeps for the backward pass."""
+        saved: dict[tuple[torch.device, int], torch.UntypedStorage] = {}
+
+        def note(tensor: Tensor) -> None:
+            if type(tensor) is Tensor:  # a quantized weight may have no storage
+                storage = tensor.untyped_storage()
+                saved[tensor.device, storage.data_ptr()] = storage
+
+        with _with_autograd(), torch.autograd.graph.saved_tensors_hooks(note, torch.as_tensor):
+            self._run(self._model.runner.anatomy, ids, None, 1)
+        sizes: Counter[torch.device] = Counter()
+        for (device, _), storage in saved.items():
+            sizes[device] += storage.nbytes()
+        return sizes
 
     def _run(
         self, anatomy: Anatomy, ids: list[int], checkpoint: Callable[[], None] | None, logits: int
@@ -147,7 +151,7 @@ def random_signs(ids: list[int], steps: Sequence[int], vocabulary: int) -> Tenso
 @contextmanager
 def _with_autograd() -> Iterator[None]:
     """Autograd works in here, whatever mode the caller is in."""
-    with TENSOR_LOCK, torch.inference_mode(False), torch.enable_grad(), without_autocast():
+    with on_device(), torch.inference_mode(False), torch.enable_grad():
         yield
 
 

@@ -45,8 +45,7 @@ def head_harm(
     with on_device():
         width = engine.anatomy.groups
         by_layer = [torch.cat(effects).numpy(force=True) for effects in replay.effects]
-    # Until a head misses a key, all that is measured is the rounding of two kinds of attention.
-    totals = [np.square(x[policy.size or 0 :], dtype=float).sum(0) / 2 for x in by_layer]
+    totals = [np.square(effects, dtype=float).sum(0) / 2 for effects in by_layer]
     return np.stack([total.repeat(width // len(total)) for total in totals])
 
 

@@ -14,6 +14,7 @@ from explorer.studies import base
 from explorer.studies.budgets.split import Split, harm_at
 
 _SHOWN_SHARE = 0.25  # of the largest size: the mean capacity that is shown unless one is given
+_ROUNDING = 1e-6  # less harm is none
 _MOST_TOKENS = 2**31 - 1
 
 
@@ -25,6 +26,8 @@ class HeadBudgets(base.Result):
         stand for the same keys in `model.head_grid` are equal, and count once.
     sizes: the capacities that were measured, ascending.
     even: the policy as it was given: a class, or a function from a size to a policy.
+    layer_numbers: the number in the model of each layer of `harm`.
+    usual_tokens: the mean capacity that `summary` speaks of.
     skipped_rows: why a row of the texts was left out, by the row's name.
     """
 
@@ -116,7 +119,7 @@ class HeadBudgets(base.Result):
             f"At a mean capacity of {tokens:,} tokens, the heads get {capacities.min():,} to "
             f"{capacities.max():,}."
         )
-        if not even:
+        if even < _ROUNDING:
             return held
         return f"{held} Their predicted harm is {fitted / even:.2f} times that of even budgets."
 

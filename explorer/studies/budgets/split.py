@@ -8,8 +8,9 @@ _STEP = 1.03  # between neighbouring capacities that a head can be given, beyond
 class Split:
     """An order in which heads grow, one step at a time. A budget takes the steps that it can pay.
 
-    The step that saves the most harm for each token comes first. Each split is therefore the one
-    of least harm for the tokens that it uses, and no head shrinks when the budget grows.
+    The step that saves the most harm for each token comes first. No head therefore shrinks when
+    the budget grows, and each split has the least harm for the tokens that it uses, except that
+    the last head to grow may stand partway to a larger saving.
     """
 
     def __init__(self, sizes: np.ndarray, harm: np.ndarray, costs: np.ndarray) -> None:
