@@ -76,8 +76,8 @@ def _parser() -> ArgumentParser:
 
     bench = command(commands.bench, "measure speed and memory on this machine", "model", "device")
     groups = (
-        "reading, knockouts, choose, budgets, formats, step, compiled, lookahead, book, endless, "
-        "page, fitted"
+        "reading, batches, knockouts, choose, budgets, formats, step, compiled, lookahead, book, "
+        "endless, page, fitted"
     )
     bench.add_argument("groups", nargs="*", help=f"{groups}; default: all")
     bench.add_argument(

@@ -74,8 +74,10 @@ class DenseLayer:
         ]
         output = by_token(torch.cat(blocks, 2)).to(value.dtype)
         offset = torch.zeros_like(output, requires_grad=True)
-        given = (each.detach() for each in (query, key, value))
-        return output + offset, Attended(*given, settings, output.detach(), offset)
+        attended = Attended(
+            query.detach(), key.detach(), value.detach(), settings, output.detach(), offset
+        )
+        return output + offset, attended
 
     def _mixed(self, queries: Tensor, keys: Tensor, values: Tensor, settings: Settings) -> Tensor:
         """`queries` [groups, heads of a group, tokens, channels] are those of the last `keys`."""

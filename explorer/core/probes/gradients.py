@@ -23,7 +23,7 @@ from explorer.words import size_text
 _PIECE = 2**23  # logits that are held at once
 _TRIAL_TOKENS = 64  # a hybrid's recurrent layers pad a text to a multiple of this
 _CHECKED_TOKENS = 8  # at the end of a text
-_WORKING_SHARE = 1.5  # of what the forward pass saves: the backward pass needs some more
+_WORKING_SHARE = 2  # of what the forward pass saves, to leave room for the gradients
 
 
 class Sensitivity(NamedTuple):

@@ -64,8 +64,8 @@ class _Replay:
         results = []
         for attention, layer, effects in zip(attentions, self._layers, self.effects, strict=True):
             dense = layer.attended
-            vectors = (each[:, tokens] for each in (dense.query, dense.key, dense.value))
-            output, result = attention.attend(*vectors, *dense.settings)
+            query, key, value = (x[:, tokens] for x in (dense.query, dense.key, dense.value))
+            output, result = attention.attend(query, key, value, *dense.settings)
             results.append(result)
             change = output.float() - dense.output[tokens]
             products = change.mul_(layer.gradient[tokens])
