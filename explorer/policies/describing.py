@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from explorer.policies import DuoAttention, Sink, Window
+from explorer.policies import DuoAttention, PerHead, Sink, Window
 from explorer.policies.base import ModelHeads, Policy
 from explorer.policies.opening import policy_from
 from explorer.policies.tokens import Indices, Tokens, spans_of
@@ -28,6 +28,7 @@ def facts_of(policy: Policy, shiftable: bool, model: ModelHeads | None = None) -
         by_votes=bool(scorer and scorer.by_votes),
         full_heads=None if full is None else full.places,
         head_scores=None if full is None or full.scores is None else full.scores.tolist(),
+        by_head=_facts_by_head(inner) if isinstance(inner, PerHead) else None,
         format=stored and f"{stored.name}: {stored.summary}",
         pins=_spans(policy.rules.pins),
         knockouts=[
@@ -36,6 +37,18 @@ def facts_of(policy: Policy, shiftable: bool, model: ModelHeads | None = None) -
             for knock in policy.rules.knocks
         ],
     )
+
+
+def _facts_by_head(policy: PerHead) -> list[list[dict[str, Any]]]:
+    """Return [layers, groups]: those of the facts that depend on a head's capacity."""
+
+    def facts(part: Policy) -> dict[str, Any]:
+        scorer = part.rules.scorer
+        protected = scorer.allowances(layers=1, prompt=None)[0].protected if scorer else 0
+        return {"protected": protected, "period": part.rules.period}
+
+    known = {capacity: facts(part) for capacity, part in policy.by_capacity.items()}
+    return [[known[capacity] for capacity in layer] for layer in policy.capacities]
 
 
 def _spans(indices: Tokens | Indices | None) -> Any:

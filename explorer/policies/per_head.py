@@ -58,7 +58,7 @@ class PerHead(Policy):
         return sorted({capacity for layer in self.capacities for capacity in layer})
 
     @cached_property
-    def _by_capacity(self) -> dict[int, Policy]:
+    def by_capacity(self) -> dict[int, Policy]:
         if isinstance(self.policy, type):
             make = maker_of(self.policy)
             return {size: make(size) for size in self._sizes}
@@ -71,7 +71,7 @@ class PerHead(Policy):
 
     @property
     def parts(self) -> list[Policy]:
-        return list(self._by_capacity.values())
+        return list(self.by_capacity.values())
 
     @property
     def label(self) -> str:
@@ -87,7 +87,7 @@ class PerHead(Policy):
 
     @property
     def budget(self) -> int | None:
-        by_size = {size: policy.budget or 0 for size, policy in self._by_capacity.items()}
+        by_size = {size: policy.budget or 0 for size, policy in self.by_capacity.items()}
         budgets = [by_size[size] for layer in self.capacities for size in layer]
         return ceil(sum(budgets) / len(budgets)) if all(budgets) else None
 
@@ -115,7 +115,7 @@ class PerHead(Policy):
                         f"capacities gives both {capacities[head]} and {capacity} to head "
                         f"{head[1]} of layer {head[0]}, whose keys lie behind several entries"
                     )
-        return {head: self._by_capacity[capacity] for head, capacity in capacities.items()}
+        return {head: self.by_capacity[capacity] for head, capacity in capacities.items()}
 
 
 def maker_of(policy: Any) -> Maker:

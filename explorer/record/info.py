@@ -41,6 +41,7 @@ class PolicyFacts:
     by_votes: bool = False
     full_heads: list[list[int]] | None = None  # their places in an array of [layers, groups]
     head_scores: list[list[float]] | None = None  # [layers, groups], if those were chosen by them
+    by_head: list[list[dict[str, Any]]] | None = None  # under PerHead: "protected" and "period"
     format: str | None = None  # its name and what it does, if keys and values are rounded
     # Sets of numbers are lists of [the first of a stretch, the one after its last].
     pins: list[list[int]] = field(default_factory=list)

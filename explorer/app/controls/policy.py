@@ -12,7 +12,7 @@ from explorer.app.state import choices, what_if
 from explorer.app.state.choices import SHARING
 from explorer.app.state.page_state import LIVE
 from explorer.app.state.session import Session
-from explorer.policies import Policy, Shifted, name_of
+from explorer.policies import PerHead, Policy, Shifted, name_of
 from explorer.policies.changes import changes_in, with_changes
 from explorer.policies.formats import FORMATS
 from explorer.policies.quantized import stored_in
@@ -39,6 +39,9 @@ def policy_controls(session: Session) -> Iterator[Control]:
     yield replace(
         button("Less" if page_state.more else "More", fold, help=about, look="quiet"), id="More"
     )
+    if page_state.more:
+        about = "As a file, which Open file and the command line take"
+        yield Control("errand", "policy file", "Download policy", value="policy", help=about)
     if page_state.tab == LIVE and setup.mode != "Chat" and len(setup.policies) == 1:
         yield _rival_picker(session)
         if setup.policy.rules.format:
@@ -83,7 +86,8 @@ def _rival_picker(session: Session) -> Control:
             size = max(1, size // 2) if name == own else size
             session.change(rival=session.choices.switch(policy, name, size))
 
-    texts = {"": "Compare with…"} | named(x for x in headings if x != own or policy.size)
+    can_halve = policy.size and not isinstance(policy.unwrapped, PerHead)
+    texts = {"": "Compare with…"} | named(x for x in headings if x != own or can_halve)
     more = {"name": "Compare with", "look": "quiet", "heir": "rival.against"}
     return choice("select", "rival", "", texts, "", pick, headings, **more)
 
@@ -98,6 +102,7 @@ def _picker(session: Session, field: str, policy: Policy, use: Act) -> Control:
         use(session.choices.switch(policy, name, policy.size or session.size))
 
     headings, name = session.choices.headings(), name_of(type(policy.unwrapped))
+    headings.setdefault(name, policy.unwrapped.picker_group)  # a `PerHead` that was just opened
     return choice("select", field, "Policy", named(headings), name, pick, headings)
 
 
@@ -117,6 +122,8 @@ def _controls(session: Session, field: str, whole: Policy) -> Iterator[Control]:
         return str(value)
 
     yield _picker(session, field, policy, use)
+    if isinstance(policy.unwrapped, PerHead):  # its capacities have no sliders
+        yield Control("label", f"{field}.by_head", "", value=policy.unwrapped.label)
     shared = choices.sharings(policy)
     for part in (policy.unwrapped, *shared):
         groups = info.layers * info.groups if info else 0

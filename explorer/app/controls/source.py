@@ -17,6 +17,7 @@ from explorer.studies.layouts import GivenText
 
 PASTED = "pasted"  # the draft's id
 _OTHER_MODEL, _PASTE = "Another model…", "Paste a text…"
+_FILE_KINDS = "A text; rows as JSON, CSV or Parquet, also packed as .gz; a policy; or a saved run"
 _MOST_LISTED = 200  # rows; one of more is picked by its number
 _FIRST_CHARACTERS = 28
 
@@ -54,7 +55,7 @@ def source_controls(session: Session) -> Iterator[Control]:
             )
             if len(setup.document.rows) > 1 and not page_state.pasting:
                 yield _row_picker(session)
-    yield Control("file", "file", "Open file", value=LIMITS, help="A text, rows, or a saved run")
+    yield Control("file", "file", "Open file", value=LIMITS, help=_FILE_KINDS)
 
 
 def _row_picker(session: Session) -> Control:

@@ -15,6 +15,7 @@ from explorer.settings import Knob
 
 _TOKENS = Knob("How much of a text is studied", least=2, slider=8192, step=2)
 _TICKS = {"texts": "Texts", "policies": "Policies", "formats": "Also stored in"}
+_WATCH_HELP = "On one of the texts that it was fitted to. Choose judges it on others"
 
 
 def study_rows(session: Session) -> dict[str, list[Control]]:
@@ -24,6 +25,7 @@ def study_rows(session: Session) -> dict[str, list[Control]]:
         "studies": [choice("switch", "study", "Study", named(STUDIES), studies.chosen, pick)],
         **{name: [*_ticks(session, name)] if name in fields else [] for name in _TICKS},
         "study": [*(_field(session, x) for x in fields if x in FIELDS), *_buttons(session)],
+        "budgets": [*_budget_controls(session)],
     }
 
 
@@ -56,9 +58,31 @@ def _field(session: Session, name: str) -> Control:
 
     if name == "max_tokens":
         return slider(name, label, _TOKENS, values[name], keep)
+    if name == "kind":
+        kinds = named(session.studies.kinds_for_one_head())
+        return choice("select", name, label, kinds, values[name], keep)
+    if isinstance(first, bool):
+        return Control("tick", name, label, keep, values[name])
     if options:
         return choice("select", name, label, named([first, *options]), values[name], keep)
     return Control("word", name, label, keep, values[name])
+
+
+def _budget_controls(session: Session) -> Iterator[Control]:
+    """They work on the result of Budgets by head, and so never wait for the model."""
+    if (on_show := session.studies.budgets_on_show()) is None:
+        return
+    finding, tokens = on_show
+    least, *_, most = finding.result.sizes.tolist()
+    knob = Knob("Keys that a head holds on average", least=least, most=most, slider=most)
+
+    def move(to: int) -> None:
+        session.studies.mean_budget = knob.check("Mean budget", to)
+
+    yield slider("mean_budget", "Mean budget", knob, tokens, move)
+    watch = partial(session.watch_fitted, finding, tokens)
+    yield button("Open beside even budgets", watch, look="primary", help=_WATCH_HELP)
+    yield Control("errand", "fitted", "Download the policy", value="fitted")
 
 
 def _buttons(session: Session) -> Iterator[Control]:

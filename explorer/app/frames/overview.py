@@ -5,6 +5,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from explorer.app.frames.held import held_keys
 from explorer.app.frames.lookahead import LookaheadRecord, lookahead_record
 from explorer.app.frames.scored import Scored
 from explorer.app.frames.wire import Runs, runs
@@ -45,6 +46,7 @@ class RunRecord(TypedDict):
     period: int | None
     protected: int
     byVotes: bool
+    byHead: list[list[dict[str, Any]]] | None
     fullHeads: list[list[int]] | None
     headScores: list[list[float]] | None
     format: str | None
@@ -85,6 +87,7 @@ def run_record(shown: Playback) -> RunRecord:
         "period": facts.period,
         "protected": facts.protected,
         "byVotes": facts.by_votes,
+        "byHead": facts.by_head,
         "fullHeads": facts.full_heads,
         "headScores": facts.head_scores,
         "format": facts.format,
@@ -111,6 +114,7 @@ class StepRecord(TypedDict):
     cacheTokens: int
     cacheBytes: int
     ragged: bool  # heads hold different numbers of keys
+    heldKeys: np.ndarray | None  # while the step's attention is at hand
     rounding: np.ndarray | None  # [2, layers]: the mean error of keys and of values
     rate: float
     generated: bool
@@ -120,7 +124,8 @@ class StepRecord(TypedDict):
 def step_record(shown: Playback, index: int, scored: Scored) -> StepRecord:
     here, numbers = shown.records.step(index, shown.detail(index)), shown.records.numbers
     losses, sizes, eviction = shown.baselines(), shown.window_bytes(), shown.records.first_eviction
-    detail = shown.detail(index) or shown.detail(len(numbers) - 1)
+    own_detail = shown.detail(index)
+    detail = own_detail or shown.detail(len(numbers) - 1)
     recent = numbers[["seconds", "generated"]][: index + 1][-32:]
     writing = bool(recent["generated"][-2:].any())  # a reply's last token is the template's
 
@@ -148,6 +153,7 @@ def step_record(shown: Playback, index: int, scored: Scored) -> StepRecord:
         "cacheTokens": here.cache_tokens,
         "cacheBytes": here.cache_bytes,
         "ragged": detail is not None and EMPTY in detail.origins[..., 0],
+        "heldKeys": held_keys(own_detail, shown.trace.info) if own_detail else None,
         "rounding": numbers["rounding_error"][: index + 1].mean(0) if shown.facts.format else None,
         "rate": float(1 / recent["seconds"][recent["generated"] == writing].mean()),
         "generated": writing,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from explorer.app.controls import bar
+from explorer.app.frames.budgets import budgets_record
 from explorer.app.frames.gallery import gallery_record
 from explorer.app.frames.lane import Frame, Lane, Place, Sent
 from explorer.app.frames.scored import scored_tokens
@@ -54,6 +55,7 @@ class Viewer:
             plans = session.stale and same_text and setup.mode == "Read" and not session.halted
             tab, order, page = page_state.tab, page_state.order, page_state.gallery_page
             finding = session.studies.findings.get(session.studies.chosen)
+            fit = session.studies.budgets_on_show()
 
         main, rival, *_ = *lanes, None, None
         planned, planned_rival, *_ = *(setup.policies if plans else []), None, None
@@ -62,6 +64,7 @@ class Viewer:
             frame["beside"] = beside
         if tab == STUDIES_TAB:
             self._sent.offer(frame, "study", finding, lambda: finding and study_record(finding))
+            self._sent.offer(frame, "budgets", fit, lambda: fit and budgets_record(*fit))
         elif main:
             self._add_all_heads(frame, main, place, tab, order, page)
         if not frame:

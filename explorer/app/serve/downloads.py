@@ -11,6 +11,7 @@ from explorer.app.serve import export
 from explorer.app.state.page_state import STUDIES_TAB
 from explorer.app.state.playback import WINDOW_BYTES, Playback
 from explorer.app.state.session import Session
+from explorer.policies.files import policy_bytes
 from explorer.record import archive
 from explorer.record.csv_files import csv_bytes
 from explorer.record.detail import Detail
@@ -27,6 +28,16 @@ def downloads(session: Session, kind: str) -> Iterator[tuple[str, bytes]]:
         index, head = session.index, session.head
         finding = session.studies.findings.get(session.studies.chosen)
         is_on_studies = session.page_state.tab == STUDIES_TAB
+        policy = session.setup.policy
+        budgets = session.studies.budgets_on_show()
+    if kind == "policy":
+        yield "policy.json", policy_bytes(policy)
+        return
+    if kind == "fitted":
+        if budgets:  # or else the study has been left since the button was pressed
+            fitted, tokens = budgets
+            yield f"policy-by-head-{tokens}.json", policy_bytes(fitted.result.policy(tokens))
+        return
     if kind == "csv" and is_on_studies:
         if finding is None:
             raise ValueError("There is no table to download yet. Press Run study")

@@ -79,8 +79,12 @@ def _ids(run: "Run", count: int) -> str:
 
 def _call(value: Any) -> str:
     """A policy or a decoder: its first two fields, and any other that is not at its default."""
+    if isinstance(value, type):
+        return f"{'ex.' * value.__module__.startswith('explorer.')}{value.__name__}"
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_call, value))}]"
     if not isinstance(value, Settings):
-        return repr(list(value) if isinstance(value, tuple) else value)
+        return repr(value)
     arguments = []
     for number, item in enumerate(each for each in fields(value) if each.init):
         text = _call(getattr(value, item.name))
@@ -88,7 +92,4 @@ def _call(value: Any) -> str:
             arguments.append(text)
         elif number < 2 or text != repr(item.default):
             arguments.append(f"{item.name}={text}")
-    kind = type(value)
-    return (
-        f"{'ex.' * kind.__module__.startswith('explorer.')}{kind.__name__}({', '.join(arguments)})"
-    )
+    return f"{_call(type(value))}({', '.join(arguments)})"

@@ -8,13 +8,15 @@ from explorer.app.state.setup import DTYPES
 from explorer.serving import ENGINES
 
 KNOCKOUT_MAP = "Knock-out map"
+HEAD_BUDGETS = "Budgets by head"
+_SETS_OF_TICKS = ("texts", "policies", "formats")
 
 
 @dataclass(frozen=True)
 class Study:
     function: str  # its public name
     question: str
-    fields: tuple[str, ...]  # of the form; "texts", "policies" and "formats" are sets of ticks
+    fields: tuple[str, ...]  # of the form
     ticked: tuple[str, ...] = ()  # policies
     uses_policy: bool = True
     takes_one_row: bool = False  # of a file that holds several
@@ -32,8 +34,15 @@ STUDIES = {
         "Which policy is best within your budget for the cache? Each policy is sized to fit, and "
         "scored on the texts and on facts planted in them. Each sample gives three passages. Open "
         "file adds your own texts or chat logs, several at a time. Click a policy to watch it.",
-        ("texts", "policies", "formats", "budget_mb", "kv_dtype", "engine", "by", "max_tokens"),
+        (*_SETS_OF_TICKS, "budget_mb", "kv_dtype", "engine", "by", "max_tokens", "fit"),
         ("Sink", "Window", "H2O"),
+        uses_policy=False,
+    ),
+    HEAD_BUDGETS: Study(
+        "head_budgets",
+        "How much cache does each key-value head need? Heads differ widely, so the same bytes go "
+        "further if each gets a budget of its own.",
+        ("texts", "kind", "max_tokens"),
         uses_policy=False,
     ),
     "Compare": Study(
@@ -76,6 +85,8 @@ FIELDS = {
     "kv_dtype": Field("Count bytes in", "the model's type", DTYPES[1:]),
     "engine": Field("Serve with", "anything", tuple(ENGINES)),
     "by": Field("Rank by", "automatic", ("divergence", "perplexity", "recall", "answers")),
+    "fit": Field("Fit a budget to each head", False),
+    "kind": Field("Each head runs", "H2O"),  # the options are the policies that suit
     "sinks": Field("Sink counts", "0, 1, 4"),
     "windows": Field("Window sizes", "32, 64, 128"),
     "tolerance": Field("Within % of dense", "10"),

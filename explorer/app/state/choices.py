@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from explorer import policies
-from explorer.policies import Adaptive, Policy, Pyramid, Shifted, name_of
+from explorer.policies import Adaptive, PerHead, Policy, Pyramid, Shifted, name_of
 from explorer.policies.base import DEFINED
 from explorer.policies.quantized import stored_in
 from explorer.policies.wrapper import Sharing, Wrapper, wrapped, wrappers
@@ -36,11 +36,15 @@ class PolicyChoices:
     def switch(self, current: Policy, name: str, size: int) -> Policy:
         """Return `instead_of`, and remember the settings with which `current` was left."""
         self._last[name_of(type(current.unwrapped))] = current.unwrapped
+        if isinstance(current.unwrapped, PerHead):
+            self.offer(current)
         return self.instead_of(current, name, size)
 
     def instead_of(self, current: Policy, name: str, size: int) -> Policy:
         """The policy `name` at a cache of `size` tokens, stored as the current one is."""
         last, kind = self._last.get(name), self.kind(name)
+        if isinstance(last, PerHead):  # it has no other size
+            return stored_as(last, current)
         if last is None or type(last) is not kind or last.size not in (None, size):
             try:
                 last = kind.sized(size)
@@ -49,10 +53,12 @@ class PolicyChoices:
         return stored_as(last, current)
 
     def offer(self, policy: Policy) -> None:
-        """List the class of a policy that was given from code."""
+        """List the class of a policy that was given from code, or a `PerHead` as it is."""
         kind = type(policy.unwrapped)
         self.kinds[name_of(kind)] = kind
         self._replaced.discard(kind)
+        if kind is PerHead:
+            self._last[name_of(kind)] = policy.unwrapped
 
     def refresh(self, current: list[Policy]) -> set[str]:
         """Take in the classes defined since the last look, and return their names.
@@ -70,6 +76,9 @@ class PolicyChoices:
     def as_defined(self, policy: Policy) -> Policy:
         """Return `policy` in the newest definition of its class, or say why that cannot be."""
         old = policy.unwrapped
+        if isinstance(old, PerHead) and type(old.parts[0]) in self._replaced:
+            parts = [self.as_defined(part) for part in old.parts]
+            return wrapped(replace(old, policy=parts), wrappers(policy))
         if type(old) not in self._replaced:
             return policy
         name = name_of(type(old))

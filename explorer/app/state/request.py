@@ -18,7 +18,7 @@ from explorer.studies.layouts import GivenText
 if TYPE_CHECKING:
     from explorer.core.checked_model import Model
 
-_KEYWORDS = {"each": "by"}  # where a field has another name than its argument
+_KEYWORDS = {"each": "by", "kind": "policy"}  # where a field and its argument differ in name
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,10 @@ def request(
     elif "policies" in arguments:
         arguments["policies"] = kinds = [choices.kind(each) for each in arguments["policies"]]
         runs_own = not all(kind.is_built_in() for kind in kinds)
+    elif "kind" in study.fields:
+        arguments["policy"] = kind = choices.kind(form["kind"])
+        named.append(form["kind"])
+        runs_own = not kind.is_built_in()
     elif study.uses_policy:
         arguments["policy"], label = policy, policy.label
         has_sinks = policy.rules.sinks and policy.rules.positions

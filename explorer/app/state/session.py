@@ -21,6 +21,7 @@ from explorer.app.state.request import Finding
 from explorer.app.state.setup import Document, Fingerprint, Setup, WhatIf
 from explorer.app.state.studies import Studies
 from explorer.policies import Policy, Sink
+from explorer.policies.per_head import maker_of
 from explorer.record.trace import Trace
 
 _MOST_PRINTED = 2000  # characters
@@ -165,10 +166,18 @@ class Session:
         """Open a policy that Choose has measured."""
         finding = self.studies.findings.get("Choose")
         if finding and (policy := finding.result.policies.get(label)):
-            self._watch(finding, policy, WhatIf())
-            self.change(rival=None)
-            if self.setup.needs_prompt:
-                self.change(prompt_tokens=finding.reading.prompt)
+            self._watch_beside(finding, policy, None)
+
+    def watch_fitted(self, finding: Finding, tokens: int) -> None:
+        """Open budgets by head that have a mean of `tokens`, beside even ones of that size."""
+        budgets = finding.result
+        self._watch_beside(finding, budgets.policy(tokens), maker_of(budgets.even)(tokens))
+
+    def _watch_beside(self, finding: Finding, policy: Policy, rival: Policy | None) -> None:
+        self._watch(finding, policy, WhatIf())
+        self.change(rival=rival)
+        if self.setup.needs_prompt:
+            self.change(prompt_tokens=finding.reading.prompt)
 
     def watch_knockout(self, layer: int, head: int | None) -> None:
         """Open a cell of the knock-out map beside the untouched run."""

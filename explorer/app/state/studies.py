@@ -1,17 +1,21 @@
 """The Studies tab: its form, the study that is running, and each study's last finding."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from explorer.app.state.catalogue import FIELDS, STUDIES
+from explorer.app.state.catalogue import FIELDS, HEAD_BUDGETS, STUDIES
 from explorer.app.state.choices import PolicyChoices
 from explorer.app.state.page_state import PageState
 from explorer.app.state.request import Finding, StudyRequest, request
 from explorer.app.state.setup import Setup
 from explorer.bundle import SAMPLES
-from explorer.policies import is_slow, name_of
+from explorer.policies import PerHead, is_slow, name_of
 from explorer.policies.formats import USUAL
+from explorer.policies.per_head import maker_of
 from explorer.serving import ENGINES
+
+_TRIAL_SIZE = 256
 
 
 class Studies:
@@ -23,6 +27,7 @@ class Studies:
         self.share = 0.0
         self.findings: dict[str, Finding] = {}
         self.ticked: dict[tuple[str, str, str], bool] = {}  # by study, field and name
+        self.mean_budget: int | None = None  # in keys, once its slider has been moved
 
     def ticks(self, field: str, setup: Setup) -> dict[str, bool]:
         """The texts, policies or formats that the study offers, and whether each takes part."""
@@ -36,11 +41,31 @@ class Studies:
             offered = engine.formats if engine else [*USUAL, "fp8_e4m3", "8 bits", "4 bits"]
             usual = offered if engine else offered[:1]
         elif study.uses_policy:
-            offered, usual = list(kinds), [*study.ticked, name_of(type(setup.policy.unwrapped))]
+            in_use = name_of(type(setup.policy.unwrapped))
+            offered = [*kinds, in_use]
+            usual = [*study.ticked, in_use]
         else:
-            offered = [name for name in kinds if not is_slow(kinds[name])]
+            offered = [x for x, kind in kinds.items() if not is_slow(kind) and kind is not PerHead]
             usual = [*study.ticked, *(name for name in kinds if not kinds[name].is_built_in())]
         return {name: self.ticked.get(self._key(field, name), name in usual) for name in offered}
+
+    def kinds_for_one_head(self) -> list[str]:
+        """Return the names of the policies that a head can run with a budget of its own."""
+        names = []
+        for name, kind in self._choices.kinds.items():
+            with suppress(Exception):  # a user's class may raise anything
+                maker_of(kind)(_TRIAL_SIZE)
+                names.append(name)
+        return names
+
+    def budgets_on_show(self) -> tuple[Finding, int] | None:
+        """Return that study's finding if it is the chosen one, and the mean budget for it."""
+        finding = self.findings.get(HEAD_BUDGETS)
+        if finding is None or self.chosen != HEAD_BUDGETS:
+            return None
+        budgets = finding.result
+        tokens = self.mean_budget or budgets.usual_tokens
+        return finding, int(min(max(tokens, budgets.sizes[0]), budgets.sizes[-1]))
 
     def tick(self, field: str, name: str, ticked: bool) -> None:
         self.ticked[self._key(field, name)] = ticked

@@ -2,11 +2,13 @@
 // Makes the panels, and puts them and the rows of controls in their places.
 
 /** @import { Page, Store } from "./types" */
+import { budgetsPanel } from "./budgets.js";
 import { cachePanel } from "./cache.js";
 import { chartsPanel } from "./charts.js";
 import { button, el, setText } from "./dom.js";
 import { galleryPanel } from "./gallery.js";
 import { headsPanel } from "./heads.js";
+import { heldPanel } from "./held.js";
 import { lookaheadPanel } from "./lookahead.js";
 import { mapPanel } from "./map.js";
 import { noticesPanel, waitingPanel } from "./notices.js";
@@ -48,14 +50,16 @@ export function layOut(page, footer) {
     add(x, page.store.beside),
   ]);
   const rounding = [add(roundingPanel), add(roundingPanel, page.store.beside)];
+  const held = [add(heldPanel), add(heldPanel, page.store.beside)];
   const [heads, lookahead, gallery, sinks] = [headsPanel, lookaheadPanel, galleryPanel, sinksPanel].map((x) => add(x));
   const [text, text2, tiles, tiles2] = [textPanel, tilesPanel].flatMap((x) => [add(x), add(x, page.store.beside)]);
   const ofOnePolicy = panels.filter(({ element }) => element.heading);
-  const [timeline, notices, waiting, study, charts] = [
+  const [timeline, notices, waiting, study, budgets, charts] = [
     timelinePanel,
     noticesPanel,
     waitingPanel,
     studyPanel,
+    budgetsPanel,
     chartsPanel,
   ].map((x) => add(x));
 
@@ -75,8 +79,8 @@ export function layOut(page, footer) {
   const { row } = page;
   const header = el(".line.header", el("span.title", "Sink Explorer"), row("tabs"), row("source"));
   const bar = el("fieldset.bar", header, ...["name", "paste", "system", "say", "policy", "rival"].map(row), timeline);
-  const upper = [text, text2, tiles, tiles2, lookahead, ...rounding, map, map2, heads, charts];
+  const upper = [text, text2, tiles, tiles2, lookahead, ...held, ...rounding, map, map2, heads, charts];
   const live = el(".live", ...upper, cache, cache2, positions, positions2, ...rest);
-  const body = el(".body", waiting, live, gallery, sinks, study, el(".tools.footer", ...footer));
+  const body = el(".body", waiting, live, gallery, sinks, study, budgets, el(".tools.footer", ...footer));
   return { element: el(".root.page", bar, notices, body), panels: [naming, ...panels], body, bar };
 }

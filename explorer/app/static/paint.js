@@ -35,7 +35,8 @@ export function gradient(pen, colours, top, height) {
   return fill;
 }
 
-/** A canvas that fills its box. `describe(x, y)` says what is under the pointer, for `point`; `press(x, y, how)` answers a click. */
+/** A canvas that fills its box. `describe(x, y)` says what is under the pointer, for `point`; `press(x, y, how)` answers a click.
+ * @param {(x: number, y: number, how: import("./types").Press) => void} [press] */
 export function surface(label, point, describe, press = undefined) {
   const canvas = el("canvas");
   const pen = canvas.getContext("2d");

@@ -72,7 +72,9 @@ export function reasonsPanel({ store, point }) {
   }
 
   function draw(palette) {
-    const { run, selection } = store;
+    const own = store.run.byHead?.flat()[groupLine(store)];
+    const run = { ...store.run, ...own };
+    const selection = store.selection && { ...store.selection, window: own?.protected ?? store.selection.window };
     if (run.period && !scoredRow()) {
       const { pen, width, height } = sheet.begin();
       axis = null;

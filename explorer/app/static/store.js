@@ -3,7 +3,7 @@
 import { changeOf } from "./changes.js";
 
 const WHOLE_PARTS = [
-  "status", "goal", "controls", "settings", "ownTexts", "studies", "study", "gallery", "sinks",
+  "status", "goal", "controls", "settings", "ownTexts", "studies", "study", "budgets", "gallery", "sinks",
   "run", "step", "plan", "series", "selection", "retention", "cut",
 ];
 

@@ -56,6 +56,8 @@ export function studyPanel(page) {
     const linked = (cells) => [opens ? button(cells[0], () => opens(cells)) : cells[0], ...cells.slice(1)];
     table.replaceChildren(...(study.rows ? [el("table", line(study.columns, "th"), ...study.rows.map((row) => line(linked(row), "td")))] : []));
     table.style.maxWidth = `${180 * study.columns?.length}px`;
+    plot.hidden = !study.figure;
+    if (!study.figure) return;
     const { data, layout } = structuredClone(narrow ? study.narrow : study.figure);
     layout.font.color = palette.muted;
     layout.hoverlabel = { bgcolor: palette.card, font: { color: palette.ink } };

@@ -42,6 +42,25 @@ export interface Sinks {
   hiddenSizes: Float32Array | null;
 }
 
+/** A number of keys for each key-value head, layer by layer. */
+export interface Sizes {
+  layerNumbers: number[];
+  groups: number;
+  keys: Int32Array;
+}
+
+export interface Budgets extends Sizes {
+  sizes: Int32Array;
+  harm: Float32Array;
+  meanHarm: Float32Array;
+  prediction: string;
+}
+
+export interface Plotly {
+  react(plot: HTMLElement, data: object[], layout: object, config: object): void;
+  Plots: { resize(plot: HTMLElement): void };
+}
+
 /** Sets of numbers: the first of each stretch, and the one after its last. */
 export type Spans = [first: number, end: number][];
 
@@ -59,6 +78,9 @@ export interface Store {
     policy: string;
     layers: number;
     heads: number;
+    groups: number;
+    /** Under `PerHead`: the facts that differ, by layer and key-value head. */
+    byHead: object[][] | null;
     layerNumbers: number[];
     sinks: number;
     massTokens: number;
@@ -68,7 +90,11 @@ export interface Store {
     pins: Spans;
     knockouts: Knockout[];
   };
-  step: { index: number; rounding: Float32Array | null };
+  step: {
+    index: number;
+    rounding: Float32Array | null;
+    heldKeys: Int32Array | null;
+  };
   tokens: Map<number, { label: string }>;
   /** Whether the next token to be pressed ends a span. */
   extending?: boolean;
@@ -77,6 +103,13 @@ export interface Store {
   layer: number;
   head: number;
   controls?: Record<string, Control[]>;
+  /** The other lane, side by side. */
+  other?: Store | null;
+  status?: { tab: string };
+  connected?: boolean;
+  plotly?: Plotly;
+  studies?: { outdated: boolean };
+  budgets?: Budgets | null;
   gallery?: Gallery | null;
   sinks?: Sinks | null;
 }
@@ -123,6 +156,7 @@ export interface Page {
   send: Send;
   point: Point;
   offer: Offer;
+  redraw(...parts: string[]): void;
   row(name: string): HTMLElement;
   /** How the panels draw, in both lanes alike. */
   view: object;
@@ -133,7 +167,10 @@ export interface Ramp {
   pixels: Uint32Array;
 }
 
-export type Palette = Record<"ink" | "muted" | "line" | "sink" | "window" | "evicted" | "accent" | "good", string> &
+export type Palette = Record<
+  "ink" | "muted" | "line" | "sink" | "window" | "evicted" | "accent" | "good" | "card",
+  string
+> &
   Record<"attention" | "ratio", Ramp> & { stripes: CanvasPattern };
 
 /** An ipywidgets model. */
