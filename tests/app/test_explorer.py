@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import explorer as ex
 from explorer.app.serve import models
-from explorer.app.state import typed
+from explorer.app.state import baselines, typed
 from explorer.core.attention.weights import Weights
 from explorer.core.recording.replay import Replayer
 from explorer.policies import POLICIES
@@ -111,6 +111,27 @@ def test_a_generated_step_is_recomputed_with_its_pass(show):
     assert not view.rest().explorer.trace[30].has_attention
     view.assert_equals_fresh_run(tiny.speaker())
     assert view.parts["step"]["lookahead"]["grid"]
+
+
+def test_lookahead_says_where_the_text_beside_it_differs(view, monkeypatch):
+    other = ex.Sample(seed=1)
+    monkeypatch.setattr(baselines, "Greedy", lambda: other)
+    view.use("Mode", "Generate").use("Decoder", "Lookahead").do("play", False)
+    view.rest().do("seek", 20).rest()
+    streams = [tiny.run(tiny.speaker(), ex.Sink(4, 60), view.session.setup.prompt) for _ in "ab"]
+    prompt = len(streams[0])
+    differs = np.not_equal(tiny.written(streams[0], 5), tiny.written(streams[1], 5, other))
+    assert view.parts["step"]["lookahead"]["timing"]["parted"] == prompt + differs.nonzero()[0][0]
+
+
+def test_a_cut_before_the_map_is_recomputed_for_its_scores(show):
+    policy = ex.RKV(32, 256, 4)
+    view = show(policy, memory_mb=1).do("seek", 1100).rest().do("head", 0, 1).do("seek", 500)
+    trace = view.assert_equals_fresh_run(tiny.speaker()).trace
+    [cut] = [step for step in trace if step.scores is not None]
+    assert not view.explorer.trace[cut.index].has_attention
+    assert view.parts["cut"]["index"] == cut.index
+    assert_allclose(view.parts["cut"]["scores"], cut.scores[0, 1], atol=1e-4)
 
 
 def test_reading_ahead_never_pushes_out_the_step_on_show(show):
