@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from explorer.compat.batch import Rows, drop_token_types, require_shown, rows_of, take_cache
-from explorer.compat.request import Request
+from explorer.compat.call import GenerateCall
 from explorer.core import batching, passes
 from explorer.core.checked_model import Model
 from explorer.core.engine import Engine
@@ -31,7 +31,7 @@ def cache_field(output: type) -> str:
     return "cache" if "cache" in {item.name for item in fields(output)} else "past_key_values"
 
 
-class _Method(NamedTuple):
+class _Decoding(NamedTuple):
     """How tokens are chosen, and for how long."""
 
     decoder: Decoder | None  # None draws as transformers does, so `torch.manual_seed` holds
@@ -99,11 +99,11 @@ def _generate(
     tokenizer = options.pop("tokenizer", None)
     own_processors = list(options.pop("logits_processor", None) or [])
     own_criteria = list(options.pop("stopping_criteria", None) or [])
-    request = Request(model_config, given_config, options)
-    decoder = request.decoder(given_decoder)
-    copies = request.sequences(decoder)
+    call = GenerateCall(model_config, given_config, options)
+    decoder = call.decoder(given_decoder)
+    copies = call.sequences(decoder)
 
-    ids, mask = request.inputs(inputs, mask)
+    ids, mask = call.inputs(inputs, mask)
     ids, is_real, prompts = rows_of(model, ids, mask)
     if not all(prompts):
         raise ValueError("attention_mask hides every token of a row of input_ids")
@@ -119,13 +119,13 @@ def _generate(
     require_shown(rows, mask, ids)
     if decoder is not None:
         require_decoder(decoder, rows[0].engine.policy, rows[0].engine)
-    method = _Method(
+    decoding = _Decoding(
         decoder=decoder,
-        processors=request.processors(is_real, own_processors, decoder, model.logits_device),
-        criteria=request.criteria(own_criteria, tokenizer),
-        new_tokens=request.new_tokens(ids.shape[1]),
+        processors=call.processors(is_real, own_processors, decoder, model.logits_device),
+        criteria=call.criteria(own_criteria, tokenizer),
+        new_tokens=call.new_tokens(ids.shape[1]),
     )
-    longest = request.longest_chunk()
+    longest = call.longest_chunk()
     # As in transformers, a mask that is wider than the ids says that they follow the cache.
     only_new = mask is not None and mask.shape != ids.shape
     pairs = zip(rows, prompts, strict=True)
@@ -138,10 +138,10 @@ def _generate(
     _read_prompts(past, [each.tokens for each in unread], decoder, longest)
     past.batch_repeat_interleave(copies)
 
-    sequences, kept = yield from _write([row.engine for row in past.rows], ids, method, request)
+    sequences, kept = yield from _write([row.engine for row in past.rows], ids, decoding, call)
     for row in past.rows:
         row.is_ahead = True
-    if not request["return_dict_in_generate"]:
+    if not call["return_dict_in_generate"]:
         return sequences
     extras: dict[str, Any] = {name: tuple(steps) for name, steps in kept.items()}
     extras[cache_field(GenerateDecoderOnlyOutput)] = cache
@@ -161,21 +161,23 @@ def _read_prompts(
         row.conversation = row.conversation.with_reply(len(row.engine))
 
 
-def _write(engines: list[Engine], prompts: Tensor, method: _Method, request: Request) -> Tokens:
+def _write(
+    engines: list[Engine], prompts: Tensor, decoding: _Decoding, call: GenerateCall
+) -> Tokens:
     """Return all the tokens, and the scores and logits that were asked for."""
     sequences = _Sequences(prompts)
-    kept: dict[str, list[Tensor]] = {name: [] for name in request.kept_outputs()}
-    choosers = [method.decoder.begin(engine) for engine in engines] if method.decoder else []
-    eos = torch.tensor(request.eos, dtype=torch.long)
+    kept: dict[str, list[Tensor]] = {name: [] for name in call.kept_outputs()}
+    choosers = [decoding.decoder.begin(engine) for engine in engines] if decoding.decoder else []
+    eos = torch.tensor(call.eos, dtype=torch.long)
     done = torch.zeros(len(engines), dtype=torch.bool)
 
-    for _ in range(method.new_tokens):
+    for _ in range(decoding.new_tokens):
         logits = torch.stack([engine.logits for engine in engines])
         scores = logits
-        if method.processors:
+        if decoding.processors:
             history = sequences.ids.to(logits.device)
             scores = logits.clone()
-            for process in method.processors:
+            for process in decoding.processors:
                 scores = process(history, scores)
         for name, steps in kept.items():
             steps.append((scores if name == "scores" else logits).to(prompts.device))
@@ -186,14 +188,14 @@ def _write(engines: list[Engine], prompts: Tensor, method: _Method, request: Req
         else:
             drawn = torch.multinomial(scores.softmax(-1), 1)[:, 0]
             choices = [drawn[row] for row in writing]
-        tokens = torch.full([len(engines)], request.filler)
+        tokens = torch.full([len(engines)], call.filler)
         tokens[writing] = torch.tensor(step_together([engines[row] for row in writing], choices))
 
         sequences.append(tokens)
         yield tokens
         done |= torch.isin(tokens, eos)
-        if method.criteria:
-            done |= method.criteria(sequences.ids, tuple(kept.get("scores", ())) or None).cpu()
+        if decoding.criteria:
+            done |= decoding.criteria(sequences.ids, tuple(kept.get("scores", ())) or None).cpu()
         if done.all():
             break
     return sequences.ids.clone(), kept

@@ -14,7 +14,7 @@ from explorer import checks
 from explorer.core import limits
 from explorer.core.engine import Engine
 from explorer.core.model.anatomy import Anatomy, UnsupportedModelError
-from explorer.core.model.changes import Change, Snapshot
+from explorer.core.model.changes import ModelChange, ModelSnapshot
 from explorer.core.model.checksum import settings_checksum, weights_checksum
 from explorer.core.model.guards import TENSOR_LOCK, TRY_FLOAT32, memory_advice, without_autocast
 from explorer.core.model.selfcheck import self_check
@@ -49,7 +49,7 @@ class Model:
         self.tokenizer = tokenizer
         self.last_change = ""
         self.notes: list[str] = []  # on how it was loaded
-        self._snapshot: Snapshot | None = None
+        self._snapshot: ModelSnapshot | None = None
         self._by_name: Callable[[str], Model] | None = None
         self._checking = self._refused = False
         self._changes = 0
@@ -73,7 +73,8 @@ class Model:
 
         It is called with the fingerprint that the model it returns must have.
         """
-        self._by_name, self._loaded = load, self.fingerprint()
+        self._by_name = load
+        self._loaded = self.fingerprint()
 
     @property
     def anatomy(self) -> Anatomy:
@@ -97,7 +98,8 @@ class Model:
 
     @property
     def head_grid(self) -> list[list[Head]]:
-        layers, width = self.anatomy.layers, self.anatomy.groups
+        layers = self.anatomy.layers
+        width = self.anatomy.groups
         owners = (x if x.borrows_from is None else layers[x.borrows_from] for x in layers)
         return [[(x.number, at * x.groups // width) for at in range(width)] for x in owners]
 
@@ -149,15 +151,17 @@ class Model:
         with TENSOR_LOCK:
             if self._checking:
                 return
-            hf_model, snapshot = without_wrapper(self.hf_model), self._snapshot
-            change: Change | None = Change("hf_model", may_move_attention=True)
+            hf_model = without_wrapper(self.hf_model)
+            snapshot = self._snapshot
+            change: ModelChange | None = ModelChange("hf_model", may_move_attention=True)
             if snapshot and snapshot.model is hf_model:
                 change = snapshot.change()
             if self._refused:  # even if the change has been undone, our passes are still of it
-                change = Change(change.where if change else self.last_change, True)
+                change = ModelChange(change.where if change else self.last_change, True)
             if change is None:
                 return
-            self.last_change, self._by_name = change.where, None
+            self.last_change = change.where
+            self._by_name = None
             self._changes += 1
             vars(self).pop("copying_by_head", None)
             if change.may_move_attention:
@@ -166,7 +170,7 @@ class Model:
                 self._refused = False
             else:
                 self.runner = Runner(hf_model, self.anatomy)
-            self._snapshot = Snapshot(hf_model)
+            self._snapshot = ModelSnapshot(hf_model)
             if self._compile:
                 self.runner.speed_up(hf_model, self._compile)
 
@@ -182,7 +186,8 @@ class Model:
         embedding = hf_model.get_input_embeddings().weight
         self.vocabulary = Vocabulary(self.tokenizer, len(embedding), self.name)
         changed = f" since its change ({self.last_change})" if hasattr(self, "runner") else ""
-        refusal, self._checking = f"{self.name} cannot be run{changed}", True
+        refusal = f"{self.name} cannot be run{changed}"
+        self._checking = True
         try:
             with memory_advice(), without_autocast():
                 self.runner = Runner(hf_model)
@@ -201,12 +206,16 @@ class Model:
 
     def _read(self, pieces: list[list[int]], start: int) -> tuple[Tensor, Tensor]:
         """Three pieces take the three forms of attention: fused, single, and with weights."""
-        engine, (*firsts, last), count = Engine(self, Dense()), pieces, sum(map(len, pieces))
+        engine = Engine(self, Dense())
+        (*firsts, last) = pieces
+        count = sum(map(len, pieces))
         engine.skip(start, count)
         if self.anatomy.reads_singly:
-            firsts, last = [*firsts, last[:-1]], last[-1:]
+            firsts = [*firsts, last[:-1]]
+            last = last[-1:]
         logits = [each.logits for part in firsts for each in engine.read(part, logits=len(part))]
-        tried, layers = engine.attempt(last), []
+        tried = engine.attempt(last)
+        layers = []
         for row in range(len(self.anatomy.layers)):
             origins, by_column = tried.attention(row)
             by_token = by_column.new_zeros(*by_column.shape[:2], count)

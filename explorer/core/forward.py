@@ -12,7 +12,7 @@ from torch import Tensor
 
 from explorer.core import report
 from explorer.core.attention.fused import Fused
-from explorer.core.attention.joint import Team, joint_layers
+from explorer.core.attention.joint import Cohort, joint_layers
 from explorer.core.attention.packed import Packed
 from explorer.core.attention.single import single_layers
 from explorer.core.attention.weights import Weights
@@ -51,14 +51,14 @@ class Outcome(NamedTuple):
 
 
 def forward(
-    run: Run, plans: Sequence[Plan], checkpoint: Checkpoint, teams: Sequence[Team] = ()
+    run: Run, plans: Sequence[Plan], checkpoint: Checkpoint, cohorts: Sequence[Cohort] = ()
 ) -> list[Outcome]:
-    """Attend, decide and report. By default each stream attends alone, and else in its team."""
+    """Attend, decide and report. By default each stream attends alone, and else in its cohort."""
     if len(plans) == 1:
         outputs = [_run_alone(run, plans[0], checkpoint)]
     else:
-        teams = teams or [Team([number], []) for number in range(len(plans))]
-        outputs = _run_packed(run, plans, checkpoint, teams)
+        cohorts = cohorts or [Cohort([number], []) for number in range(len(plans))]
+        outputs = _run_packed(run, plans, checkpoint, cohorts)
     return [
         decided(plan, output) if plan.arrivals.tree is None else Outcome(plan, output)
         for plan, output in zip(plans, outputs, strict=True)
@@ -97,20 +97,22 @@ def _run_alone(run: Run, plan: Plan, checkpoint: Checkpoint) -> Output:
 
 
 def _run_packed(
-    run: Run, plans: Sequence[Plan], checkpoint: Checkpoint, teams: Sequence[Team]
+    run: Run, plans: Sequence[Plan], checkpoint: Checkpoint, cohorts: Sequence[Cohort]
 ) -> list[Output]:
     """The streams' tokens lie one after another, and share every product with the weights."""
-    order = [number for team in teams for number in team.members]
+    order = [number for cohort in cohorts for number in cohort.members]
     sizes = [len(plans[number].arrivals) for number in order]
     given = torch.cat([_tokens_and_positions(plans[number]) for number in order], 1)
 
-    by_team = []
-    team_sizes = []
-    for team in teams:
-        own = [plans[number] for number in team.members]
-        by_team.append(joint_layers(own, team.vectors) if team.vectors else _attention(own[0]))
-        team_sizes.append(sum(len(plan.arrivals) for plan in own))
-    layers = [Packed(parts, team_sizes) for parts in zip(*by_team, strict=True)]
+    by_cohort = []
+    cohort_sizes = []
+    for cohort in cohorts:
+        own = [plans[number] for number in cohort.members]
+        by_cohort.append(
+            joint_layers(own, cohort.vectors) if cohort.vectors else _attention(own[0])
+        )
+        cohort_sizes.append(sum(len(plan.arrivals) for plan in own))
+    layers = [Packed(parts, cohort_sizes) for parts in zip(*by_cohort, strict=True)]
 
     wanted = [plans[number].needs.logits for number in order]
     with_logits = None

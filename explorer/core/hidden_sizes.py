@@ -22,7 +22,8 @@ class HiddenSizes:
     def __init__(self, model: Model, policy: Policy, expected: int = 0) -> None:
         """`expected` is the length for which the run chose its rotary frequencies."""
         with TENSOR_LOCK:
-            twin, self._entering = OwnTwin(model), dict[int, Tensor]()
+            twin = OwnTwin(model)
+            self._entering = dict[int, Tensor]()
             for number, block in (each for stack in twin.stacks for each in enumerate(stack)):
                 note = partial(_note, self._entering, number)
                 block.register_forward_pre_hook(note, with_kwargs=True)
@@ -44,7 +45,8 @@ class HiddenSizes:
         """Return whether the last token read has the likeliest successors that a run recorded."""
         with TENSOR_LOCK:
             chances = self._engine.logits.float().softmax(-1).numpy(force=True)
-        ours, theirs = chances[recorded["likeliest_ids"]], recorded["likeliest_probabilities"]
+        ours = chances[recorded["likeliest_ids"]]
+        theirs = recorded["likeliest_probabilities"]
         rounding = max(1e-3, 32 * torch.finfo(self._engine.anatomy.dtype).eps)
         return np.allclose(ours, theirs, rtol=rounding, atol=0)
 

@@ -60,7 +60,8 @@ def format_misfit(anatomy: Anatomy, config: Any, stored: Format) -> str:
         for code, width in zip((stored.keys, stored.values), pair, strict=True)
         if (wanted := code.misfit(width))
     )
-    reason, saved = next(misfits, ""), getattr(config, "quantization_config", None) or {}
+    reason = next(misfits, "")
+    saved = getattr(config, "quantization_config", None) or {}
     saved = saved if isinstance(saved, dict) else saved.to_dict()
     if stored.engines and anatomy.latent_bytes:
         reason = "rounds this model's latents in an engine, and here they are held expanded"
@@ -71,7 +72,8 @@ def format_misfit(anatomy: Anatomy, config: Any, stored: Format) -> str:
 
 def describe(anatomy: Anatomy) -> list[str]:
     """What a reader must know of the model, to understand the size of its cache."""
-    notes, layers = [], anatomy.layers
+    notes = []
+    layers = anatomy.layers
     if anatomy.state_bytes:
         notes.append(
             f"This is a hybrid model, and the policy governs its {len(layers)} attention layers. "

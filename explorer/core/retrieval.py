@@ -41,7 +41,8 @@ def retrieval_heads(model: Model, pattern: str | os.PathLike[str] | None = None)
 
 
 def heads_of_pattern(model: Model, pattern: Pattern) -> RetrievalHeads:
-    grid, (rows, columns) = model.head_grid, pattern.scores.shape
+    grid = model.head_grid
+    (rows, columns) = pattern.scores.shape
     if (rows, columns) != (len(grid), len(grid[0])):
         raise ValueError(
             f"{pattern.files[0]} has {rows} rows of {columns} scores, but {model.name} has "

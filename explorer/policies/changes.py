@@ -21,13 +21,15 @@ def changes_between(policy: Policy, changed: Policy | None) -> list[Change]:
     while changed != policy:
         if not isinstance(changed, Change):
             return []
-        found, changed = [changed, *found], changed.policy
+        found = [changed, *found]
+        changed = changed.policy
     return found
 
 
 def steps_in_common(first: Policy, second: Policy) -> int:
     """Return for how many steps two policies, as they run, are sure to give the same records."""
-    ours, theirs = first.rules, second.rules
+    ours = first.rules
+    theirs = second.rules
     if with_changes(first, []) != with_changes(second, []):
         return 0
     if ours.pins_prompt or theirs.pins_prompt:

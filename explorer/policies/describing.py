@@ -12,7 +12,9 @@ from explorer.record.info import PolicyFacts
 
 def facts_of(policy: Policy, shiftable: bool, model: ModelHeads | None = None) -> PolicyFacts:
     """Without a `model`, the facts leave out which heads keep everything."""
-    scorer, stored, inner = policy.rules.scorer, policy.rules.format, policy.unwrapped
+    scorer = policy.rules.scorer
+    stored = policy.rules.format
+    inner = policy.unwrapped
     full = inner.full_heads_in(model) if model and isinstance(inner, DuoAttention) else None
     told = Window() if type(inner) is Sink and not inner.sinks else inner
     return PolicyFacts(

@@ -88,7 +88,9 @@ class DuoAttention(Policy):
         return policies | dict.fromkeys(self.full_heads_in(model).heads, Dense())
 
     def full_heads_in(self, model: ModelHeads) -> FullHeads:
-        grid, scores, heads = model.head_grid, None, self.full_heads
+        grid = model.head_grid
+        scores = None
+        heads = self.full_heads
         if not isinstance(heads, tuple):
             scores = model.copying_scores
             heads = top_heads(scores, grid, heads)

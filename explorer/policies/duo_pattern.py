@@ -23,7 +23,8 @@ def read_pattern(pattern: str | os.PathLike[str]) -> Pattern:
     if not isinstance(pattern, str | os.PathLike):
         raise ValueError(f"pattern must be the path of a file or a folder, not {pattern!r}")
     table = Path(pattern, "full_attention_heads.tsv") if Path(pattern).is_dir() else Path(pattern)
-    scores, config = np.array(reader.read_numbers(table)), table.with_name("config.json")
+    scores = np.array(reader.read_numbers(table))
+    config = table.with_name("config.json")
     if not config.exists():
         return Pattern([table], scores, {})
     settings = reader.read_json(config)

@@ -53,7 +53,8 @@ class ExpectedAttention(ScoreBasedPolicy):
         keys = (view.keys @ view.mean_rotation(view.index + 1 + at for at in range(_FUTURE)))[
             :, None
         ]
-        channels, is_sink = keys.shape[-1], view.origins < _SINKS
+        channels = keys.shape[-1]
+        is_sink = view.origins < _SINKS
         logits = (keys @ mean)[..., 0] / math.sqrt(channels)
         logits += ((keys @ covariance) * keys).sum(-1) / (2 * channels)
         attention = logits.masked_fill(is_sink[:, None], -math.inf).softmax(-1).mean(1)

@@ -46,7 +46,8 @@ def _plain(bits: int) -> Format:
 
 
 def _ggml(keys: str, values: str) -> Format:
-    name, bits = keys if keys == values else f"{keys}/{values}", (_GGML[keys], _GGML[values])
+    name = keys if keys == values else f"{keys}/{values}"
+    bits = (_GGML[keys], _GGML[values])
     summary = "Rotated, then {}-bit keys and {}-bit values, with a scale for every 32".format(*bits)
     codes = Code("ggml", bits[0], _LARGEST), Code("ggml", bits[1], 64)
     return Format(name, *codes, ("llama.cpp",), summary)
@@ -59,10 +60,8 @@ def _turboquant(name: str, keys: int, values: int) -> Format:
 
 
 def _mlx(bits: int) -> Format:
-    code, summary = (
-        Code("mlx", bits),
-        f"{bits}-bit integers, with a scale and an offset for every 64",
-    )
+    code = Code("mlx", bits)
+    summary = f"{bits}-bit integers, with a scale and an offset for every 64"
     return Format(f"mlx_{bits}bit", code, code, ("MLX-LM",), summary)
 
 

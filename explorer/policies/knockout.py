@@ -52,6 +52,7 @@ class Knockout(Change):
 
     @property
     def rules(self) -> Rules:
-        rules, heads = self.policy.rules, None if self.heads is None else Tokens(self.heads)
+        rules = self.policy.rules
+        heads = None if self.heads is None else Tokens(self.heads)
         knock = Knock(Tokens(self.tokens), self.layers, heads, self.start, self.stop, self.part)
         return replace(rules, knocks=(*rules.knocks, knock))

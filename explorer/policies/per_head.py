@@ -76,7 +76,8 @@ class PerHead(Policy):
     @property
     def label(self) -> str:
         kind = self.policy if isinstance(self.policy, type) else type(self.parts[0])
-        least, most = self._sizes[0], self._sizes[-1]
+        least = self._sizes[0]
+        most = self._sizes[-1]
         if least == most:
             return f"PerHead({kind.__name__}, {most})"
         return f"PerHead({kind.__name__}, {least}–{most}, mean {np.mean(self.capacities):.0f})"

@@ -95,6 +95,7 @@ def pooled(votes: "Tensor", kernel: int, pooling: str) -> "Tensor":
     merged = votes.clone()
     for shift in range(1, kernel // 2 + 1):
         for here, there in permutations([np.s_[..., shift:], np.s_[..., :-shift]]):
-            own, near = merged[here], votes[there]
+            own = merged[here]
+            near = votes[there]
             merged[here] = own.clip(min=near) if pooling == "max" else own + near
     return merged if pooling == "max" else merged / kernel

@@ -59,7 +59,8 @@ class TriAttention(ScoreBasedPolicy):
     def query_total(self, queries: "Tensor", origins: "Tensor", partners: "Tensor") -> "Tensor":
         """[groups, heads of a group, 3, channels]: sums of the queries, their moduli, and ones."""
         total = queries.new_full((*queries.shape[:2], 3, len(partners)), len(origins))
-        total[:, :, 0], total[:, :, 1] = queries.sum(2), _moduli(queries, partners).sum(2)
+        total[:, :, 0] = queries.sum(2)
+        total[:, :, 1] = _moduli(queries, partners).sum(2)
         return total
 
     def score(self, view: View) -> "Tensor":

@@ -16,7 +16,7 @@ from explorer.policies import Dense, Policy, Recompute, Sink, Window
 from explorer.studies import base, copies, intervals, texts, trials
 from explorer.studies.given import Text, Texts, one_or_more
 from explorer.studies.texts import Tokenized
-from explorer.studies.trials import Outcome, Trial
+from explorer.studies.trials import Trial, TrialResult
 from explorer.words import size_text
 
 _EQUAL_BYTES = 1.02  # caches this close in size are ranked against each other
@@ -152,14 +152,14 @@ def _window_before(ids: list[int], token: int, window: int) -> Trial:
     return Trial(ids[max(0, token - 1 - window) : token], 0, next_id=ids[token])
 
 
-def _rows(outcome: Outcome) -> pd.DataFrame:
+def _rows(outcome: TrialResult) -> pd.DataFrame:
     costs = {"cache_bytes": outcome.cache_bytes[:-1], "seconds": outcome.seconds[:-1]}
     return pd.DataFrame(
         {"token": np.arange(len(outcome.losses)) + 1, "loss": outcome.losses, **costs}
     )
 
 
-def _sampled_rows(sample: list[int], outcomes: list[Outcome]) -> pd.DataFrame:
+def _sampled_rows(sample: list[int], outcomes: list[TrialResult]) -> pd.DataFrame:
     rows = [(each.losses[-1], each.cache_bytes[-1], each.seconds.sum()) for each in outcomes]
     frame = pd.DataFrame(rows, columns=["loss", "cache_bytes", "seconds"])
     return frame.assign(token=sample)[["token", *frame.columns]]

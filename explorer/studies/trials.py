@@ -35,8 +35,8 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """Arrays are indexed by step: step i is where token i + 1 is predicted."""
+class TrialResult:
+    """What one policy made of a trial. Arrays are by step, and step i predicts token i + 1."""
 
     losses: np.ndarray
     guessed: np.ndarray  # whether that token was the likeliest
@@ -87,7 +87,7 @@ def run(
     meter: TokenMeter,
     executor: Executor | None = None,
     timed: bool = False,
-) -> list[list[Outcome]]:
+) -> list[list[TrialResult]]:
     """Return for each job the outcomes of its trials. On an executor, a job is one task.
 
     timed: different jobs share no pass, so that the outcomes' seconds are their own policy's.
@@ -139,13 +139,15 @@ def first_eviction(stream: Stream) -> int | None:
     return first if first and first + 1 < len(stream) else None
 
 
-def _outcomes(model: Model, jobs: Sequence[PolicyTrials], meter: TokenMeter) -> list[list[Outcome]]:
+def _outcomes(
+    model: Model, jobs: Sequence[PolicyTrials], meter: TokenMeter
+) -> list[list[TrialResult]]:
     readings = (_read(model, policy, trial, meter) for policy, trials in jobs for trial in trials)
     outcomes = batching.run(readings)
     return [[next(outcomes) for _ in trials] for _, trials in jobs]
 
 
-def _read(model: Model, policy: Policy, trial: Trial, meter: TokenMeter) -> Job[Outcome]:
+def _read(model: Model, policy: Policy, trial: Trial, meter: TokenMeter) -> Job[TrialResult]:
     ids = trial.ids
     engine = Engine(model, policy)
     engine.expect(len(ids))
@@ -169,7 +171,7 @@ def _read(model: Model, policy: Policy, trial: Trial, meter: TokenMeter) -> Job[
 
     # The step after an eviction is the first to miss a token, and it must predict one of the text.
     missing = np.flatnonzero(sizes["evicted"][:-2]) + 1
-    return Outcome(
+    return TrialResult(
         losses=losses[:-1] if trial.next_id is None else losses,
         guessed=guessed[:-1],
         cache_bytes=sizes["cache_bytes"],

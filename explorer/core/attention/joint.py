@@ -1,7 +1,7 @@
 """One attention for the single tokens of several streams, whose caches lie side by side.
 
 To `Single`, the key-value heads of further streams are just further groups. So a layer's attention
-takes as many operations for a whole team of streams as for one.
+takes as many operations for a whole cohort of streams as for one.
 """
 
 import functools
@@ -19,20 +19,20 @@ from explorer.core.plan import Plan
 from explorer.core.results import LayerResult
 
 
-class Team(NamedTuple):
+class Cohort(NamedTuple):
     """Streams whose caches have the same shapes."""
 
     members: list[int]  # their numbers in a step
     vectors: list[Vectors]  # by layer, for more than one member: those of all, stream after stream
 
 
-def teams_of(caches: Sequence[Cache]) -> list[Team]:
+def cohorts_of(caches: Sequence[Cache]) -> list[Cohort]:
     """Move the caches that have the same shapes into common tensors, of which each keeps a view."""
     by_shape: dict[object, list[int]] = {}
     for number, shape in enumerate(map(_shape_of, caches)):
         by_shape.setdefault(shape, []).append(number)
     return [
-        Team(members, _side_by_side([caches[at] for at in members]) if len(members) > 1 else [])
+        Cohort(members, _side_by_side([caches[at] for at in members]) if len(members) > 1 else [])
         for members in by_shape.values()
     ]
 
@@ -61,7 +61,7 @@ def _side_by_side(caches: Sequence[Cache]) -> list[Vectors]:
 
 
 class Joint(NamedTuple):
-    """One layer's attention for a team. Its result is a list of the streams' own."""
+    """One layer's attention for a cohort. Its result is a list of the streams' own."""
 
     single: Single
     streams: int
@@ -93,7 +93,7 @@ class Joint(NamedTuple):
 
 
 def joint_layers(plans: Sequence[Plan], vectors: Sequence[Vectors]) -> list[Joint]:
-    """`plans` are those of a team's members, and `vectors` the team's."""
+    """`plans` are those of a cohort's members, and `vectors` the cohort's."""
     # Most layers have the very same tensors, which are then joined only once.
     join = functools.cache(lambda *by_stream: torch.cat(by_stream))
     spread = functools.cache(lambda groups, *turns: torch.stack(turns).repeat_interleave(groups, 0))

@@ -89,9 +89,11 @@ class PackedStorage(Storage):
         levels, scales = self._method.round(
             self._in_runs(self._turned(vectors.float())), self.code.bits
         )
-        levels, parts = levels.to(torch.uint8).flatten(-2)[..., : self.channels], []
+        levels = levels.to(torch.uint8).flatten(-2)[..., : self.channels]
+        parts = []
         for bits in _planes(self.code.bits):
-            plane, levels = levels & 2**bits - 1, levels >> bits
+            plane = levels & 2**bits - 1
+            levels = levels >> bits
             plane = pad(plane, (0, -self.channels % (8 // bits))).unflatten(-1, (8 // bits, -1))
             parts.append((plane << _shifts(bits, plane.device)).sum(-2, dtype=torch.uint8))
         if self._method.scales:
@@ -99,10 +101,12 @@ class PackedStorage(Storage):
         return torch.cat(parts, -1)
 
     def unpack(self, stored: Tensor) -> Tensor:
-        planes, done = [], 0
+        planes = []
+        done = 0
         for bits in _planes(self.code.bits):
             width = -(-self.channels * bits // 8)
-            plane, stored = stored[..., :width], stored[..., width:]
+            plane = stored[..., :width]
+            stored = stored[..., width:]
             if bits < 8:
                 plane = plane[..., None, :] >> _shifts(bits, plane.device) & 2**bits - 1
                 plane = plane.flatten(-2)[..., : self.channels]
@@ -160,19 +164,24 @@ def _restore_ggml(levels: Tensor, bits: int, scale: Tensor) -> Tensor:
 
 
 def _round_even(runs: Tensor, bits: int) -> tuple[Tensor, list[Tensor]]:
-    least, top = runs.amin(-1, keepdim=True), 2**bits - 1
+    least = runs.amin(-1, keepdim=True)
+    top = 2**bits - 1
     scale = ((runs.amax(-1, keepdim=True) - least) / top).clamp(min=1e-8)
     return ((runs - least) / scale + 0.5).floor().clamp(0, top), [scale, least]
 
 
 def _round_mlx(runs: Tensor, bits: int) -> tuple[Tensor, list[Tensor]]:
     """The levels begin at the extreme that is further from 0, and one of them is 0."""
-    least, most, top = runs.amin(-1, keepdim=True), runs.amax(-1, keepdim=True), 2**bits - 1
+    least = runs.amin(-1, keepdim=True)
+    most = runs.amax(-1, keepdim=True)
+    top = 2**bits - 1
     from_below = least.abs() > most.abs()
-    scale, edge = ((most - least) / top).clamp(min=1e-7), least.where(from_below, most)
+    scale = ((most - least) / top).clamp(min=1e-7)
+    edge = least.where(from_below, most)
     scale = scale.where(from_below, -scale)
     steps = (edge / scale).round()
-    scale, offset = scale.where(steps == 0, edge / steps), edge * (steps != 0)
+    scale = scale.where(steps == 0, edge / steps)
+    offset = edge * (steps != 0)
     return ((runs - offset) / scale).round().clamp(0, top), [scale, offset]
 
 
@@ -192,7 +201,8 @@ def _restore_fp8(levels: Tensor, _: int) -> Tensor:
 
 
 def _round_lloyd(runs: Tensor, bits: int) -> tuple[Tensor, list[Tensor]]:
-    norm, channels = runs.norm(dim=-1, keepdim=True), runs.shape[-1]
+    norm = runs.norm(dim=-1, keepdim=True)
+    channels = runs.shape[-1]
     turned = runs / (norm + 1e-8) @ _hadamard(channels, runs.device) * channels**0.5
     return _nearest(turned, _lloyd_levels(bits, runs.device), right=True), [norm]
 

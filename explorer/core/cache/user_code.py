@@ -11,7 +11,9 @@ from explorer.policies.base import Policy
 from explorer.policies.numbering import Numbering, OwnIds
 
 T = TypeVar("T")
-_FIRST_CHECKED, _LAST_CHECKED = 256, 4096  # tokens of a stream on which a user's `sees` is checked
+# A user's `sees` is checked on so many of a stream's first tokens, and of its last.
+_FIRST_CHECKED = 256
+_LAST_CHECKED = 4096
 
 
 def call_policy(where: Callable[[], str], method: Callable[..., T], *arguments: Any) -> T:

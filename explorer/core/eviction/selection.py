@@ -15,7 +15,10 @@ from explorer.record.detail import Selection
 def selection_of(plan: Plan, decisions: Sequence[Decision], recent: dict[int, Recent]) -> Selection:
     """`plan` is of the prompt's last pass. A layer that borrows keys shows its lender's."""
     anatomy = plan.anatomy
-    votes, scores, kept, windows = [], [], [], []
+    votes = []
+    scores = []
+    kept = []
+    windows = []
     for index in anatomy.owners:
         layer = plan.layers[index]
         own_scores, own_kept = _fates(plan, layer, decisions[plan.cache.homes[index].table])

@@ -60,7 +60,8 @@ class Anatomy:
     @property
     def owner_of(self) -> list[int]:
         """For each row, the place in `owners` of the cache that it uses."""
-        owners, sources = self.owners, enumerate(layer.borrows_from for layer in self.layers)
+        owners = self.owners
+        sources = enumerate(layer.borrows_from for layer in self.layers)
         return [owners.index(row if source is None else source) for row, source in sources]
 
     def told_positions(self, arrival: Any, true: Any) -> Any:
@@ -87,7 +88,8 @@ def _has_fused_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     """One that takes a mask. Before Ampere, CUDA has none for bfloat16."""
     if device.type != "cuda":
         return device.type != "mps"
-    vectors, cuda = torch.empty(1, 1, 8, 64, dtype=dtype, device=device), torch.backends.cuda
+    vectors = torch.empty(1, 1, 8, 64, dtype=dtype, device=device)
+    cuda = torch.backends.cuda
     mask = vectors.new_empty(1, 1, 8, 8)
     return cuda.can_use_efficient_attention(
         cuda.SDPAParams(vectors, vectors, vectors, mask, 0.0, False, False)

@@ -14,16 +14,17 @@ _PLAIN = set(vars(nn.Module())) - {"_modules", "_parameters", "_buffers", *HOOKS
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
 
 
-class Change(NamedTuple):
+class ModelChange(NamedTuple):
     where: str
     may_move_attention: bool  # so that the model must be examined and checked again
 
 
-class Snapshot:
+class ModelSnapshot:
     """What every module held. Values of weights are left out, since a twin shares those."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self._form = model, _form(model)
+        self.model = model
+        self._form = _form(model)
         self._places: list[tuple[str, nn.Module, str]] = []
         self._live: list[Any] = []  # views of the modules' own containers, which follow them
         configs: set[int] = set()
@@ -39,20 +40,21 @@ class Snapshot:
         self._frequencies = [each for each in buffers if not each.is_inference()]
         self._edits = self._count_edits()
         self._held = [list(each) for each in self._live]
-        self._sizes, self._flat = list(map(len, self._held)), list(chain(*self._held))
+        self._sizes = list(map(len, self._held))
+        self._flat = list(chain(*self._held))
         self._filled = list(filter(len, self._live))
 
-    def change(self) -> Change | None:
+    def change(self) -> ModelChange | None:
         """The gravest since the snapshot. Every pass asks, so finding none is quick."""
         if _form(self.model) != self._form:
-            return Change("its device, precision or vocabulary", True)
+            return ModelChange("its device, precision or vocabulary", True)
         if self._count_edits() != self._edits:
-            return Change("its rotary frequencies", True)
+            return ModelChange("its rotary frequencies", True)
         same_sizes = list(map(len, self._live)) == self._sizes
         if same_sizes and all(map(is_, chain.from_iterable(self._filled), self._flat)):
             return None
         changes = [
-            Change(name or "the top module", _may_move_attention(module, field, live, held))
+            ModelChange(name or "the top module", _may_move_attention(module, field, live, held))
             for (name, module, field), live, held in zip(
                 self._places, self._live, self._held, strict=True
             )

@@ -14,7 +14,8 @@ _ROW = 509  # a prime, so that rows of the checksum do not line up with those of
 
 def weights_checksum(hf_model: Any) -> str:
     """Return a digest of the bits of every parameter, including those offloaded to disk."""
-    digest, seen = hashlib.sha256(), set()
+    digest = hashlib.sha256()
+    seen = set()
     for module in hf_model.modules():
         own = [
             name for name, weight in module.named_parameters(recurse=False) if weight not in seen

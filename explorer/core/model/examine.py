@@ -24,26 +24,31 @@ from explorer.core.model.network import Network, Probed
 from explorer.core.model.rotary import Rotary
 from explorer.core.model.state_cache import StateCache
 
-_POSITION, _FAR = 23, 2**20
+_POSITION = 23
+_FAR = 2**20
 Window = tuple[int | None, bool]  # a size, and whether it is a chunk's
 
 
 def examine(network: Network) -> Anatomy:
-    config, family = network.config, network.family
+    config = network.config
+    family = network.family
     trained = trained_length(config)
     position = min(_POSITION, (switch_length(config) or trained or _POSITION + 1) - 1)
     state_cache = StateCache(config)
-    here, there = network.probe(0, state_cache), network.probe(position, StateCache(config))
+    here = network.probe(0, state_cache)
+    there = network.probe(position, StateCache(config))
     _require_plain_attention(here, state_cache)
 
     first = next(iter(here))
-    query, value = here[first]["query"], here[first]["value"]
+    query = here[first]["query"]
+    value = here[first]["value"]
     learned = not torch.equal(value, there[first]["value"])  # rotation leaves values alone
     windows = _windows(network, here)
     rotaries = cache(lambda channels: list(_rotaries(network.twin, channels)))
     layers: list[Layer] = []
     for number, seen in here.items():
-        key, (window, chunked) = seen["key"], windows[number]
+        key = seen["key"]
+        (window, chunked) = windows[number]
         rotary = Rotary(key.shape[-1])
         if family:
             rotary = replace(rotary, frequencies=family.frequencies, interleaved=family.interleaved)
@@ -159,7 +164,8 @@ def _query_scaling(network: Network, near: dict[int, Probed]) -> str | None:
 @torch.inference_mode()
 def _forgets_in_chunks(network: Network, state: StateCache) -> bool:
     """Whether several tokens leave the same state behind, whatever state they met."""
-    kept, wiped = state.copy(), state.copy()
+    kept = state.copy()
+    wiped = state.copy()
     found = (getattr(layer, "recurrent_states", {}).values() for layer in wiped.layers)
     if not [each.zero_() for states in found for each in states if each is not None]:
         return False

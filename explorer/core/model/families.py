@@ -85,12 +85,14 @@ def _mpt(config: Any, channels: int) -> Family:
 
 
 def _bloom(config: Any, channels: int) -> Family:
-    heads, slopes = config.n_head, tuple(_slopes(config.n_head))
+    heads = config.n_head
+    slopes = tuple(_slopes(config.n_head))
     return Family(("query_key_value",), "dense", heads, channels**-0.5, heads, slopes=slopes)
 
 
 def _falcon(config: Any, channels: int) -> Family:
-    heads, scaling = config.num_attention_heads, channels**-0.5
+    heads = config.num_attention_heads
+    scaling = channels**-0.5
     plain_groups = 1 if config.multi_query else heads
     groups = config.num_kv_heads if config.new_decoder_architecture else plain_groups
     base = config.rope_parameters["rope_theta"]

@@ -97,9 +97,9 @@ def _tap(module: nn.Module, hook: AttentionHook, family: Family, heads: int) -> 
             fused = fused.clamp(-family.clip, family.clip)
         shares = [count // family.blocks for count in (heads, family.groups, family.groups)]
         packed = fused.view(len(fused), family.blocks, sum(shares), -1)
-        query, key, value = (x.flatten(1, 2).transpose(0, 1) for x in packed.split(shares, 2))
-        if family.values_first:
-            key, value = value, key
+        query, second, third = (x.flatten(1, 2).transpose(0, 1) for x in packed.split(shares, 2))
+        key = third if family.values_first else second
+        value = second if family.values_first else third
         output = hook(query, key, value, scaling=family.scaling)
         return (output.reshape(inputs[0].shape),)
 

@@ -56,9 +56,12 @@ class Rotary:
         pairs = np.arange(len(self.frequencies))
         first = self.start + (2 * pairs if self.interleaved else pairs)
         second = first + (1 if self.interleaved else len(pairs))
-        speeds, partner = np.zeros(self.channels), np.arange(self.channels)
-        speeds[first], speeds[second] = np.negative(self.frequencies), self.frequencies
-        partner[first], partner[second] = second, first
+        speeds = np.zeros(self.channels)
+        partner = np.arange(self.channels)
+        speeds[first] = np.negative(self.frequencies)
+        speeds[second] = self.frequencies
+        partner[first] = second
+        partner[second] = first
         return speeds, partner
 
     def _on(self, device: torch.device) -> list[Tensor]:

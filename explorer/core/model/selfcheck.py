@@ -56,9 +56,11 @@ def self_check(hf_model: Any, anatomy: Anatomy, vocabulary: Vocabulary, read: Re
     if anatomy.slopes:
         return f"{found}; ALiBi depends on distances alone, so a shift changes nothing"
 
-    worst, starts = 0.0, _starts(stock.config, anatomy, len(ids), min(ceilings, default=None))
+    worst = 0.0
+    starts = _starts(stock.config, anatomy, len(ids), min(ceilings, default=None))
     for start in starts:
-        expected, (logits, attention) = stock.logits(ids, start), read([ids], start)
+        expected = stock.logits(ids, start)
+        (logits, attention) = read([ids], start)
         error = logits_error(logits, expected)
         # Stock's angles are float32. What that costs far out shows when it starts one earlier.
         if not error <= limit and not error <= 3 * stock.noise(ids, start, expected):
@@ -102,14 +104,16 @@ def logits_error(logits: Tensor, expected: Tensor) -> float:
 
 class _Stock:
     def __init__(self, hf_model: Any, anatomy: Anatomy) -> None:
-        self._twin, self._anatomy = twin_of(hf_model), anatomy
+        self._twin = twin_of(hf_model)
+        self._anatomy = anatomy
         self.config = self._twin.config.get_text_config()
         if not anatomy.slopes:  # the faster implementations skip softcap
             self._twin.config._attn_implementation = "eager"
 
     @torch.inference_mode()
     def logits(self, ids: list[int], start: int) -> Tensor:
-        device, options = input_device(self._twin), dict[str, Any](use_cache=False)
+        device = input_device(self._twin)
+        options = dict[str, Any](use_cache=False)
         if start:
             options["position_ids"] = torch.arange(start, start + len(ids), device=device)[None]
         # Masks, and some models, ask the cache instead. An indexer would look for its keys there.

@@ -55,7 +55,8 @@ class StateCache(DynamicCache):
 
     def become(self, later: Self) -> bool:
         """Take on the state of a copy in place, where a graph expects it, if the shapes allow."""
-        ours, theirs = self.tensors, later.tensors
+        ours = self.tensors
+        theirs = later.tensors
         if fits := ours and [each.shape for each in ours] == [each.shape for each in theirs]:
             for now, then in zip(ours, theirs, strict=True):
                 now.copy_(then)

@@ -9,7 +9,10 @@ from explorer.policies import Dense
 from explorer.policies.base import ENDLESS
 from explorer.text.vocabulary import Vocabulary
 
-_OPENING, _REPEATED, _GAP = 16, 32, 350  # tokens
+# The text is an opening, some random tokens, a gap, and those tokens again. Sizes are in tokens.
+_OPENING = 16
+_REPEATED = 32
+_GAP = 350
 
 
 def copying_scores(model: Runnable, vocabulary: Vocabulary) -> np.ndarray:
@@ -21,16 +24,19 @@ def copying_scores(model: Runnable, vocabulary: Vocabulary) -> np.ndarray:
     opening = min(_OPENING, repeated)
     random = np.random.default_rng(0)
     if vocabulary.tokenizer is None:
-        filler, special = random.integers(vocabulary.size, size=opening + _GAP).tolist(), []
+        filler = random.integers(vocabulary.size, size=opening + _GAP).tolist()
+        special = []
     else:
-        filler, special = vocabulary.ids(sample_text("essay")), vocabulary.tokenizer.all_special_ids
+        filler = vocabulary.ids(sample_text("essay"))
+        special = vocabulary.tokenizer.all_special_ids
     filler = filler[: min(opening + _GAP, room - 2 * repeated)]
     known = min(vocabulary.size, len(vocabulary.tokenizer or range(vocabulary.size)))
     tokens = random.permutation(np.setdiff1d(np.arange(known), special))[:repeated].tolist()
 
     for _ in engine.read([*filler[:opening], *tokens, *filler[opening:]]):
         pass
-    behind, size = len(engine) - opening - 1, 1 if anatomy.reads_singly else repeated - 1
+    behind = len(engine) - opening - 1
+    size = 1 if anatomy.reads_singly else repeated - 1
     sums = np.zeros((len(anatomy.layers), anatomy.heads), np.float32)
     for start in range(0, repeated - 1, size):
         tried = engine.attempt(tokens[start : start + size])

@@ -34,7 +34,9 @@ class TreeLog:
 
     def before(self, length: int) -> "TreeLog":
         """A copy of the trees that begin before stream index `length`."""
-        twin, count = TreeLog(), bisect_left(self._firsts, length)
-        twin._firsts, twin._bounds = self._firsts[:count], self._bounds[: count + 1]
+        twin = TreeLog()
+        count = bisect_left(self._firsts, length)
+        twin._firsts = self._firsts[:count]
+        twin._bounds = self._bounds[: count + 1]
         twin._nodes = self._nodes[: self._bounds[count]]
         return twin

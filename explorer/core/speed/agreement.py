@@ -58,5 +58,6 @@ def _are_close(ours: np.ndarray, theirs: np.ndarray, limit: float) -> bool:
     is_finite = np.isfinite(theirs)
     if not np.array_equal(ours[~is_finite], theirs[~is_finite], equal_nan=True):
         return False
-    ours, theirs = ours[is_finite].astype(float), theirs[is_finite].astype(float)
+    ours = ours[is_finite].astype(float)
+    theirs = theirs[is_finite].astype(float)
     return bool(np.linalg.norm(ours - theirs) <= limit * max(float(np.linalg.norm(theirs)), 1))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from explorer.core import shift
-from explorer.core.attention.joint import teams_of
+from explorer.core.attention.joint import cohorts_of
 from explorer.core.cache.cache import Cache
 from explorer.core.cache.columns import Arrivals
 from explorer.core.cache.schedule import tokens_to_cut
@@ -37,7 +37,7 @@ class FixedStep:
 
     def __init__(self, run: Run, pasts: Sequence[Past], recorded: Sequence[bool]) -> None:
         self.run = run
-        self._teams = teams_of([past.cache for past in pasts])
+        self._cohorts = cohorts_of([past.cache for past in pasts])
         self.layouts = [past.cache.layout for past in pasts]
         self.device = pasts[0].cache.anatomy.layers[0].device
         self._needs = [Needs(slice(0, 1), 1, recorded=each) for each in recorded]
@@ -69,7 +69,7 @@ class FixedStep:
             token, index = self._given[:, number].split(1)
             first = index[0] if for_graph else len(past.tokens)
             plans.append(Plan(past, Arrivals(first, token, index=index), self._needs[number]))
-        return forward(self.run, plans, checkpoint, self._teams)
+        return forward(self.run, plans, checkpoint, self._cohorts)
 
 
 def _runs_users_code(cache: Cache) -> bool:

@@ -24,8 +24,8 @@ from explorer.text.thoughts import Reply
 Note = Callable[[int], None]  # is told of tokens as they are read
 
 
-class Outcome(NamedTuple):
-    """Arrays are by scored token."""
+class Measurement(NamedTuple):
+    """How one policy did on a task. Arrays are by scored token."""
 
     losses: np.ndarray
     divergences: np.ndarray  # from the dense run
@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
 
 def measure(
     model: Model, task: Task, policies: Sequence[Policy], note: Note = lambda _: None
-) -> list[Outcome]:
+) -> list[Measurement]:
     """Return each policy's outcome. Those of one format share the work until they first evict."""
     wanted = list(policies)
     if len(task.scored) and Dense() not in wanted:
@@ -47,7 +47,7 @@ def measure(
     pasts: dict[str, SharedPast] = {}
     dense: list[Predictions] = []
 
-    def jobs(numbers: list[int]) -> Iterator[Job[Outcome]]:
+    def jobs(numbers: list[int]) -> Iterator[Job[Measurement]]:
         for number in numbers:
             run = runs.pop(number)  # so that its cache goes when it ends
             if run.format not in pasts:
@@ -98,7 +98,7 @@ class _Run:
         for tried in self.engine.read(self._task.ids[: self.fork], recorder=self, network=network):
             self._note(len(tried.tokens))
 
-    def finish(self, dense: list[Predictions]) -> Job[Outcome]:
+    def finish(self, dense: list[Predictions]) -> Job[Measurement]:
         """`dense` holds the dense run's predictions. If it is empty, this run's are put there."""
         task = self._task
         if len(self.engine) < self._prompt:
@@ -121,7 +121,7 @@ class _Run:
             reply = yield from replies.write(
                 self._model, self.engine, task.reply, self._note, recorder=self
             )
-        return Outcome(losses, divergences, guessed, reply, *self._held())
+        return Measurement(losses, divergences, guessed, reply, *self._held())
 
     def _read(self, ids: list[int], logits: int) -> Job[list[Tensor]]:
         """Return chunk by chunk the logits that predict scored tokens."""

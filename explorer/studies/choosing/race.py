@@ -12,7 +12,7 @@ from explorer.core.checked_model import Model
 from explorer.policies import Policy
 from explorer.studies import trials
 from explorer.studies.choosing import marking, ranking
-from explorer.studies.choosing.measuring import Note, Outcome, measure, with_dense_reply
+from explorer.studies.choosing.measuring import Measurement, Note, measure, with_dense_reply
 from explorer.studies.choosing.ranking import Entry
 from explorer.studies.choosing.sizing import Sizer
 from explorer.studies.choosing.workload import Case, Task
@@ -114,10 +114,10 @@ class Race:
 
     def _outcomes(
         self, cases: list[Case], measures: list[str], policies: list[Policy]
-    ) -> Iterator[tuple[Case, list[list[Outcome]]]]:
+    ) -> Iterator[tuple[Case, list[list[Measurement]]]]:
         """For each case, by policy, the outcomes of its tasks."""
 
-        def job(case: Case, own: list[Policy]) -> partial[list[list[Outcome]]]:
+        def job(case: Case, own: list[Policy]) -> partial[list[list[Measurement]]]:
             tasks = [(name, task) for name in measures for task in case.tasks(name)]
             return partial(_measured, self._model, tasks, own)
 
@@ -134,7 +134,7 @@ class Race:
             yield from ((case, [x for _ in shares for x in next(in_order)]) for case in wave)
 
     def _enter(
-        self, entry: Entry, case: Case, measures: list[str], outcomes: list[Outcome]
+        self, entry: Entry, case: Case, measures: list[str], outcomes: list[Measurement]
     ) -> None:
         pending, policy = iter(outcomes), entry.policy
         if "divergence" in measures:
@@ -168,7 +168,7 @@ def _tokens(cases: Sequence[Case], measures: list[str]) -> int:
 
 def _measured(
     model: Model, tasks: list[tuple[str, Task]], policies: list[Policy], note: Note = lambda _: None
-) -> list[list[Outcome]]:
+) -> list[list[Measurement]]:
     by_task = []
     for name, task in tasks:
         is_unwritten = name == "divergence" and task.reply.tokens

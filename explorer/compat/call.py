@@ -34,7 +34,9 @@ _OF_DECODERS = ("do_sample", "penalty_alpha", "temperature", "top_k", "top_p", "
 _OFF_AT_ONE = {"num_beams", "num_beam_groups", "encoder_repetition_penalty", "guidance_scale"}
 
 
-class Request:
+class GenerateCall:
+    """The settings of one `generate` call: its keywords, over its config, over the model's."""
+
     def __init__(self, model_config: Any, given_config: Any, keywords: dict[str, Any]) -> None:
         self._asked = _set_in(given_config) | keywords  # in this call
         merged = _set_in(model_config) | self._asked
