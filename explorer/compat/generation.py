@@ -216,7 +216,7 @@ def step_together(
 
     tokens = []
     for engine, choice in pairs:
-        tried, place = choice if isinstance(choice, Guessed) else (attempted.pop(0), 0)
-        engine.accept(tried, place)
-        tokens.append(tried.tokens[place])
+        tried, node = choice if isinstance(choice, Guessed) else (attempted.pop(0), 0)
+        engine.accept(tried, node)
+        tokens.append(tried.tokens[node])
     return tokens

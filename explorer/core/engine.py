@@ -69,12 +69,12 @@ class Snapshot(NamedTuple):
 
 
 class Engine:
-    """It keeps no record but the token ids."""
+    """One stream's tokens and cache. Any record of its steps is kept by a `Recorder`."""
 
     cache: Cache
 
     def __init__(self, model: Runnable, policy: Policy, recording: bool = False) -> None:
-        """`recording`: passes also work out what a trace keeps of every token."""
+        """With `recording`, passes also work out what a trace keeps of every token."""
         if not isinstance(policy, Policy):
             raise ValueError(f"policy must be a cache policy such as Sink(4, 252), not {policy!r}")
         model.refresh()
@@ -156,12 +156,12 @@ class Engine:
         self._begin_feed(len(tokens))
         return self._chunks(tokens, Wanted(attended, logits), longest, network)
 
-    def accept(self, tried: Pass, token: int = 0, recorder: Recorder | None = None) -> None:
-        """Add a whole chain to the stream, or else one `token` of a tree."""
+    def accept(self, tried: Pass, node: int = 0, recorder: Recorder | None = None) -> None:
+        """Add a whole chain to the stream, or else one `node` of a tree."""
         with on_device(), uninterrupted():
             # All that can fail, or run out of memory, comes before the first change.
             if tried.parents:
-                tried = tried.branch(token, self.past)
+                tried = tried.branch(node, self.past)
             tried.check()
             outcome = tried.outcome
             logits = tried.logits[-1].clone()
@@ -217,11 +217,11 @@ class Engine:
         for _ in range(count):
             with TENSOR_LOCK, without_autocast():
                 choice = choose(self.logits)
-                tried, place = choice if isinstance(choice, Guessed) else (self.step(choice), 0)
-                token = tried.tokens[place]
+                tried, node = choice if isinstance(choice, Guessed) else (self.step(choice), 0)
+                token = tried.tokens[node]
                 if token in stops:
                     return
-                self.accept(tried, place, recorder)
+                self.accept(tried, node, recorder)
             yield token
 
     # What an empty stream can be told in advance.
@@ -285,7 +285,7 @@ class Engine:
     # Hidden states, for contrastive search.
 
     def keep_hidden_states(self) -> HiddenStates:
-        """Keep them from now on. The tokens so far are read once more for theirs."""
+        """Keep hidden states from now on. The tokens so far are read once more for theirs."""
         if self.hidden is None:
             self._reread(self.cache.start, with_states=True)
         assert self.hidden

@@ -38,7 +38,7 @@ def checks(plan: Plan, decisions: Sequence[Decision], logits: Tensor) -> Report:
 def predictions(tokens: Tensor, logits: Tensor, before: Tensor) -> Report:
     """`logits` follow each of `tokens`, and `before` predicted the first."""
     tokens = tokens.clamp(min=0).to(logits.device)
-    # A few rows at a time, so that the working copies stay in the processor's cache.
+    # A few tokens at a time, so that the working copies stay in the processor's cache.
     parts = logits.split(8 if logits.is_cpu else 1024)
     totals = torch.cat([part.logsumexp(-1, keepdim=True) for part in parts])
     later_losses = (totals[:-1] - logits[:-1].gather(1, tokens[1:, None]))[:, 0]

@@ -25,10 +25,10 @@ class Summary(NamedTuple):
 
 
 class LayerResult(NamedTuple):
-    """A single token's queries and logits have no axis for the tokens."""
+    """One layer's part of a pass. A single token's queries and logits have no axis for tokens."""
 
     queries: Tensor  # [groups, heads of a group, tokens, channels], unrotated
-    stored: Vectors  # [groups, tokens, width]: the pass's keys and values, as the cache holds them
+    stored: Vectors  # [groups, tokens, …]: the pass's keys and values, as the cache holds them
     unrounded: Vectors | None  # the same before a format rounded them
     # [groups, heads of a group, attended tokens, columns], and then a model's learned sink.
     logits: Tensor
@@ -36,9 +36,9 @@ class LayerResult(NamedTuple):
     summary: Summary | None = None  # if it is recorded. A single token's is worked out later
     verdict: Verdict | None = None  # if the layer has scored its keys within the pass
 
-    def of_token(self, token: int) -> "LayerResult":
-        """Return the part that belongs to one token of a tree."""
-        one = slice(token, token + 1)
+    def of_node(self, node: int) -> "LayerResult":
+        """Return the part that belongs to one node of a tree."""
+        one = slice(node, node + 1)
         return LayerResult(
             queries=self.queries[:, :, one],
             stored=Vectors(*(each[:, one] for each in self.stored)),
@@ -49,7 +49,7 @@ class LayerResult(NamedTuple):
 
 
 def summary_of(logits: Tensor, shares: Tensor, is_sink: Tensor, attended: slice) -> Summary:
-    """`shares` are the softmax of `logits`. `is_sink` is [groups or 1, the first few columns]."""
+    """Sum up `logits` and their softmax, `shares`. `is_sink` is [groups or 1, first columns]."""
     on_front = shares[..., : is_sink.shape[-1]]
     return Summary(
         top_logit=logits[:, :, attended].amax(-1),

@@ -3,7 +3,7 @@
 A key is rotated once, as it enters the cache, and a logit depends only on the distance between its
 query's rotation and its key's. Under Sink, the window slides as a whole, so distances inside it are
 those of stream indices, and nothing needs doing. Only the *anchors* behind it, the sinks and any
-pinned tokens, have come closer. They get a second logit, from the query turned to its shifted id.
+pinned tokens, have come closer. They get a second logit, from the query rotated to its shifted id.
 Under `Shifted` and a user's own ids, every key is treated as an anchor.
 """
 
@@ -23,12 +23,14 @@ class Shift(NamedTuple):
     """The second logits of one table in one pass. The first axis is its rows, or 1 for all."""
 
     query_ids: Tensor  # [rows, queries]
-    applies: Tensor  # [rows, queries or 1, the first few columns]: where the second logit counts
-    key_turns: Tensor | None  # [rows, those columns]: each key's id less its stream index
+    is_anchor: Tensor  # [rows, queries or 1, the first few columns]: where the second logit counts
+    # [rows, those columns]: each key's id less its stream index, by which a copy of it is rotated.
+    # It is None if the anchors are seen at the ids at which they are stored.
+    key_offsets: Tensor | None
 
 
 def shift_of(columns: Columns) -> Shift | None:
-    """Return None if every query sees every key as it is stored."""
+    """Return a table's shift in a pass, or None if every query sees every key as it is stored."""
     numbering = columns.retention.spec.numbering
     arrivals = columns.arrivals
     origins = columns.distinct(columns.origins)
@@ -37,20 +39,20 @@ def shift_of(columns: Columns) -> Shift | None:
             return None
         ids = _moved_ids(columns)
         everywhere = torch.ones_like(ids, dtype=torch.bool)[:, None]
-        return Shift(ids[:, columns.old :], everywhere, ids - origins)
+        return Shift(ids[:, columns.table_width :], everywhere, ids - origins)
 
     if not has_anchors(numbering):
         return None
     if not arrivals.single and arrivals.first + arrivals.span <= _first_shifted(numbering):
         return None
-    key_turns = None
+    key_offsets = None
     if numbering.leading is None:  # tokens have been evicted from between the anchors
-        key_turns = -numbering.evicted_before(origins + numbering.window, origins)
+        key_offsets = -numbering.evicted_before(origins + numbering.window, origins)
     elif not arrivals.single:
         origins = origins[:, : columns.front(numbering.leading)]
     index = columns.index
     is_behind_window = origins[:, None] < index[:, None] - numbering.window
-    return Shift(numbering.ids(index, index)[None], is_behind_window, key_turns)
+    return Shift(numbering.ids(index, index)[None], is_behind_window, key_offsets)
 
 
 def seen_ids(columns: Columns, shift: Shift | None) -> Tensor:
@@ -59,9 +61,9 @@ def seen_ids(columns: Columns, shift: Shift | None) -> Tensor:
     numbering = columns.retention.spec.numbering
     if not numbering.moves_keys:
         return numbering.ids(columns.index[:, None], origins[:, None])
-    if shift is None or shift.key_turns is None:
+    if shift is None or shift.key_offsets is None:
         return origins[:, None]
-    return (origins + shift.key_turns)[:, None]
+    return (origins + shift.key_offsets)[:, None]
 
 
 def has_anchors(numbering: Numbering) -> TypeGuard[SinkNumbering]:
@@ -71,8 +73,8 @@ def has_anchors(numbering: Numbering) -> TypeGuard[SinkNumbering]:
     return bool(numbering.sinks or numbering.pins)
 
 
-def turns_keys(numbering: Numbering) -> bool:
-    """Whether a shift may have `key_turns`."""
+def offsets_keys(numbering: Numbering) -> bool:
+    """Whether a shift may have `key_offsets`."""
     return numbering.moves_keys or (has_anchors(numbering) and numbering.leading is None)
 
 
@@ -88,11 +90,12 @@ def unshifted_tokens(cache: Cache, length: int) -> int:
 
 
 def _first_shifted(numbering: SinkNumbering) -> int:
+    """Return the stream index of the first query that has lost a token."""
     return numbering.sinks + numbering.window + 1
 
 
 def _moved_ids(columns: Columns) -> Tensor:
-    """[rows or 1, columns]. They hold for the whole pass, which ends when a key is evicted."""
+    """Return [rows or 1, columns] of ids. They hold for the whole pass, which an eviction ends."""
     spec = columns.retention.spec
     origins = columns.distinct(columns.origins)
     most_keys = int(columns.table.held.max()) + len(columns.arrivals)

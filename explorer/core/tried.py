@@ -24,13 +24,13 @@ _FAULTS = (  # in the order of `Decision.faults`
 
 @dataclass
 class Pass:
-    """Accept a single token before its stream tries any other, or not at all."""
+    """A pass that has run. Accept a single token before its stream tries another, or not at all."""
 
     first: int  # stream index
     outcome: Outcome
     parents: list[int] | None = None  # of a tree's tokens
     guesses: Guesses | None = None  # Lookahead's account of the pass
-    branch_of: "tuple[Pass, int] | None" = None  # the tree that this token is from, and its place
+    branch_of: "tuple[Pass, int] | None" = None  # the tree that this token is from, and its node
     is_compiled: bool = False
     seconds: float = 0  # this stream's share of the time that the pass took
 
@@ -41,7 +41,7 @@ class Pass:
 
     @cached_property
     def tokens(self) -> list[int]:
-        """-1 says that a decoder found none to choose."""
+        """The token ids. -1 says that a decoder found none to choose."""
         given = self.outcome.plan.arrivals.tokens if self.parents else self.report["tokens"]
         return given.tolist()
 
@@ -79,12 +79,12 @@ class Pass:
         shares = self.outcome.output.results[layer].logits.softmax(-1)
         return origins, shares[..., : len(origins)].flatten(0, 1)
 
-    def branch(self, token: int, past: Past) -> "Pass":
-        """Return one token of a tree as a pass of its own. Those before it have been accepted."""
+    def branch(self, node: int, past: Past) -> "Pass":
+        """Return one node of a tree as a pass of its own. Those before it have been accepted."""
         tree = self.outcome.plan
         output = self.outcome.output
-        one = slice(token, token + 1)
-        first = int(self.index[token])
+        one = slice(node, node + 1)
+        first = int(self.index[node])
         needs = Needs(slice(0, 1), 1, recorded=tree.needs.recorded)
         plan = Plan(past, Arrivals(first, tree.arrivals.tokens[one]), needs)
 
@@ -92,10 +92,10 @@ class Pass:
         for columns in tree.columns:
             is_seen = columns.visible(columns.origins, columns.expiry, one)[:, 0]
             shown.append(Decision(columns, until=is_seen.long()))
-        results = [result.of_token(token) for result in output.results]
+        results = [result.of_node(node) for result in output.results]
         own = Output(output.logits[one], output.states[one], results, output.state)
-        guesses = self.guesses if token == 0 else None
-        return Pass(first, decided(plan, own, shown), guesses=guesses, branch_of=(self, token))
+        guesses = self.guesses if node == 0 else None
+        return Pass(first, decided(plan, own, shown), guesses=guesses, branch_of=(self, node))
 
     def check(self) -> None:
         """Refuse a pass whose numbers are of no use."""

@@ -52,7 +52,7 @@ class Guessed(NamedTuple):
     """A token that has been through the model already, in a tree of guesses."""
 
     tree: Any  # a `Pass`
-    place: int
+    node: int  # its index among the tree's tokens
 
 
 # From the next token's scores [vocabulary] to that token. -1 says that none could be chosen. It is
@@ -84,9 +84,9 @@ def require_decoder(decoder: object, policy: Policy, engine: Engine) -> Decoder:
 
 
 def lineage(parents: list[int]) -> np.ndarray:
-    """[tokens, tokens]: true where the column is the row itself or comes before it in the tree."""
+    """Return [nodes, nodes], true where the second node is the first or one of its ancestors."""
     follows = np.eye(len(parents), dtype=bool)
-    for row, parent in enumerate(parents):
+    for node, parent in enumerate(parents):
         if parent >= 0:
-            follows[row] |= follows[parent]
+            follows[node] |= follows[parent]
     return follows

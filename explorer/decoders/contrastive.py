@@ -38,10 +38,10 @@ class Contrastive(Decoder):
             for part, fan in zip(worth.split(width), fans, strict=True):
                 likeness = (_unit(fan.states) @ earlier.T).amax(1)
                 part -= self.penalty_alpha * likeness.to(worth.device)
-        number, place = divmod(int(worth.argmax()), width)
+        number, node = divmod(int(worth.argmax()), width)
         if engine.policy.rules.no_guessing:  # a tree's token has not been scored for eviction
-            return fans[number].tokens[place]
-        return Guessed(fans[number], place)
+            return fans[number].tokens[node]
+        return Guessed(fans[number], node)
 
 
 def _unit(vectors: "Tensor") -> "Tensor":

@@ -64,7 +64,7 @@ class _Guesser:
         shape = (settings.level - 1, settings.window)
         self._grid = np.random.default_rng(0).choice(engine.tokens[-256:], shape)
         self._tree: Pass | None = None
-        # For each candidate that has been right so far, the places in the tree of its other tokens.
+        # For each candidate that has been right so far, the nodes of its other tokens.
         self._paths: list[range] = []
 
     def choose(self, scores: "Tensor") -> int | Guessed:
@@ -81,7 +81,9 @@ class _Guesser:
             return None
         index = len(self._engine)  # the caller may have fed tokens of its own in between
         right = [
-            x for x in self._paths if x and (tree.tokens[x[0]], tree.index[x[0]]) == (token, index)
+            path
+            for path in self._paths
+            if path and tree.tokens[path[0]] == token and tree.index[path[0]] == index
         ]
         self._paths = [path[1:] for path in right]
         return Guessed(tree, right[0][0]) if right else None
@@ -112,7 +114,7 @@ class _Guesser:
 def _lay_out(
     current: int, grid: np.ndarray, candidates: list[list[int]]
 ) -> tuple[list[int], list[int], list[int]]:
-    """The pass as a tree: its tokens, the parent of each, and the row where each candidate starts.
+    """Return the pass as a tree: its tokens, the parent of each, and each candidate's first node.
 
     The grid's first row is a chain after the current token, and each column hangs from it.
     """
@@ -130,7 +132,7 @@ def _lay_out(
 
 def _agreed(path: range, tokens: list[int], parents: list[int], likeliest: list[int]) -> int:
     """Return how many tokens of a candidate are the likeliest after the one before."""
-    wrong = (at for at, place in enumerate(path) if tokens[place] != likeliest[parents[place]])
+    wrong = (at for at, node in enumerate(path) if tokens[node] != likeliest[parents[node]])
     return next(wrong, len(path))
 
 

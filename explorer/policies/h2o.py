@@ -19,7 +19,7 @@ class H2O(ScoreBasedPolicy):
 
     summary = "Each head keeps the newest tokens, and the older ones that it attended to most."
     score_name = "attention received so far"
-    scan_decay = 1.0
+    scan_decay = 1.0  # so the compiled scan works out `score`, where it can
 
     heavy: int = knob(128, "Older tokens kept for their score", slider=512)
     window: int = knob(128, "Newest tokens that always stay", least=1, slider=1024)

@@ -2,7 +2,7 @@
 
 `index` is the stream index of a query and `origins` those of keys, as tensors or numpy arrays that
 broadcast. A key is rotated once, by `stored_at`, as it enters the cache. core/shift.py works out
-what must be turned when a query is to see that key at another id.
+what must be rotated when a query is to see that key at another id.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ Array: TypeAlias = Any  # of torch or numpy
 class Numbering:
     """Position ids are stream indices."""
 
-    # Any key's id may change from step to step, so the cached keys are turned in every pass.
+    # Any key's id may change from step to step, so copies of the keys are rotated in every pass.
     moves_keys: ClassVar[bool] = False
     # The ids stay below the cache's size, however long the stream is.
     is_bounded: ClassVar[bool] = False

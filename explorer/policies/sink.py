@@ -65,6 +65,8 @@ class Sink(Policy):
     def sees(self, index: Array, origins: Array) -> Array:
         return (origins < self.sinks) | (origins >= index - self.window)
 
+    # The core follows `rules.numbering`. These two say the same, for a subclass to build on.
+
     def arrival(self, index: Array) -> Array:
         return self._numbering.stored_at(index)
 

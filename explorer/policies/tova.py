@@ -20,7 +20,7 @@ class TOVA(ScoreBasedPolicy):
     summary = "Each layer drops the token that the newest query attends to least."
     score_name = "attention now, averaged over heads"
     scores_whole_layer = True
-    scan_decay = 0.0
+    scan_decay = 0.0  # so the compiled scan works out `score`, where it can
 
     capacity: int = knob(256, "Tokens that each layer keeps", least=1, slider=1024)
 

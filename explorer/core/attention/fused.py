@@ -89,8 +89,8 @@ class Fused:
         if self._is_causal and not self._held:
             mask = None
         elif takes_flash:
-            keys = _without(keys, self._held, columns.old)
-            values = _without(values, self._held, columns.old)
+            keys = _without(keys, self._held, columns.table_width)
+            values = _without(values, self._held, columns.table_width)
             mask = causal_lower_right(queries.shape[2], keys.shape[2])  # a flag, and no tensor
         else:
             mask = columns.mask(self._layer.place, slice(None), dtype=keys.dtype)

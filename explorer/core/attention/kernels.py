@@ -9,7 +9,7 @@ _HEADROOM = 64  # float16 ends at 65,504, which Pythia's logits pass
 
 
 def products(queries: Tensor, keys: Tensor) -> Tensor:
-    """[groups, rows, channels] in float32, and [groups, keys, channels] → [groups, rows, keys].
+    """[groups, queries, channels] in float32, [groups, keys, channels] → [groups, queries, keys].
 
     The result is float32, since some models' logits lose all their digits in half precision.
     """
@@ -30,7 +30,7 @@ def products(queries: Tensor, keys: Tensor) -> Tensor:
 
 
 def mixed(shares: Tensor, values: Tensor) -> Tensor:
-    """[groups, rows, keys] and [groups, keys, channels] → [groups, rows, channels]."""
+    """[groups, queries, keys] and [groups, keys, channels] → [groups, queries, channels]."""
     shares = cast(shares, values.dtype)
     if values.is_mps and values.shape[1] > _MPS_PIECE:
         pieces = map(torch.bmm, shares.split(_MPS_PIECE, 2), values.split(_MPS_PIECE, 1))

@@ -23,7 +23,7 @@ class Operands(NamedTuple):
 def operands_of(
     plan: Plan, layer: LayerPlan, query: Tensor, key: Tensor, value: Tensor
 ) -> Operands:
-    """The tensors are unrotated, and [heads or groups, tokens, channels]."""
+    """Rotate and round a layer's unrotated vectors, each [heads or groups, tokens, channels]."""
     store = layer.store
     rotation = plan.rotation(layer.layer, plan.stored_at)
     unrotated = query.unflatten(0, (len(key), -1))
@@ -47,14 +47,14 @@ def shifted_logits(plan: Plan, layer: LayerPlan, operands: Operands, scaling: fl
     shift = layer.shift
     if shift is None:
         return logits
-    front = logits[..., : shift.applies.shape[-1]]
+    front = logits[..., : shift.is_anchor.shape[-1]]
     anchors = operands.keys[:, : front.shape[-1]]
-    if shift.key_turns is not None:
-        anchors = _rotation(plan, layer, shift.key_turns).apply(anchors.float())
+    if shift.key_offsets is not None:
+        anchors = _rotation(plan, layer, shift.key_offsets).apply(anchors.float())
     to_shifted_id = _rotation(plan, layer, shift.query_ids).for_heads()
     queries = layer.store.key_storage.queries_for(to_shifted_id.apply(operands.unrotated.float()))
-    applies = layer.own(shift.applies)[:, None]
-    front.copy_(torch.where(applies, logits_of(queries, anchors, scaling), front))
+    is_anchor = layer.own(shift.is_anchor)[:, None]
+    front.copy_(torch.where(is_anchor, logits_of(queries, anchors, scaling), front))
     return logits
 
 

@@ -105,7 +105,7 @@ class _ByLayer(NamedTuple):
         return cls(
             groups=torch.arange(groups, device=is_free.device)[:, None],
             free=split(columns.free),
-            is_anchor=split(is_free if shift is None else shift.applies),
+            is_anchor=split(is_free if shift is None else shift.is_anchor),  # unread with no shift
             bias=split(torch.where(is_free, -torch.inf, 0.0)),
         )
 

@@ -107,14 +107,14 @@ class Cache:
         """
         ready = []
         for table, edit, counts in zip(self.tables, edits, held, strict=True):
-            old = table.width
+            old_width = table.width
             if table.lacks_room(counts):
                 self.layout = object()
                 table.grow(counts)
-            ready.append((table, edit, counts, placed(table, edit, old), old))
+            ready.append((table, edit, counts, placed(table, edit, old_width), old_width))
 
-        for table, edit, counts, placement, old in ready:
-            was_replaced = enter(table, edit, placement, old)
+        for table, edit, counts, placement, old_width in ready:
+            was_replaced = enter(table, edit, placement, old_width)
             if was_replaced or (table.alike and edit.is_scored):
                 self.layout = object()
             table.held = counts

@@ -14,7 +14,7 @@ from explorer.decoders.base import lineage
 from explorer.policies.base import STAND_IN_SINKS
 from explorer.record.info import EMPTY
 
-_MASK_ALIGNMENT = 8  # a fused kernel copies a mask whose rows are not aligned to this
+_MASK_ALIGNMENT = 8  # a fused kernel copies a mask whose width is no multiple of this
 
 
 class Arrivals:
@@ -63,10 +63,10 @@ class Columns:
         self.table = table
         self.retention = table.retention
         self.arrivals = arrivals
-        self.old = table.width  # how many of the columns are the table's
+        self.table_width = table.width  # as the pass begins; any further columns are new tokens'
         self.alike = table.alike
         self.index = arrivals.index_on(table.origins.device)
-        self.previous = table.scores
+        self.previous = table.scores  # each key's score before the pass
 
         new = self.index.expand(len(table.held), -1)
         if arrivals.single:
@@ -108,7 +108,7 @@ class Columns:
         if self.arrivals.tree is None:
             return lasts & (origins[:, None] <= index)
         follows = torch.from_numpy(self.arrivals.tree[queries]).to(index.device)
-        return lasts & pad(follows, (self.old, 0), value=True)
+        return lasts & pad(follows, (self.table_width, 0), value=True)
 
     def mask(
         self,
@@ -140,7 +140,7 @@ class Columns:
     def front(self, tokens: int) -> int:
         """Return how many of the first columns it takes to include the stream's first `tokens`."""
         are_arriving = not self.arrivals.single and self.arrivals.first < tokens
-        return tokens + self.old if are_arriving else tokens
+        return tokens + self.table_width if are_arriving else tokens
 
     @cached_property
     def is_sink(self) -> Tensor:
@@ -172,7 +172,7 @@ class Columns:
 
     def vectors(self, store: Store, new: Vectors) -> Vectors:
         """Return a layer's keys and values by column, as stored, given the pass's `new` ones."""
-        old = store.by_column(self.old)
+        old = store.by_column(self.table_width)
         if self.arrivals.single:
             return old
         return Vectors(torch.cat([old.keys, new.keys], 1), torch.cat([old.values, new.values], 1))

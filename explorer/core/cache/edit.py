@@ -29,32 +29,32 @@ class Placement(NamedTuple):
     targets: Tensor | None  # [rows, tokens]: the columns that the new tokens go to
 
 
-def placed(table: Table, edit: Edit, old: int) -> Placement:
-    """Find columns for the new tokens. The table had `old` columns when the pass began."""
-    more = (0, table.width - old)
+def placed(table: Table, edit: Edit, old_width: int) -> Placement:
+    """Find columns for the new tokens. The table had `old_width` columns as the pass began."""
+    more = (0, table.width - old_width)
     origins = edit.origins
     scores = edit.scores
-    if origins.shape[1] == old == table.width:
+    if origins.shape[1] == old_width == table.width:
         return Placement(origins, scores, None)
 
-    staying = pad(origins[:, :old], more, value=EMPTY)
+    staying = pad(origins[:, :old_width], more, value=EMPTY)
     free_first = (staying != EMPTY).byte().argsort(stable=True)
     # Tokens take the first free columns. Those that are evicted already all go to the next one.
-    enters = origins[:, old:] != EMPTY
+    enters = origins[:, old_width:] != EMPTY
     turns = torch.where(enters, enters.cumsum(1) - 1, enters.sum(1, keepdim=True))
     targets = free_first.gather(1, turns)
     if scores is not None:
-        scores = pad(scores[:, :old], more).scatter_(1, targets, scores[:, old:])
-    return Placement(staying.scatter_(1, targets, origins[:, old:]), scores, targets)
+        scores = pad(scores[:, :old_width], more).scatter_(1, targets, scores[:, old_width:])
+    return Placement(staying.scatter_(1, targets, origins[:, old_width:]), scores, targets)
 
 
-def enter(table: Table, edit: Edit, placement: Placement, old: int) -> bool:
+def enter(table: Table, edit: Edit, placement: Placement, old_width: int) -> bool:
     """Make an edit. Return whether a tensor was replaced, so that a graph would miss it."""
     for place, new in enumerate(edit.new):
         store = table.stores[place]
         if merged := edit.merged.get(place):
-            store.overwrite(Vectors(*(each[:, :old] for each in merged)))
-            new = Vectors(*(each[:, old:] for each in merged))
+            store.overwrite(Vectors(*(each[:, :old_width] for each in merged)))
+            new = Vectors(*(each[:, old_width:] for each in merged))
         assert placement.targets is not None
         store.write(table.retention.of_layer(placement.targets, place), new)
 

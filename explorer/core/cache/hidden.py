@@ -10,7 +10,7 @@ from explorer.record.detail import Selection
 
 
 class HiddenStates:
-    """The states stay on the device."""
+    """Holds the states on the device, and now and then drops those of evicted tokens."""
 
     def __init__(self) -> None:
         self._parts: list[tuple[Tensor, Tensor]] = []  # stream indices, and their states
@@ -46,8 +46,8 @@ class HiddenStates:
         return self._keep(torch.isin(index, held))
 
     def _keep(self, stays: Tensor) -> Tensor:
-        rows = stays.nonzero()[:, 0]
-        index, states = (torch.cat(like)[rows] for like in zip(*self._parts, strict=True))
+        kept = stays.nonzero()[:, 0]
+        index, states = (torch.cat(like)[kept] for like in zip(*self._parts, strict=True))
         self._parts = [(index, states)]
         self._count = len(index)
         self._sweep_at = self._count * 5 // 4 + 64

@@ -31,7 +31,7 @@ def growth_bytes(cache: Cache, more: int) -> Counter[torch.device]:
     needed: Counter[torch.device] = Counter()
     for table in cache.tables:
         growth = table.growth(more)
-        # Each column also has its place in one step's attention and its working copies.
+        # Each column also takes room in one step's attention and its working copies.
         working = 12 * cache.anatomy.heads * len(table.stores) * int(growth.max())
         needed[table.retention.layer.device] += int(table.row_bytes @ growth) + working
     return needed

@@ -30,7 +30,7 @@ class Pages(NamedTuple):
 
     of_head: Tensor  # [groups, columns ÷ PAGE]; past its own pages, a head repeats its last one
     head: Tensor  # [pages]
-    number: Tensor  # [pages]: each one's place among its head's
+    number: Tensor  # [pages]: each one's number among its head's
     membership: Tensor  # [groups, pages]: 1 where the head owns the page, in the model's precision
 
     @classmethod
@@ -58,7 +58,7 @@ class Store:
     key_storage: Storage
     value_storage: Storage
     slopes: Tensor | None  # [groups, heads of a group, 1, 1], under ALiBi
-    vectors: Vectors  # [groups, columns, width], or [pages, PAGE, width]
+    vectors: Vectors  # [groups, columns, stored channels], or [pages, PAGE, stored channels]
     pages: Pages | None = None
 
     @property
@@ -88,7 +88,7 @@ class Store:
         )
 
     def by_column(self, width: int) -> Vectors:
-        """Return the first `width` columns, as [groups, columns, width]. Pages are copied."""
+        """Return the first `width` columns, as [groups, columns, …]. Pages are copied."""
         vectors = self.vectors
         if self.pages:
             vectors = Vectors(*(each[self.pages.of_head].flatten(1, 2) for each in vectors))
@@ -104,7 +104,7 @@ class Store:
         return self.pages.of_head.gather(1, columns // PAGE), columns % PAGE
 
     def write(self, columns: Tensor, new: Vectors) -> None:
-        """Put `new` [groups, tokens, width] into `columns` [groups, tokens]."""
+        """Put `new` [groups, tokens, stored channels] into `columns` [groups, tokens]."""
         groups = torch.arange(self.layer.groups, device=columns.device)[:, None]
         where = self.locate(columns, groups)
         for stored, given in zip(self.vectors, new, strict=True):

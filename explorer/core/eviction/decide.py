@@ -54,13 +54,16 @@ class Decision(NamedTuple):
 def decide(
     plan: Plan, columns: Columns, results: Sequence[LayerResult], stacked: Tensor | None
 ) -> Decision:
-    """`stacked` are a single token's logits in all the layers that read the table."""
+    """Return which of a table's keys outlast a pass, and when the others go.
+
+    `stacked` are a single token's logits in all the layers that read the table.
+    """
     rows = len(columns.origins)
     scores_now = plan.arrivals.single and plan.spec.timing is Timing.EACH_TOKEN
-    if scores_now and stepwise.is_scanned(columns.retention, columns.old):
+    if scores_now and stepwise.is_scanned(columns.retention, columns.table_width):
         assert stacked is not None
-        verdict = stepwise.scanned(plan, columns, stacked[:rows], lambda by_row: by_row)
-        return Decision(columns, verdict.until, verdict.scores, np.ones(rows, bool))
+        verdict = stepwise.scanned(plan, columns, stacked[:rows])
+        return Decision(columns, verdict.until, verdict.scores, is_scored=np.ones(rows, bool))
 
     if not (plan.spec.timing is Timing.EACH_TOKEN or plan.tokens_to_cut):
         return Decision(columns, columns.expiry)

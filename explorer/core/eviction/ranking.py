@@ -58,10 +58,10 @@ def winners(
 
 def _levels(scores: Tensor) -> Tensor:
     """Replace scores by whole numbers in the same order, which are equal where scores tie."""
-    ascending, places = scores.sort()
+    ascending, order = scores.sort()
     is_higher = ascending[..., 1:] > _highest_tie(ascending[..., :-1])
     levels = pad(is_higher.cumsum(-1), (1, 0))[..., : scores.shape[-1]]
-    return torch.empty_like(levels).scatter_(-1, places, levels)
+    return torch.empty_like(levels).scatter_(-1, order, levels)
 
 
 def _highest_tie(scores: Tensor) -> Tensor:

@@ -27,7 +27,8 @@ def selection_of(plan: Plan, decisions: Sequence[Decision], recent: dict[int, Re
         scores.append(own_scores.numpy(force=True).repeat(repeats, 0))
         kept.append(own_kept.numpy(force=True).repeat(repeats, 0))
         windows.append(max(rule.protected for rule in layer.rules))
-    return Selection(*(np.array(each)[anatomy.owner_of] for each in (votes, scores, kept, windows)))
+    by_layer = (np.array(by_owner)[anatomy.owner_of] for by_owner in (votes, scores, kept, windows))
+    return Selection(*by_layer)
 
 
 def _votes(plan: Plan, layer: LayerPlan, recent: Recent) -> Tensor:

@@ -44,14 +44,12 @@ def layer_verdict(candidates: Candidates, logits: Tensor) -> Verdict:
     """Score and evict in one layer, after each token of the pass."""
     layer = candidates.layer
     if is_scanned(layer.columns.retention, layer.columns.origins.shape[1]):
-        return scanned(candidates.plan, layer.columns, logits, layer.own)
+        return scanned(candidates.plan, layer.columns, logits, layer.place)
     return _looped(candidates, logits)
 
 
-def scanned(
-    plan: Plan, columns: Columns, logits: Tensor, own: Callable[[Tensor], Tensor]
-) -> Verdict:
-    """Run the compiled scan. `own` takes the table's rows that `logits` are of."""
+def scanned(plan: Plan, columns: Columns, logits: Tensor, place: int | None = None) -> Verdict:
+    """Run the compiled scan on the `logits` of the store at `place`, or else of the whole table."""
     retention = columns.retention
     scorer = plan.spec.scorer
     assert scorer and scorer.scan_decay is not None and columns.previous is not None
@@ -60,7 +58,8 @@ def scanned(
     sharing = retention.layer.groups if is_shared else 1
 
     def rows(by_row: Tensor) -> Tensor:
-        return own(by_row)[::sharing] if is_shared else own(by_row)
+        wanted = by_row if place is None else columns.of_layer(by_row, place)
+        return wanted[::sharing] if is_shared else wanted
 
     keys = scan.Keys(
         arrives=rows(columns.arrives),
@@ -90,6 +89,7 @@ def _team(retention: Retention) -> int:
 
 
 def _looped(candidates: Candidates, logits: Tensor) -> Verdict:
+    """Call the policy's `score` after each token, and evict what it ranks lowest."""
     layer = candidates.layer
     columns = layer.columns
     retention = columns.retention
@@ -113,8 +113,10 @@ def _looped(candidates: Candidates, logits: Tensor) -> Verdict:
         if token and depends_on_scores:
             counts = is_living.sum(1).numpy(force=True)
         else:
-            counts = np.minimum(counts, capacities) if token else counts
-            counts = counts + int(not (pins and pins.has(length + token)))
+            if token:  # the token before has evicted down to the capacities
+                counts = np.minimum(counts, capacities)
+            if not (pins and pins.has(length + token)):
+                counts = counts + 1
         split = each_head if retention.competes else partial(level_heads, layer.rules)
         shares = cache(partial(_shares, own_logits, is_seen))
         attention = partial(_attention, shares)
@@ -138,8 +140,8 @@ def _shares(logits: Tensor, is_seen: Tensor) -> Tensor:
 
 
 def _attention(shares: Callable[[], Tensor], view: KeyView) -> Tensor:
-    own = shares()[view.heads]
-    return own.gather(2, view.living[:, None].expand(-1, own.shape[1], -1))
+    by_column = shares()[view.heads]
+    return by_column.gather(2, view.living[:, None].expand(-1, by_column.shape[1], -1))
 
 
 def _evict_lowest(
@@ -164,12 +166,12 @@ def _let_compete(
 ) -> None:
     """End in `until` the keys that lose. Each view is of one head."""
     lasts = [view.of_living(until)[0] > token + 1 for view in views]
-    columns = [view.living[0, own] for view, own in zip(views, lasts, strict=True)]
+    columns = [view.living[0, lasting] for view, lasting in zip(views, lasts, strict=True)]
     if not any(map(len, columns)):
         return
-    lasting_scores = [each[0, own] for each, own in zip(scores, lasts, strict=True)]
+    lasting_scores = [each[0, lasting] for each, lasting in zip(scores, lasts, strict=True)]
     heads = [view.heads.start for view in views]
-    origins = [candidates.origins[head, own] for head, own in zip(heads, columns, strict=True)]
+    origins = [candidates.origins[head, held] for head, held in zip(heads, columns, strict=True)]
     fates = winners(lasting_scores, origins, views[0].rule, len(until), older_wins=False)
-    for head, own, stays in zip(heads, columns, fates, strict=True):
-        until[head, own[~stays]] = token + 1
+    for head, held, stays in zip(heads, columns, fates, strict=True):
+        until[head, held[~stays]] = token + 1

@@ -24,7 +24,7 @@ from explorer.core.plan import Needs, Past, Plan
 def suits(cache: Cache, length: int) -> bool:
     """Whether the token after `length` can go into a free column, and needs nothing of the host."""
     spec = cache.spec
-    if spec.rereads or spec.merges or shift.turns_keys(spec.numbering):
+    if spec.rereads or spec.merges or shift.offsets_keys(spec.numbering):
         return False
     if length < spec.prompt or spec.knocks_in(length, length + 1):
         return False
