@@ -51,9 +51,11 @@ class Model:
         self.notes: list[str] = []  # on how it was loaded
         self._snapshot: ModelSnapshot | None = None
         self._by_name: Callable[[str], Model] | None = None
-        self._checking = self._refused = False
+        self._checking = False  # its own self-check is running
+        self._refused = False  # the last examination failed
         self._changes = 0
-        self._calibration: tuple[Any, Sequence[Tensor]] = None, ()
+        self._calibrated_for: object = None
+        self._calibration: Sequence[Tensor] = ()
         self.refresh()
 
     def __repr__(self) -> str:
@@ -98,10 +100,14 @@ class Model:
 
     @property
     def head_grid(self) -> list[list[Head]]:
-        layers = self.anatomy.layers
-        width = self.anatomy.groups
-        owners = (x if x.borrows_from is None else layers[x.borrows_from] for x in layers)
-        return [[(x.number, at * x.groups // width) for at in range(width)] for x in owners]
+        """[layers, groups]: the key-value head whose keys lie behind each entry of an array."""
+        anatomy = self.anatomy
+        grid = []
+        for layer in anatomy.layers:
+            owner = layer if layer.borrows_from is None else anatomy.layers[layer.borrows_from]
+            repeats = anatomy.groups // owner.groups
+            grid.append([(owner.number, group // repeats) for group in range(anatomy.groups)])
+        return grid
 
     @cached_property
     def copying_by_head(self) -> np.ndarray:
@@ -110,23 +116,23 @@ class Model:
 
     @property
     def copying_scores(self) -> np.ndarray:
-        """[layers, groups]: that of each group's best head."""
-        return self.copying_by_head.reshape(len(self.anatomy.layers), self.anatomy.groups, -1).max(
-            -1
-        )
+        """[layers, groups]: how well each group's best head copies from far back."""
+        by_group = self.copying_by_head.reshape(len(self.anatomy.layers), self.anatomy.groups, -1)
+        return by_group.max(-1)
 
     def format_misfit(self, stored: Format) -> str:
         return limits.format_misfit(self.anatomy, self.hf_model.config, stored)
 
     def calibration(self, scorer: ScoreBasedPolicy) -> Sequence[Tensor]:
-        """By row, the totals of a scorer's calibration text. A built-in scorer's last are kept."""
+        """Return by layer the totals of a scorer's calibration text. A built-in one's are kept."""
         if (text := scorer.calibration_text()) is None:
             return ()
         key = type(scorer), text, self.revision()
-        if not scorer.is_built_in() or self._calibration[0] != key:
+        if not scorer.is_built_in() or self._calibrated_for != key:
             ids = self.vocabulary.ids(text, "calibration", self.trained_length)
-            self._calibration = key, query_totals(self, scorer, ids)
-        return self._calibration[1]
+            self._calibration = query_totals(self, scorer, ids)
+            self._calibrated_for = key
+        return self._calibration
 
     def weights_checksum(self) -> str:
         """Read all weights, and return a digest that differs if any of them does."""
@@ -157,7 +163,8 @@ class Model:
             if snapshot and snapshot.model is hf_model:
                 change = snapshot.change()
             if self._refused:  # even if the change has been undone, our passes are still of it
-                change = ModelChange(change.where if change else self.last_change, True)
+                where = change.where if change else self.last_change
+                change = ModelChange(where, may_move_attention=True)
             if change is None:
                 return
             self.last_change = change.where
@@ -205,19 +212,22 @@ class Model:
             self._checking = False
 
     def _read(self, pieces: list[list[int]], start: int) -> tuple[Tensor, Tensor]:
-        """Three pieces take the three forms of attention: fused, single, and with weights."""
-        engine = Engine(self, Dense())
-        (*firsts, last) = pieces
+        """Read for the self-check, as its `Read` describes.
+
+        Three pieces take the three forms of attention: fused, single, and with weights.
+        """
+        *earlier, last = pieces
         count = sum(map(len, pieces))
+        engine = Engine(self, Dense())
         engine.skip(start, count)
         if self.anatomy.reads_singly:
-            firsts = [*firsts, last[:-1]]
+            earlier.append(last[:-1])
             last = last[-1:]
-        logits = [each.logits for part in firsts for each in engine.read(part, logits=len(part))]
+        logits = [each.logits for part in earlier for each in engine.read(part, logits=len(part))]
         tried = engine.attempt(last)
         layers = []
-        for row in range(len(self.anatomy.layers)):
-            origins, by_column = tried.attention(row)
+        for layer in range(len(self.anatomy.layers)):
+            origins, by_column = tried.attention(layer)
             by_token = by_column.new_zeros(*by_column.shape[:2], count)
             layers.append(by_token.index_add(2, (origins - start).clamp(min=0), by_column).cpu())
         self.logits_device = tried.logits.device

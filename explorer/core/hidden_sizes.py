@@ -21,12 +21,13 @@ class HiddenSizes:
 
     def __init__(self, model: Model, policy: Policy, expected: int = 0) -> None:
         """`expected` is the length for which the run chose its rotary frequencies."""
+        self._entering: dict[int, Tensor] = {}  # by layer number: the norms in the last pass
         with TENSOR_LOCK:
             twin = OwnTwin(model)
-            self._entering = dict[int, Tensor]()
-            for number, block in (each for stack in twin.stacks for each in enumerate(stack)):
-                note = partial(_note, self._entering, number)
-                block.register_forward_pre_hook(note, with_kwargs=True)
+            for stack in twin.stacks:
+                for number, block in enumerate(stack):
+                    note = partial(_note, self._entering, number)
+                    block.register_forward_pre_hook(note, with_kwargs=True)
             self._engine = Engine(cast(Runnable, twin), policy)
             self._engine.expect(expected)
         self._numbers = [layer.number for layer in model.anatomy.layers]
@@ -37,8 +38,8 @@ class HiddenSizes:
         self._engine.checkpoint = checkpoint
         for tried in self._engine.read(tokens):
             unseen = torch.full([len(tried.tokens)], torch.nan)
-            columns = (self._entering.get(at, unseen) for at in self._numbers)
-            found = [each[: len(unseen)].numpy(force=True) for each in columns]
+            by_layer = (self._entering.get(number, unseen) for number in self._numbers)
+            found = [norms[: len(unseen)].numpy(force=True) for norms in by_layer]
             self.norms = np.concatenate([self.norms, np.stack(found, 1)])
 
     def predicts(self, recorded: np.void) -> bool:

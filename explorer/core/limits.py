@@ -52,26 +52,29 @@ def review(spec: Spec, asked: Policy) -> list[str]:
 
 
 def format_misfit(anatomy: Anatomy, config: Any, stored: Format) -> str:
-    """Why no engine would hold this model's cache in a format as we would, if there is a reason."""
-    widths = {(x.key_channels, x.value_channels) for x in anatomy.layers}
-    misfits = (
-        f"needs heads whose size is {wanted}, and these have {width} channels"
-        for pair in widths
-        for code, width in zip((stored.keys, stored.values), pair, strict=True)
-        if (wanted := code.misfit(width))
-    )
-    reason = next(misfits, "")
+    """Return why no engine would hold this model's cache in a format as we would, or else ""."""
+    reason = _misfit_reason(anatomy, config, stored)
+    return f"the format {stored.name} {reason}" if reason else ""
+
+
+def _misfit_reason(anatomy: Anatomy, config: Any, stored: Format) -> str:
     saved = getattr(config, "quantization_config", None) or {}
     saved = saved if isinstance(saved, dict) else saved.to_dict()
+    has_own_scales = any(name.startswith("kv_cache") and saved[name] for name in saved)
+    if stored.name == "fp8_e4m3" and has_own_scales:
+        return "takes this checkpoint's own scales in an engine, which are not read here"
     if stored.engines and anatomy.latent_bytes:
-        reason = "rounds this model's latents in an engine, and here they are held expanded"
-    if stored.name == "fp8_e4m3" and any(x.startswith("kv_cache") and saved[x] for x in saved):
-        reason = "takes this checkpoint's own scales in an engine, which are not read here"
-    return reason and f"the format {stored.name} {reason}"
+        return "rounds this model's latents in an engine, and here they are held expanded"
+    for layer in anatomy.layers:
+        pairs = (stored.keys, layer.key_channels), (stored.values, layer.value_channels)
+        for code, channels in pairs:
+            if wanted := code.misfit(channels):
+                return f"needs heads whose size is {wanted}, and these have {channels} channels"
+    return ""
 
 
 def describe(anatomy: Anatomy) -> list[str]:
-    """What a reader must know of the model, to understand the size of its cache."""
+    """Return what a reader must know of the model, to understand the size of its cache."""
     notes = []
     layers = anatomy.layers
     if anatomy.state_bytes:

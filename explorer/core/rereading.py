@@ -190,7 +190,7 @@ def _repeated(sizes: list[int], output: Tensor) -> Tensor:
 
 
 def _copied(output: Any) -> Any:
-    """The next block may change it in place."""
+    """Return a copy of a block's output, which the next block may change in place."""
     return tree_map_only(Tensor, Tensor.clone, output)
 
 

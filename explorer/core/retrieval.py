@@ -19,7 +19,7 @@ class RetrievalHeads:
     _sizes: dict[str, int] = field(repr=False, default_factory=dict)
 
     def top(self, share: float) -> list[Head]:
-        """That share of the key-value heads as (layer, group) pairs, best first."""
+        """Return that share of the key-value heads as (layer, group) pairs, best first."""
         return top_heads(self.scores, self._grid, checks.number("share", share, 0, 1))
 
     def policy(self, share: float) -> DuoAttention:
@@ -42,7 +42,7 @@ def retrieval_heads(model: Model, pattern: str | os.PathLike[str] | None = None)
 
 def heads_of_pattern(model: Model, pattern: Pattern) -> RetrievalHeads:
     grid = model.head_grid
-    (rows, columns) = pattern.scores.shape
+    rows, columns = pattern.scores.shape
     if (rows, columns) != (len(grid), len(grid[0])):
         raise ValueError(
             f"{pattern.files[0]} has {rows} rows of {columns} scores, but {model.name} has "

@@ -49,7 +49,7 @@ class Stream:
     def __init__(self, model: Model, policy: Policy = Sink(), *, memory_mb: float = 512) -> None:
         self.model = require_model(model)
         self.policy = policy
-        self._budget = budget = int(checks.number("memory_mb", memory_mb, 0) * 1e6)
+        self._budget = int(checks.number("memory_mb", memory_mb, 0) * 1e6)
         self.engine = Engine(model, policy, recording=True)
         anatomy = self.engine.anatomy
         info = RunInfo(
@@ -73,8 +73,8 @@ class Stream:
             state_bytes=anatomy.state_bytes,
             latent_bytes=anatomy.latent_bytes,
         )
-        records = Records(info, model.vocabulary.label, budget)
-        self._record_in(records, Replayer(self.engine, records, budget // 4))
+        records = Records(info, model.vocabulary.label, self._budget)
+        self._record_in(records, Replayer(self.engine, records, self._budget // 4))
 
     def _record_in(self, records: Records, replayer: Replayer) -> None:
         self._records = records
@@ -106,7 +106,8 @@ class Stream:
         snapshot = other.engine.snapshot() if is_whole else other.replayer.latest(common)
         if snapshot and self.engine.resume(other.engine, snapshot):
             self._records.begin_as(other.trace.records, snapshot.length)
-            self.replayer = self._writer.replayer = other.replayer.copy(self.engine, self._records)
+            self.replayer = other.replayer.copy(self.engine, self._records)
+            self._writer.replayer = self.replayer
             self._writer.detokenizer.texts(self.engine.tokens[-_CONTEXT:].tolist())
 
     def __copy__(self) -> "Stream":
@@ -140,7 +141,7 @@ class Stream:
             return self.engine.logits.numpy(force=True).copy()
 
     def at(self, index: int) -> Step:
-        """Step `index` with its attention, which is recomputed if it is no longer kept.
+        """Return step `index` with its attention, which is recomputed if it is no longer kept.
 
         If that does not give what the run had, a ValueError says why.
         """
@@ -184,7 +185,7 @@ class Stream:
         return self._generate(count, decoder)
 
     def reply(self, most: int, decoder: Decoder) -> Iterator[Step]:
-        """`generate`, until the model would end its turn.
+        """Write tokens as `generate` does, until the model would end its turn.
 
         That token is not read, since a chat template may close the turn with another.
         """
@@ -198,7 +199,7 @@ class Stream:
     def chunks(
         self, ids: list[int], texts: list[str] | None = None, attended: int = ENDLESS
     ) -> Iterator[Pass]:
-        """`feed`, one chunk each time the caller asks. `texts` are the tokens' own, if known.
+        """Read one chunk each time the caller asks. `texts` are the tokens' own, if known.
 
         The attention of no more than the last `attended` tokens is wanted.
         """
@@ -226,7 +227,7 @@ class Stream:
         """Return at most how many of the next `count` steps will still have their attention."""
         info = self.trace.info
         tables = self.engine.cache.tables
-        growing = [x for x in tables if not x.retention.expires and x.scores is None]
+        growing = [each for each in tables if not each.retention.expires and each.scores is None]
         if count == 1 or not growing:
             return count  # how many keys they will see is not known
         keys_newest_first = max(table.held.max() for table in growing) + np.arange(count, 0, -1)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from explorer.core.model.rotary import Rotary
@@ -15,7 +16,7 @@ class UnsupportedModelError(ValueError):
 
 @dataclass(frozen=True)
 class Layer:
-    """An attention layer. Its *row* is its place in `Anatomy.layers`, and in every array."""
+    """An attention layer. Its *index* is that in `Anatomy.layers`, and in every array."""
 
     number: int  # among all of the model's layers
     device: torch.device
@@ -26,10 +27,12 @@ class Layer:
     key_channels: int
     value_channels: int
     learned_sink: bool
-    borrows_from: int | None  # the row whose keys and values it uses, if it makes none
+    borrows_from: int | None  # the index of the layer whose keys it uses, if it makes none
 
 
 class Ceiling(NamedTuple):
+    """A limit beyond which a model cannot be followed."""
+
     size: int
     reason: str
 
@@ -38,14 +41,14 @@ class Ceiling(NamedTuple):
 class Anatomy:
     layers: tuple[Layer, ...]
     heads: int
-    groups: int  # in arrays. A layer that has fewer repeats each, to fill its row
+    groups: int  # in arrays. A layer that has fewer repeats each of its own
     dtype: torch.dtype
     trained_length: int | None
     learned_positions: bool  # added to the embedding from a finite table, so never shifted
     # Where a model whose queries grow with their position gets that: from the "ids" or the "cache".
     scales_queries_by: str | None
     caps_logits: bool
-    slopes: tuple[float, ...]
+    slopes: tuple[float, ...]  # by head, under ALiBi
     state_bytes: int  # of a hybrid's recurrent layers
     reads_singly: bool  # those forget their state when they are given several tokens
     latent_bytes: int  # what a token would take under latent attention, if it were not expanded
@@ -54,19 +57,23 @@ class Anatomy:
 
     @property
     def owners(self) -> list[int]:
-        """The rows that have a cache of their own."""
-        return [row for row, layer in enumerate(self.layers) if layer.borrows_from is None]
+        """The indices of the layers that make keys of their own."""
+        return [index for index, layer in enumerate(self.layers) if layer.borrows_from is None]
 
     @property
     def owner_of(self) -> list[int]:
-        """For each row, the place in `owners` of the cache that it uses."""
+        """For each layer, the index into `owners` of the one whose keys it uses."""
         owners = self.owners
-        sources = enumerate(layer.borrows_from for layer in self.layers)
-        return [owners.index(row if source is None else source) for row, source in sources]
+        return [
+            owners.index(index if layer.borrows_from is None else layer.borrows_from)
+            for index, layer in enumerate(self.layers)
+        ]
 
-    def told_positions(self, arrival: Any, true: Any) -> Any:
-        """Position 0 makes the model hand over unrotated keys, unless it needs the real ones."""
-        return true if self.scales_queries_by else arrival * self.learned_positions
+    def told_positions(self, stored_at: Tensor, query_ids: Tensor) -> Tensor:
+        """Return the positions that the model is told. At 0, it hands over unrotated keys."""
+        if self.scales_queries_by:  # its rotation is held still by `Network.hold_rotation`
+            return query_ids
+        return stored_at if self.learned_positions else torch.zeros_like(stored_at)
 
     @property
     def native_window(self) -> int | None:
@@ -85,7 +92,7 @@ class Anatomy:
 
 
 def _has_fused_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    """One that takes a mask. Before Ampere, CUDA has none for bfloat16."""
+    """Whether there is a fused kernel that takes a mask. Before Ampere, bfloat16 has none."""
     if device.type != "cuda":
         return device.type != "mps"
     vectors = torch.empty(1, 1, 8, 64, dtype=dtype, device=device)
@@ -97,7 +104,7 @@ def _has_fused_kernel(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def setting(config: Any, *names: str) -> int | None:
-    """The first of these that a config has."""
+    """Return the value of the first of these settings that a config has."""
     return next(filter(None, (getattr(config, name, None) for name in names)), None)
 
 
@@ -106,7 +113,7 @@ def trained_length(config: Any) -> int | None:
 
 
 def switch_length(config: Any, rope: dict[str, Any] | None = None) -> int | None:
-    """The length beyond which LongRoPE or dynamic scaling changes the frequencies.
+    """Return the length beyond which LongRoPE or dynamic scaling changes the frequencies.
 
     `rope` are the parameters of one type of layer, in a config that has several.
     """
@@ -136,8 +143,10 @@ def stretched(anatomy: Anatomy, config: Any, length: int) -> Anatomy:
     if length <= switch:
         return anatomy
     frequencies = tuple(ROPE_INIT_FUNCTIONS[kind](config, seq_len=length)[0].tolist())
-    layers = (
-        replace(x, rotary=replace(x.rotary, frequencies=frequencies)) if x.rotary.frequencies else x
-        for x in anatomy.layers
-    )
+    layers = []
+    for layer in anatomy.layers:
+        rotary = layer.rotary
+        if rotary.frequencies:
+            rotary = replace(rotary, frequencies=frequencies)
+        layers.append(replace(layer, rotary=rotary))
     return replace(anatomy, layers=tuple(layers))

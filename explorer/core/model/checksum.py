@@ -9,7 +9,7 @@ from accelerate.utils import align_module_device
 from torch import Tensor
 
 _PIECE = 2**18  # words summed at once, which bounds the memory that their wider copy takes
-_ROW = 509  # a prime, so that rows of the checksum do not line up with those of a weight
+_STRIDE = 509  # words; a prime, so that it does not line up with a weight's own shape
 
 
 def weights_checksum(hf_model: Any) -> str:
@@ -17,12 +17,11 @@ def weights_checksum(hf_model: Any) -> str:
     digest = hashlib.sha256()
     seen = set()
     for module in hf_model.modules():
-        own = [
-            name for name, weight in module.named_parameters(recurse=False) if weight not in seen
-        ]
+        parameters = module.named_parameters(recurse=False)
+        unseen = [name for name, weight in parameters if weight not in seen]
         seen.update(module.parameters(recurse=False))
         with align_module_device(module):
-            for name in own:
+            for name in unseen:
                 digest.update(_sums(getattr(module, name).data).numpy(force=True).tobytes())
     return digest.hexdigest()[:32]
 
@@ -39,13 +38,13 @@ def settings_checksum(hf_model: Any) -> str:
 
 
 def _sums(weight: Tensor) -> Tensor:
-    """Sum the rows and columns of the weight's bits, on its device. Integer sums are exact."""
+    """Lay a weight's bits out as a matrix, and sum both ways on its device. Integers are exact."""
     words = weight.flatten().view(torch.uint8)
     if len(words) % 4 == 0 and words.storage_offset() % 4 == 0:
         words = words.view(torch.int32)
-    whole = len(words) - len(words) % _ROW
+    whole = len(words) - len(words) % _STRIDE
     sums = [words[whole:].long()]
-    for piece in words[:whole].view(-1, _ROW).split(_PIECE // _ROW):
+    for piece in words[:whole].view(-1, _STRIDE).split(_PIECE // _STRIDE):
         wide = piece.long()
         sums += [wide.sum(0), wide.sum(1)]
     return torch.cat(sums)

@@ -15,8 +15,10 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Family:
-    projections: tuple[str, ...]
-    output: str
+    """How to find and read the attention of one family of models."""
+
+    projections: tuple[str, ...]  # the modules that make queries, keys and values
+    output: str  # the module that is given the heads' outputs
     groups: int
     scaling: float
     # The projections give so many blocks, each with the queries, keys and values of its heads.
@@ -40,7 +42,7 @@ def _frequencies(base: float, channels: int) -> tuple[float, ...]:
 
 
 def _slopes(heads: int) -> np.ndarray:
-    """ALiBi (arXiv 2108.12409). Heads beyond a power of two take the slopes in between."""
+    """Return ALiBi's slopes (arXiv 2108.12409). Heads past a power of two take those between."""
     power = 2 ** math.floor(math.log2(heads))
     steps = np.concatenate([np.arange(1, power + 1), np.arange(heads - power) + 0.5])
     return 2.0 ** (-8 * steps / power)
@@ -48,10 +50,10 @@ def _slopes(heads: int) -> np.ndarray:
 
 def _gptj(config: Any, channels: int) -> Family:
     return Family(
-        ("q_proj", "k_proj", "v_proj"),
-        "out_proj",
-        config.n_head,
-        channels**-0.5,
+        projections=("q_proj", "k_proj", "v_proj"),
+        output="out_proj",
+        groups=config.n_head,
+        scaling=channels**-0.5,
         frequencies=_frequencies(10_000, config.rotary_dim or channels),
         interleaved=True,
     )
@@ -64,9 +66,9 @@ def _codegen(config: Any, channels: int) -> Family:
 def _gpt_neo(config: Any, channels: int) -> Family:
     local = [number for number, kind in enumerate(config.attention_layers) if kind == "local"]
     return Family(
-        ("q_proj", "k_proj", "v_proj"),
-        "out_proj",
-        config.num_heads,
+        projections=("q_proj", "k_proj", "v_proj"),
+        output="out_proj",
+        groups=config.num_heads,
         scaling=1.0,
         windows=dict.fromkeys(local, config.window_size),
         has_position_table=True,
@@ -75,19 +77,24 @@ def _gpt_neo(config: Any, channels: int) -> Family:
 
 def _mpt(config: Any, channels: int) -> Family:
     return Family(
-        ("Wqkv",),
-        "out_proj",
-        config.n_heads,
-        config.attn_config.softmax_scale or channels**-0.5,
+        projections=("Wqkv",),
+        output="out_proj",
+        groups=config.n_heads,
+        scaling=config.attn_config.softmax_scale or channels**-0.5,
         clip=config.attn_config.clip_qkv,
         slopes=tuple(_slopes(config.n_heads)),
     )
 
 
 def _bloom(config: Any, channels: int) -> Family:
-    heads = config.n_head
-    slopes = tuple(_slopes(config.n_head))
-    return Family(("query_key_value",), "dense", heads, channels**-0.5, heads, slopes=slopes)
+    return Family(
+        projections=("query_key_value",),
+        output="dense",
+        groups=config.n_head,
+        scaling=channels**-0.5,
+        blocks=config.n_head,
+        slopes=tuple(_slopes(config.n_head)),
+    )
 
 
 def _falcon(config: Any, channels: int) -> Family:
@@ -97,10 +104,10 @@ def _falcon(config: Any, channels: int) -> Family:
     groups = config.num_kv_heads if config.new_decoder_architecture else plain_groups
     base = config.rope_parameters["rope_theta"]
     return Family(
-        ("query_key_value",),
-        "dense",
-        groups,
-        scaling,
+        projections=("query_key_value",),
+        output="dense",
+        groups=groups,
+        scaling=scaling,
         blocks=groups,
         frequencies=() if config.alibi else _frequencies(base, channels),
         slopes=tuple(_slopes(heads) * scaling) if config.alibi else (),

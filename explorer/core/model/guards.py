@@ -46,14 +46,14 @@ def with_tensor_lock(function: Callable[P, T]) -> Callable[P, T]:
 
 @contextmanager
 def on_device() -> Iterator[None]:
-    """What all work on a model's tensors runs in."""
+    """Take the lock, and turn off gradients and autocast, as all work on a model's tensors must."""
     with TENSOR_LOCK, memory_advice(), torch.inference_mode(), without_autocast():
         yield
 
 
 @contextmanager
 def without_autocast() -> Iterator[None]:
-    """A model runs in the precision in which it was checked, and which its trace names."""
+    """Keep a model in the precision in which it was checked, and which its trace names."""
     with ExitStack() as stack:
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
             stack.enter_context(torch.autocast(kind, enabled=False))

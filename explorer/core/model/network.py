@@ -6,7 +6,7 @@ The user's model is never touched. A twin shares its weights, and the twin's lay
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,16 @@ from explorer.core.model.twin import twin_of
 
 _NAME = "sink_explorer"
 _MASKED = "sink_explorer_masked"  # the same function, but transformers makes masks for it
-Probed = dict[str, Any]  # what a layer handed to attention, and in how many "calls"
+
+
+class Probed(NamedTuple):
+    """What a layer handed to attention in a probe. Tensors are [heads or groups, tokens, …]."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    options: dict[str, Any]
+    calls: int  # how often the layer attended
 
 
 class LayerAttention(Protocol):
@@ -49,7 +58,7 @@ class AttentionHook:
 
     def __init__(self) -> None:
         self.lender: torch.device | None = None  # where the keys lie that it borrows
-        self.probed: Probed = {}
+        self.probed: Probed | None = None
         # For one pass:
         self.layer: LayerAttention | None = None
         self.checkpoint: Callable[[], None] | None = None
@@ -58,10 +67,10 @@ class AttentionHook:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         if self.layer is None:
             # This is a probe. Each token sees only itself, so its position does not matter.
-            calls = self.probed.get("calls", 0) + 1
-            self.probed = {"query": query, "key": key, "value": value, "calls": calls, **options}
-            own = value[:, -query.shape[1] :]
-            return own.repeat_interleave(len(query) // len(value), 0).transpose(0, 1)
+            calls = self.probed.calls + 1 if self.probed else 1
+            self.probed = Probed(query, key, value, options, calls)
+            newest = value[:, -query.shape[1] :]
+            return newest.repeat_interleave(len(query) // len(value), 0).transpose(0, 1)
         if self.checkpoint:
             self.checkpoint()
         home = query.device
@@ -84,6 +93,7 @@ def _attention(
 
 
 def _tap(module: nn.Module, hook: AttentionHook, family: Family, heads: int) -> None:
+    """Make `hook` attend for a module that lacks the attention interface: see families.py."""
     projected: dict[nn.Module, Tensor] = {}
     projections = [module.get_submodule(name) for name in family.projections]
 
@@ -109,8 +119,11 @@ def _tap(module: nn.Module, hook: AttentionHook, family: Family, heads: int) -> 
 
 
 def _at_zero(_: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any]:
+    """Set to 0 the positions that a rotary module is given."""
+
     def zeroed(value: Any) -> Any:
-        return value * 0 if isinstance(value, Tensor) and value.dtype == torch.long else value
+        is_positions = isinstance(value, Tensor) and value.dtype == torch.long
+        return torch.zeros_like(value) if is_positions else value
 
     return tuple(map(zeroed, args)), {name: zeroed(value) for name, value in options.items()}
 
@@ -145,7 +158,9 @@ class Network:
         self._head = _HeadHook()
         self._cache_keyword = cache_keyword(self.twin)
         self._counter: StateCache | None = None
-        self._longest_row = (trained_length(config) or math.inf) if has_users_hooks(model) else 0
+        self._longest_sequence = 0.0  # that a `Family` is given as such: see `_call`
+        if has_users_hooks(model):
+            self._longest_sequence = trained_length(config) or math.inf
 
         if self.family is None:
             for name in (_NAME, _MASKED):
@@ -166,7 +181,7 @@ class Network:
     def probe(
         self, position: int, state_cache: StateCache, tokens: Sequence[int] = (0,)
     ) -> dict[int, Probed]:
-        """What each attention layer, by its number, hands over for tokens at `position`.
+        """Return what each attention layer, by its number, hands over for tokens at `position`.
 
         `tokens` are counted from the middle of the vocabulary, where none is special.
         """
@@ -176,16 +191,16 @@ class Network:
             return {at: hook.probed for at, hook in sorted(self._by_number.items()) if hook.probed}
         finally:
             for hook in self._by_number.values():
-                hook.probed = {}
+                hook.probed = None
 
     def masks(self, index: int) -> dict[int, Tensor | None]:
-        """By layer number, the mask that stock transformers makes for token `index`."""
+        """Return by layer number the mask that stock transformers makes for token `index`."""
         self.twin.set_attn_implementation(_MASKED)
         try:
             probed = self.probe(0, StateCache(self.config, index, hidden=0))
         finally:
             self.twin.set_attn_implementation(_NAME)
-        return {number: seen["mask"] for number, seen in probed.items()}
+        return {number: seen.options["mask"] for number, seen in probed.items()}
 
     def hold_rotation(self) -> list[RemovableHandle]:
         """Keep the rotation at position 0, whatever position the rest of the model is told."""
@@ -210,17 +225,17 @@ class Network:
         logits: int | Tensor | None = None,
         state: StateCache | None = None,
     ) -> tuple[Tensor, Tensor, list[Any]]:
-        """Logits [tokens, vocabulary], last hidden states [tokens, width], and layers' results.
+        """Return logits [tokens, vocabulary], last hidden states, and each layer's result.
 
         `ids` is [2, tokens]: the tokens, and their positions. `logits` says whose are worked out:
-        those of so many of the last tokens, of the tokens at some places, or by default of all.
+        those of so many of the last tokens, of the tokens at some indices, or by default of all.
         `checkpoint` is called in every layer, and may raise to stop. A hybrid's `state` is
         overwritten.
         """
         try:
             self._head.wanted = logits
             ids = ids.to(input_device(self.twin))
-            if self._counter is not None:  # the model adds each token's place in the pass to this
+            if self._counter is not None:  # the model adds each token's index in the pass to this
                 self._counter.start = ids[1] - torch.arange(ids.shape[1], device=ids.device)
             for hook, layer in zip(self.hooks, layers, strict=True):
                 hook.layer = layer
@@ -228,17 +243,20 @@ class Network:
             output = self._call(ids, self._counter if state is None else state)
             return output, self._head.states.flatten(0, 1), [hook.result for hook in self.hooks]
         finally:
-            self._head.wanted = self._head.states = None
+            self._head.wanted = None
+            self._head.states = None
             for hook in self.hooks:
-                hook.layer = hook.result = hook.checkpoint = None
+                hook.layer = None
+                hook.result = None
+                hook.checkpoint = None
 
     def _call(self, given: Tensor, state_cache: StateCache | None) -> Tensor:
         ids, positions = given.to(input_device(self.twin))
         options: dict[str, Any] = {"use_cache": False}
         if self.family:
             # As a batch of single tokens, the layer's own attention, whose output is thrown away,
-            # costs nothing and meets no limit of length. But users' hooks expect one row.
-            shape = (1, -1) if len(ids) <= self._longest_row else (-1, 1)
+            # costs nothing and meets no limit of length. But users' hooks expect one sequence.
+            shape = (1, -1) if len(ids) <= self._longest_sequence else (-1, 1)
             options["input_ids"] = ids.view(shape)
             if self.family.has_position_table:
                 options["position_ids"] = positions.view(shape)

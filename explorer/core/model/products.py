@@ -24,6 +24,8 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
 
 
 class ThreadedLinear(nn.Linear):
+    """A linear layer that picks the quickest kernel for the number of tokens."""
+
     def forward(self, input: Tensor) -> Tensor:
         tokens = input.numel() // self.in_features
         if _HAS_MKL and _IS_INTEL and tokens == 1:
@@ -45,8 +47,8 @@ class ThreadedLinear(nn.Linear):
     def _in_blocks(self, input: Tensor) -> Tensor:
         """MKL may leave a thin product to one core, but it shares out a batch of them."""
         blocks = gcd(self.out_features, torch.get_num_threads())
-        rows = input.reshape(-1, self.in_features).expand(blocks, -1, -1)
-        parts = torch.bmm(rows, self.weight.reshape(blocks, -1, self.in_features).mT)
+        tokens = input.reshape(-1, self.in_features).expand(blocks, -1, -1)
+        parts = torch.bmm(tokens, self.weight.reshape(blocks, -1, self.in_features).mT)
         return self._finished(parts.transpose(0, 1), input)
 
     def _finished(self, product: Tensor, input: Tensor) -> Tensor:
@@ -54,12 +56,12 @@ class ThreadedLinear(nn.Linear):
         return product if self.bias is None else product + self.bias
 
 
-def _onednn_product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+def _onednn_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
 
 
 class SummedLinear(nn.Linear):
-    """For one token under torch.compile, which fuses this into a single sweep of the weights."""
+    """A linear layer for one token, which torch.compile fuses into one sweep of the weights."""
 
     def forward(self, input: Tensor) -> Tensor:
         product = (input.unsqueeze(-2) * self.weight).sum(-1)
@@ -67,6 +69,7 @@ class SummedLinear(nn.Linear):
 
 
 def speed_up(module: nn.Module, kind: type[nn.Linear]) -> None:
+    """Make a twin's large float32 linear layers on the CPU into layers of this `kind`."""
     for linear in module.modules():
         if type(linear) in (nn.Linear, ThreadedLinear):
             weight: Any = linear.weight

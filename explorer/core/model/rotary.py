@@ -27,53 +27,58 @@ class Rotation(NamedTuple):
         return torch.addcmul(vectors * self.cos, swapped, self.sin)
 
     def for_heads(self) -> "Rotation":
-        """Return one by [groups, tokens] as one for [groups, heads of a group, tokens]."""
+        """Return this rotation by [groups, tokens], with an axis for the heads of a group."""
         return Rotation(self.cos[:, None], self.sin[:, None], self.partner)
 
     def matrices(self) -> Tensor:
-        """[…, channels, channels] for a single token: `vectors @ matrix` is `apply(vectors)`."""
+        """Return […, channels, channels] for one token: `vectors @ matrix` is `apply(vectors)`."""
         return self.apply(torch.eye(len(self.partner), device=self.cos.device))
 
     def mean_matrix(self) -> Tensor:
-        """[channels, channels]: the mean over the tokens of the matrices that `apply` applies."""
+        """Return [channels, channels]: the mean over the tokens of the rotations' matrices."""
         return Rotation(self.cos.mean(0), self.sin.mean(0), self.partner).matrices().T
+
+
+class _Channels(NamedTuple):
+    speeds: Tensor  # each channel's signed frequency, in float64; 0 if it stands still
+    partner: Tensor  # as in `Rotation`
 
 
 @dataclass(frozen=True)
 class Rotary:
+    """How one layer rotates its queries and keys."""
+
     channels: int
     frequencies: tuple[float, ...] = ()  # none: the layer does not rotate
     interleaved: bool = False
     start: int = 0  # the first channel that turns
 
     @cached_property
-    def _copies(self) -> dict[torch.device, list[Tensor]]:
-        """Of `_channels`. A graph relies on their staying where they are."""
+    def _by_device(self) -> dict[torch.device, _Channels]:
+        """The tensors that `_on` has made. A graph relies on their staying where they are."""
         return {}
 
-    def _channels(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each channel's signed frequency and its partner. Channels that stand still have 0."""
+    def _on(self, device: torch.device) -> _Channels:
+        if device not in self._by_device:
+            self._by_device[device] = self._channels(device)
+        return self._by_device[device]
+
+    def _channels(self, device: torch.device) -> _Channels:
         pairs = np.arange(len(self.frequencies))
         first = self.start + (2 * pairs if self.interleaved else pairs)
         second = first + (1 if self.interleaved else len(pairs))
         speeds = np.zeros(self.channels)
-        partner = np.arange(self.channels)
         speeds[first] = np.negative(self.frequencies)
         speeds[second] = self.frequencies
+        partner = np.arange(self.channels)
         partner[first] = second
         partner[second] = first
-        return speeds, partner
-
-    def _on(self, device: torch.device) -> list[Tensor]:
         # The angles are in float64, since float32 is wrong after a million tokens. MPS has none.
-        if device not in self._copies:
-            exact = torch.device("cpu") if device.type == "mps" else device
-            places = zip(self._channels(), (exact, device), strict=True)
-            self._copies[device] = [torch.tensor(array, device=at) for array, at in places]
-        return self._copies[device]
+        exact = torch.device("cpu") if device.type == "mps" else device
+        return _Channels(torch.tensor(speeds, device=exact), torch.tensor(partner, device=device))
 
     def partners(self, device: torch.device) -> Tensor:
-        return self._on(device)[1]
+        return self._on(device).partner
 
     def rotation(self, positions: Tensor) -> Rotation:
         device = positions.device

@@ -27,7 +27,7 @@ Read = Callable[[list[list[int]], int], tuple[Tensor, Tensor]]
 
 
 def self_check(hf_model: Any, anatomy: Anatomy, vocabulary: Vocabulary, read: Read) -> str:
-    """Say what was found, or raise UnsupportedModelError."""
+    """Compare `read` with stock, and return a line on the result or raise UnsupportedModelError."""
     stock = _Stock(hf_model, anatomy)
     if vocabulary.tokenizer:
         ids = vocabulary.ids(_TEXT)
@@ -46,7 +46,8 @@ def self_check(hf_model: Any, anatomy: Anatomy, vocabulary: Vocabulary, read: Re
 
     expected = stock.logits(ids, 0)
     logits, _ = read([ids[:cut], ids[cut : cut + 1], ids[cut + 1 :]], 0)
-    if not (error := logits_error(logits, expected)) <= limit:
+    error = logits_error(logits, expected)
+    if not error <= limit:  # written so, here and below, that NaN fails
         if _runs_exactly(anatomy) and logits_error(logits[:cut], expected[:cut]) <= limit:
             raise failure("it loses state between passes, so that its later logits", error)
         raise failure("its logits", error)
@@ -60,7 +61,7 @@ def self_check(hf_model: Any, anatomy: Anatomy, vocabulary: Vocabulary, read: Re
     starts = _starts(stock.config, anatomy, len(ids), min(ceilings, default=None))
     for start in starts:
         expected = stock.logits(ids, start)
-        (logits, attention) = read([ids], start)
+        logits, attention = read([ids], start)
         error = logits_error(logits, expected)
         # Stock's angles are float32. What that costs far out shows when it starts one earlier.
         if not error <= limit and not error <= 3 * stock.noise(ids, start, expected):
@@ -75,7 +76,7 @@ def self_check(hf_model: Any, anatomy: Anatomy, vocabulary: Vocabulary, read: Re
 
 
 def _starts(config: Any, anatomy: Anatomy, tokens: int, ceiling: int | None) -> list[int]:
-    """Where a run must begin to cross each length at which the config changes behaviour."""
+    """Return where runs must begin to cross each length at which the config changes behaviour."""
     rope = getattr(config, "rope_parameters", None) or {}
     ropes = [rope, *(each for each in rope.values() if isinstance(each, dict))]  # by layer type
     lengths = [each.get(name) for each in (vars(config), *ropes) for name in _LENGTHS]
@@ -103,6 +104,8 @@ def logits_error(logits: Tensor, expected: Tensor) -> float:
 
 
 class _Stock:
+    """Runs a twin of the model with transformers' own attention."""
+
     def __init__(self, hf_model: Any, anatomy: Anatomy) -> None:
         self._twin = twin_of(hf_model)
         self._anatomy = anatomy
@@ -113,7 +116,7 @@ class _Stock:
     @torch.inference_mode()
     def logits(self, ids: list[int], start: int) -> Tensor:
         device = input_device(self._twin)
-        options = dict[str, Any](use_cache=False)
+        options: dict[str, Any] = {"use_cache": False}
         if start:
             options["position_ids"] = torch.arange(start, start + len(ids), device=device)[None]
         # Masks, and some models, ask the cache instead. An indexer would look for its keys there.
@@ -130,14 +133,17 @@ class _Stock:
         return logits.float().cpu()
 
     def moved(self, attention: Tensor) -> float:
-        """The share of `attention` that lies elsewhere in the last pass, a learned sink's aside."""
+        """Return the share of `attention` on keys that stock's last pass put on other keys."""
         layers = [each[0].float().cpu() for each in self._output.attentions if each is not None]
         theirs = torch.stack(layers)[:, :, -attention.shape[2] :]
         ours, theirs = (normalize(each, p=1, dim=-1) for each in (attention, theirs))
         return float((ours - theirs).abs().sum(-1).mean() / 2)
 
     def noise(self, ids: list[int], start: int, logits: Tensor) -> float:
-        """No more than rounded angles could explain, since a moved boundary changes logits too."""
+        """Return how far stock's own `logits` move when the text starts one position earlier.
+
+        It is capped at what rounded angles could explain, since a moved boundary counts too.
+        """
         if self._anatomy.dtype != torch.float32 or not start:
             return 0
         bound = start * (1e-6 if is_exact(logits.to(self._anatomy.layers[0].device)) else 1e-2)

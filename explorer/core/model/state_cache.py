@@ -9,7 +9,7 @@ from transformers import DynamicCache
 
 
 def cache_keyword(model: Any) -> str:
-    """What this version of transformers calls the cache in a call."""
+    """Return what this version of transformers calls the cache in a call."""
     known = inspect.signature(type(model).forward).parameters
     return "cache" if "cache" in known else "past_key_values"
 
@@ -30,7 +30,7 @@ class StateCache(DynamicCache):
         return keys, values
 
     def update_compressed_states(self, states: Tensor, *_: Any, **__: Any) -> Tensor:
-        """An indexer's keys. What it picks is not used: see `Anatomy.most_keys`."""
+        """Hand back an indexer's keys. What it picks is not used: see `Anatomy.most_keys`."""
         return states
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -50,14 +50,18 @@ class StateCache(DynamicCache):
         return sum(tensor.nbytes for tensor in self.tensors if tensor.is_floating_point())
 
     def copy(self) -> Self:
-        """A pass overwrites the state, so it runs on a copy."""
+        """Return an independent copy. A pass runs on one, since it overwrites the state."""
         return copy.deepcopy(self, {id(tensor): tensor.clone() for tensor in self.tensors})
 
     def become(self, later: Self) -> bool:
-        """Take on the state of a copy in place, where a graph expects it, if the shapes allow."""
+        """Take on the state of a copy in place, where a graph expects it.
+
+        Return whether that was done, which it is only if the shapes agree.
+        """
         ours = self.tensors
         theirs = later.tensors
-        if fits := ours and [each.shape for each in ours] == [each.shape for each in theirs]:
-            for now, then in zip(ours, theirs, strict=True):
-                now.copy_(then)
-        return bool(fits)
+        if not ours or [each.shape for each in ours] != [each.shape for each in theirs]:
+            return False
+        for target, source in zip(ours, theirs, strict=True):
+            target.copy_(source)
+        return True

@@ -46,7 +46,7 @@ def check_kind(name: str, config: Any) -> None:
 
 
 def without_wrapper(model: Any) -> Any:
-    """The transformers model inside a `PeftModel`, with the adapter's layers still in it."""
+    """Return the transformers model inside a `PeftModel`, with the adapter's layers still in it."""
     for name, config in getattr(model, "peft_config", {}).items():
         by_call = config.peft_type in ("XLORA", "POLY")
         if by_call or config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):

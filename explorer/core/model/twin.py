@@ -14,28 +14,28 @@ _MODULE_FIELDS = set(vars(nn.Module()))
 
 
 def twin_of(model: Any) -> Any:
-    """Only modules and configs are copied. Weights, in whatever form, and all else are shared."""
+    """Return a copy of a model's modules and configs, which shares its weights and all else."""
     originals = list(model.modules())
     twins = {id(module): object.__new__(type(module)) for module in originals}
     for module in originals:
         fields = vars(twins[id(module)])
         for name, value in vars(module).items():
             if name in HOOKS:
-                hooks = value.items()
-                fields[name] = type(value)((key, partial(_call, x, module)) for key, x in hooks)
+                hooks = ((key, partial(_call, hook, module)) for key, hook in value.items())
+                fields[name] = type(value)(hooks)
             elif name == "_modules":
                 fields[name] = {key: _translated(twins, child) for key, child in value.items()}
+            elif name in _MODULE_FIELDS:
+                fields[name] = copy.copy(value)
             else:
-                fields[name] = (
-                    copy.copy(value) if name in _MODULE_FIELDS else _translated(twins, value)
-                )
+                fields[name] = _translated(twins, value)
         fields.pop("_compiled_call_impl", None)  # `module.compile()` binds it to the original
         fields["training"] = False
     return twins[id(model)]
 
 
 def _translated(made: dict[int, Any], value: Any) -> Any:
-    """`made` has the twins so far, by the ids of their originals."""
+    """Return `value` as a twin holds it. `made` has the twins, by the ids of their originals."""
     if isinstance(value, PretrainedConfig):
         return copy.deepcopy(value, made)
     if isinstance(value, MethodType) and id(value.__self__) in made:
@@ -47,7 +47,7 @@ def _translated(made: dict[int, Any], value: Any) -> Any:
 
 
 def _call(hook: Callable[..., Any], original: nn.Module, twin: nn.Module, *arguments: Any) -> Any:
-    """A user's hook is shown the module that it was registered on, and may set its attributes."""
+    """Call a user's hook on the original module, and give the twin any attribute that it sets."""
     before = dict(vars(original))
     result = hook(original, *arguments)
     vars(twin).update((name, x) for name, x in vars(original).items() if x is not before.get(name))

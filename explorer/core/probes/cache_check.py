@@ -38,7 +38,7 @@ _CASES = (
 
 
 def check_cache(anatomy: Anatomy) -> str:
-    """Say what was found, or raise UnsupportedModelError."""
+    """Run each case, and return a line on the result or raise UnsupportedModelError."""
     stand_in = _StandIn(anatomy)
     exact = is_exact(torch.empty(0, dtype=anatomy.dtype, device=anatomy.layers[0].device))
     limit = 1e-4 if exact else 0.05
@@ -48,11 +48,11 @@ def check_cache(anatomy: Anatomy) -> str:
         engine = Engine(stand_in.model, policy)
         tokens = iter(range(_TOKENS))
         for form, count in _PASSES:
-            own = [next(tokens) for _ in range(count)]
-            passes = engine.read(own, attended=count if form == "weighed" else 0, logits=count)
+            part = [next(tokens) for _ in range(count)]
+            passes = engine.read(part, attended=count if form == "weighed" else 0, logits=count)
             found = torch.cat([each.logits.cpu() for each in passes])
-            is_known = ~expected[own].isnan()
-            error = float((found - expected[own]).where(is_known, 0).abs().max())
+            is_known = ~expected[part].isnan()
+            error = float((found - expected[part]).where(is_known, 0).abs().max())
             if not error <= limit:
                 raise UnsupportedModelError(
                     f"it failed the self-check: under {policy.label}, {form} attention on "
@@ -64,6 +64,8 @@ def check_cache(anatomy: Anatomy) -> str:
 
 
 class _RandomLayer:
+    """One layer with random queries, keys and values for each token of the check."""
+
     def __init__(self, anatomy: Anatomy, layer: Layer) -> None:
         self._anatomy = anatomy
         self._layer = layer
@@ -72,28 +74,28 @@ class _RandomLayer:
         def draw(*shape: int) -> Tensor:
             return torch.randn(shape, generator=random, dtype=torch.float32, device="cpu")
 
-        self._vectors = [
-            draw(anatomy.heads, _TOKENS, layer.key_channels).to(anatomy.dtype),
-            draw(layer.groups, _TOKENS, layer.key_channels).to(anatomy.dtype),
-            draw(layer.groups, _TOKENS, layer.value_channels).to(anatomy.dtype),
-        ]
+        self._queries = draw(anatomy.heads, _TOKENS, layer.key_channels).to(anatomy.dtype)
+        self._keys = draw(layer.groups, _TOKENS, layer.key_channels).to(anatomy.dtype)
+        self._values = draw(layer.groups, _TOKENS, layer.value_channels).to(anatomy.dtype)
         self._learned = draw(anatomy.heads) if layer.learned_sink else None
         self._scaling = layer.key_channels**-0.5
 
     def attend(self, attention: Any, tokens: Tensor) -> tuple[Tensor, Any]:
         device = self._layer.device
         cap = _CAP if self._anatomy.caps_logits else None
-        vectors = (each[:, tokens.cpu()].to(device) for each in self._vectors)
+        vectors = (
+            each[:, tokens.cpu()].to(device) for each in (self._queries, self._keys, self._values)
+        )
         learned = None if self._learned is None else self._learned.to(device)
         return attention.attend(*vectors, self._scaling, cap, learned)
 
     def plainly(self, victim: int | None) -> Tensor:
-        """Return [tokens, heads × channels] on the CPU. NaN stands where a near tie has come."""
-        values = self._vectors[2].float()
+        """Return the outputs [tokens, heads × channels] on the CPU, with NaN after a near tie."""
+        values = self._values.float()
         groups = torch.arange(self._layer.groups, device="cpu")[:, None]
         held = groups[:, :0]
         sums = values[:, :0, 0]
-        is_open = torch.zeros_like(groups, dtype=torch.bool)
+        had_near_tie = torch.zeros_like(groups, dtype=torch.bool)
         outputs = []
         for token in range(_TOKENS):
             held = torch.cat([held, torch.full_like(groups, token)], 1)
@@ -101,13 +103,14 @@ class _RandomLayer:
             shares = self._attention(token, held, held if victim is None else in_order)
             sums = torch.cat([sums, torch.zeros_like(groups)], 1) + shares.mean(1)
             output = shares @ values[groups, held]
-            outputs.append(output.masked_fill(is_open[:, :, None], torch.nan).flatten())
+            outputs.append(output.masked_fill(had_near_tie[:, :, None], torch.nan).flatten())
             if held.shape[1] <= _SINKS + _WINDOW:
                 continue
             if victim is None:
-                lowest, places = sums[:, :-_WINDOW].topk(2, largest=False)
-                is_open |= lowest[:, 1:] - lowest[:, :1] < _NEAR_TIE * lowest[:, 1:]
-                stays = in_order != places[:, :1]
+                two_lowest = sums[:, :-_WINDOW].topk(2, largest=False)
+                lowest, runner_up = two_lowest.values.split(1, 1)
+                had_near_tie |= runner_up - lowest < _NEAR_TIE * runner_up
+                stays = in_order != two_lowest.indices[:, :1]
             else:
                 stays = in_order != victim
             held = held[stays].view(len(groups), -1)
@@ -117,9 +120,9 @@ class _RandomLayer:
     def _attention(self, token: int, held: Tensor, ids: Tensor) -> Tensor:
         """Return [groups, heads of a group, keys]. `held` [groups, keys] are seen at `ids`."""
         layer = self._layer
-        query = self._vectors[0][:, token].float().view(layer.groups, -1, layer.key_channels)
+        query = self._queries[:, token].float().view(layer.groups, -1, layer.key_channels)
         query = layer.rotary.rotation(ids[:, -1:]).apply(query) * self._scaling
-        keys = self._vectors[1].float().take_along_dim(held[:, :, None], 1)
+        keys = self._keys.float().take_along_dim(held[:, :, None], 1)
         logits = query @ layer.rotary.rotation(ids).apply(keys).mT
         if self._anatomy.caps_logits:
             logits = (logits / _CAP).tanh() * _CAP
@@ -137,7 +140,7 @@ class _StandIn:
     def __init__(self, anatomy: Anatomy) -> None:
         plain = {"number": 0, "native_window": None, "chunked": False, "borrows_from": None}
         kinds = dict.fromkeys(replace(layer, **plain) for layer in anatomy.layers)  # type: ignore[arg-type]
-        own = replace(
+        reduced = replace(
             anatomy,
             layers=tuple(replace(layer, number=at) for at, layer in enumerate(kinds)),
             learned_positions=False,
@@ -148,9 +151,9 @@ class _StandIn:
             most_positions=None,
             most_keys=None,
         )
-        self.layers = [_RandomLayer(own, layer) for layer in own.layers]
+        self.layers = [_RandomLayer(reduced, layer) for layer in reduced.layers]
         runner = SimpleNamespace(
-            anatomy=own,
+            anatomy=reduced,
             network=self,
             is_compiled=False,
             step=lambda fixed, *_: fixed.compute(),
@@ -163,7 +166,12 @@ class _StandIn:
         )
 
     def run(self, given: Tensor, attentions: list[Any], *_: Any) -> tuple[Any, ...]:
-        pairs = zip(self.layers, attentions, strict=True)
-        outputs, results = zip(*(x.attend(each, given[0]) for x, each in pairs), strict=True)
-        joined = torch.cat([each.flatten(1).float().to(given.device) for each in outputs], 1)
-        return joined, joined, list(results)
+        """Stand in for `Network.run`."""
+        outputs = []
+        results = []
+        for layer, attention in zip(self.layers, attentions, strict=True):
+            output, result = layer.attend(attention, tokens=given[0])
+            outputs.append(output.flatten(1).float().to(given.device))
+            results.append(result)
+        joined = torch.cat(outputs, 1)
+        return joined, joined, results

@@ -16,7 +16,7 @@ _GAP = 350
 
 
 def copying_scores(model: Runnable, vocabulary: Vocabulary) -> np.ndarray:
-    """[layers, heads]: mean attention from a repeat of random tokens to the one to copy next."""
+    """Return [layers, heads]: the mean attention from a repeated token to the one to copy next."""
     engine = Engine(model, Dense())
     anatomy = engine.anatomy
     room = min(anatomy.trained_length or ENDLESS, limits.longest_stream(engine.spec))
@@ -26,23 +26,25 @@ def copying_scores(model: Runnable, vocabulary: Vocabulary) -> np.ndarray:
     if vocabulary.tokenizer is None:
         filler = random.integers(vocabulary.size, size=opening + _GAP).tolist()
         special = []
+        known = vocabulary.size
     else:
         filler = vocabulary.ids(sample_text("essay"))
         special = vocabulary.tokenizer.all_special_ids
+        known = min(vocabulary.size, len(vocabulary.tokenizer))
     filler = filler[: min(opening + _GAP, room - 2 * repeated)]
-    known = min(vocabulary.size, len(vocabulary.tokenizer or range(vocabulary.size)))
     tokens = random.permutation(np.setdiff1d(np.arange(known), special))[:repeated].tolist()
 
     for _ in engine.read([*filler[:opening], *tokens, *filler[opening:]]):
         pass
-    behind = len(engine) - opening - 1
-    size = 1 if anatomy.reads_singly else repeated - 1
+    distance = len(engine) - opening - 1  # from a repeat back to the successor of its original
+    queries = repeated - 1  # the last token has no successor to copy
+    size = 1 if anatomy.reads_singly else queries
     sums = np.zeros((len(anatomy.layers), anatomy.heads), np.float32)
-    for start in range(0, repeated - 1, size):
+    for start in range(0, queries, size):
         tried = engine.attempt(tokens[start : start + size])
-        for row, total in enumerate(sums):
-            origins, attention = tried.attention(row)
-            wanted = origins.new_tensor(tried.index[:, None] - behind)
-            total += (attention * (origins == wanted)).sum((1, 2)).numpy(force=True)
+        for layer in range(len(anatomy.layers)):
+            origins, attention = tried.attention(layer)
+            is_successor = origins == origins.new_tensor(tried.index[:, None] - distance)
+            sums[layer] += attention.where(is_successor, 0).sum((1, 2)).numpy(force=True)
         engine.accept(tried)
-    return sums / (repeated - 1)
+    return sums / queries

@@ -13,10 +13,10 @@ _BLANKS = {"logits": -np.inf, "origins": EMPTY, "positions": EMPTY}  # other arr
 
 
 class _Part(NamedTuple):
-    """Some rows of an array of [layers × heads or groups, keys]."""
+    """Some heads of an array of [layers × heads or groups, keys]."""
 
-    places: np.ndarray | None  # where the rows go; None says that its one row is every head's
-    rows: np.ndarray
+    heads: np.ndarray | None  # their indices in that array; None says that one stands for all
+    values: np.ndarray
 
 
 def record(info: RunInfo, tried: Pass) -> tuple[np.ndarray, dict[int, Detail]]:
@@ -49,9 +49,9 @@ def record(info: RunInfo, tried: Pass) -> tuple[np.ndarray, dict[int, Detail]]:
         steps = [table.step(query, token, token >= first_scored) for table in tables]
         arrays = {}
         for name in steps[0]:
-            width = info.heads if name == "logits" else info.groups
+            heads = info.heads if name == "logits" else info.groups
             parts = [step[name] for step in steps]
-            arrays[name] = _joined(parts, info.layers, width, _BLANKS.get(name, 0))
+            arrays[name] = _joined(parts, info.layers, heads, _BLANKS.get(name, 0))
         norms = [arrays.pop(name) for name in ("key_norms", "value_norms") if name in arrays]
         arrays.setdefault("positions", arrays["origins"])
         details[tried.first + token] = Detail(
@@ -81,14 +81,14 @@ class _Reported:
         self._until = _taken(self.arrays["until"], self._order)
         self._is_every_head = len(tried.outcome.shown) == len(self._order) == 1
 
-        # For each key-value head that reads the table: its row, and its place in [layers × groups].
+        # For each key-value head that reads the table: its row, and its index in [layers × groups].
         layers, stores = np.array(decision.columns.table.readers).T
         groups = retention.layer.groups
         self._rows = retention.head_rows[stores].ravel() % len(self._order)
-        places = (layers[:, None] * groups + np.arange(groups)).ravel()
+        indices = (layers[:, None] * groups + np.arange(groups)).ravel()
         self._repeats = info.groups // groups
-        self.heads = _spread(places, info.heads // groups)
-        self._groups = _spread(places, self._repeats)
+        self.heads = _spread(indices, info.heads // groups)
+        self._groups = _spread(indices, self._repeats)
 
     def step(self, query: int, token: int, is_scored: bool) -> dict[str, _Part]:
         """Return the arrays of one token, which is the `query`th of those attended."""
@@ -161,23 +161,23 @@ class _Reported:
         return scores
 
 
-def _spread(places: np.ndarray, each: int) -> np.ndarray:
-    """Return the places of things of which every one of `places` has `each`."""
-    return (places[:, None] * each + np.arange(each)).ravel()
+def _spread(indices: np.ndarray, repeats: int) -> np.ndarray:
+    """Return where the entries at `indices` lie once each entry of their array is repeated."""
+    return (indices[:, None] * repeats + np.arange(repeats)).ravel()
 
 
-def _joined(parts: Sequence[_Part], layers: int, width: int, blank: float = 0) -> np.ndarray:
-    """Return [layers, `width`, keys], padded in front."""
+def _joined(parts: Sequence[_Part], layers: int, heads: int, blank: float = 0) -> np.ndarray:
+    """Return [layers, heads, keys], padded in front."""
     first = parts[0]
-    keys = max(part.rows.shape[1] for part in parts)
-    if first.places is None:
-        return first.rows[None]
-    if len(parts) == 1 and (first.places[1:] > first.places[:-1]).all():
-        return first.rows.reshape(layers, width, keys)
-    whole = np.full((layers * width, keys), blank, first.rows.dtype)
+    keys = max(part.values.shape[1] for part in parts)
+    if first.heads is None:
+        return first.values[None]
+    if len(parts) == 1 and (first.heads[1:] > first.heads[:-1]).all():
+        return first.values.reshape(layers, heads, keys)
+    whole = np.full((layers * heads, keys), blank, first.values.dtype)
     for part in parts:
-        whole[part.places, keys - part.rows.shape[1] :] = part.rows
-    return whole.reshape(layers, width, keys)
+        whole[part.heads, keys - part.values.shape[1] :] = part.values
+    return whole.reshape(layers, heads, keys)
 
 
 def _taken(by_column: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from explorer.core.forward import Checkpoint
 from explorer.core.model.guards import on_device
 from explorer.core.plan import Needs
 from explorer.core.recording.recorder import record
-from explorer.core.recording.trees import TreeLog
+from explorer.core.recording.trees import LoggedTree, TreeLog
 from explorer.core.tried import Pass
 from explorer.record.detail import Detail
 from explorer.record.info import EMPTY
@@ -33,6 +33,8 @@ _AFTER_A_CHANGE = 1e-5  # the model has changed, so a small difference need not 
 
 
 class Replayer:
+    """Keeps copies of one stream's cache, and runs its passes again from the nearest."""
+
     def __init__(self, engine: Engine, records: Records, budget: int) -> None:
         """Copies of the cache may take `budget` bytes."""
         self._engine = engine
@@ -56,7 +58,7 @@ class Replayer:
         return sum(each.cache.allocated_bytes for each in self._all())
 
     def take_snapshot(self) -> None:
-        """If one is due. Call it before the first token of a pass is accepted."""
+        """Copy the cache if that is due. Call this before a pass's first token is accepted."""
         length = len(self._engine)
         size = self._engine.cache.allocated_bytes
         newest = max((each.length for each in self._all()), default=0)
@@ -71,7 +73,7 @@ class Replayer:
             self.snapshots[length] = self._engine.snapshot()
 
     def latest(self, length: int) -> Snapshot | None:
-        """The last one that was taken after no more than so many tokens."""
+        """Return the last snapshot that was taken after no more than `length` tokens."""
         earlier = (each for each in self._all() if each.length <= length)
         return max(earlier, key=lambda each: each.length, default=None)
 
@@ -91,7 +93,7 @@ class Replayer:
                 self._sums.extend(_sums_of(details[index]) if index in details else (np.nan,) * 2)
 
     def copy(self, engine: Engine, records: Records) -> "Replayer":
-        """For an engine that has this one's first tokens. They share the snapshots."""
+        """Return a replayer for an engine with this one's first tokens. They share snapshots."""
         twin = copy(self)
         length = len(engine)
         vars(twin).update(
@@ -109,7 +111,7 @@ class Replayer:
         return twin
 
     def details(self, index: int, checkpoint: Checkpoint = None) -> dict[int, Detail]:
-        """Of step `index`, and of the neighbours that come with it."""
+        """Return the details of step `index`, and of the neighbours that come with it."""
         if index not in self._details:
             engine = self._nearest(index)
             self._cursor = None
@@ -132,17 +134,7 @@ class Replayer:
         first = len(engine)
         numbers = self._records.numbers
         if (tree := self._trees.at(first)) is not None:
-            tried = engine.attempt(tree[0].tolist(), tree[1].tolist())
-            rows = np.flatnonzero(tree[2]).tolist()
-            # The stream may yet take more of a tree, so the cursor stays before the one wanted.
-            is_wanted = wanted < first + len(rows)
-            engine = engine.copy() if is_wanted else engine
-            for row in rows:
-                with on_device():
-                    branch = tried.branch(row, engine.past)
-                if is_wanted:
-                    self._record(engine, branch)
-                engine.accept(branch)
+            self._run_tree(engine, tree, wanted)
             return
         end = first + 1
         while end < len(numbers) and not numbers["starts_pass"][end]:
@@ -153,16 +145,30 @@ class Replayer:
         else:
             engine.accept(tried)
 
-    def _chain(self, engine: Engine, tokens: list[int], row: int) -> Pass:
+    def _run_tree(self, engine: Engine, tree: LoggedTree, wanted: int) -> None:
+        tried = engine.attempt(tree.tokens, tree.parents)
+        is_wanted = wanted < len(engine) + len(tree.taken)
+        if is_wanted:  # the stream may yet take more of the tree, so the cursor stays before it
+            engine = engine.copy()
+        for node in tree.taken:
+            with on_device():
+                branch = tried.branch(node, engine.past)
+            if is_wanted:
+                self._record(engine, branch)
+            engine.accept(branch)
+
+    def _chain(self, engine: Engine, tokens: list[int], wanted: int) -> Pass:
+        """Try `tokens` as they ran before. `wanted` counts from the first, and may lie beyond."""
         if len(tokens) == 1:
             return engine.step(tokens[0], plainly=len(engine) < self._compiled_from)
         at = bisect_left(self._fused, len(engine))
         fused = len(engine) in self._fused[at : at + 1]
-        if row >= len(tokens):
+        if wanted >= len(tokens):
             return engine.attempt(tokens, needs=Needs(slice(0, 1), 1, fused))
         # As many neighbours as fit are recorded too, since they are often asked for next.
         size = chunks.longest(engine.cache, fused=False, attended=True)
-        attended = slice(row - row % size, min(row - row % size + size, len(tokens)))
+        start = wanted - wanted % size
+        attended = slice(start, min(start + size, len(tokens)))
         return engine.attempt(tokens, needs=Needs(attended, len(tokens), fused, recorded=True))
 
     def _record(self, engine: Engine, tried: Pass) -> None:
@@ -173,7 +179,7 @@ class Replayer:
         changed = engine.model.revision() != self._revision
         limit = _AFTER_A_CHANGE if changed else _ROUNDING
         same = all(np.allclose(again[name], before[name], limit, limit) for name in _CHECKED)
-        if not (same and all(map(self._chose_alike, details.items()))):
+        if not (same and all(map(self._chose_alike, details, details.values()))):
             cause = "the model has changed since they ran"
             if not changed and self._sums is not None:
                 cause = f"{engine.policy.label} depends on more than it is shown, or {cause}"
@@ -183,8 +189,8 @@ class Replayer:
             )
         self._details |= details
 
-    def _chose_alike(self, step: tuple[int, Detail]) -> bool:
-        index, detail = step
+    def _chose_alike(self, index: int, detail: Detail) -> bool:
+        """Whether a replayed step holds the keys and the scores that it held at first."""
         if self._sums is None or np.isnan(self._sums[2 * index]):
             return True
         origins, scores = _sums_of(detail)

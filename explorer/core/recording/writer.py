@@ -27,7 +27,7 @@ class Writer:
     def begin(
         self, texts: list[str] | None = None, start: int = 0, decoder: Decoder | None = None
     ) -> None:
-        """`texts` are those of the tokens from stream index `start`, if they are known."""
+        """Start a pass's clock. `texts` are those of the tokens from `start`, if known."""
         self._texts = texts
         self._start = start
         self._decoder = decoder
@@ -37,7 +37,8 @@ class Writer:
         numbers, details = record(self.records.info, tried)
         numbers["generated"] = self._decoder is not None
         numbers["seconds"] = (time.perf_counter() - self._began) / len(numbers)
-        if not tried.branch_of or tried.branch_of[0].first == tried.first:
+        tree, _ = tried.branch_of or (tried, 0)
+        if tree.first == tried.first:  # a tree's later tokens belong to the same pass
             numbers["starts_pass"][0] = True
             self.replayer.take_snapshot()
         self.records.reserve(len(numbers))

@@ -12,7 +12,7 @@ from explorer.core.model.guards import is_exact
 
 
 def agree(replayed: Outcome, plain: Outcome) -> bool:
-    """They must give the same numbers within rounding, and keep the same keys but for near ties."""
+    """Whether two steps give the same numbers within rounding, and keep the same keys or ties."""
     anatomy = plain.plan.anatomy
     exact = is_exact(torch.empty(0, dtype=anatomy.dtype, device=anatomy.layers[0].device))
     limit = 1e-3 if exact else 0.05
@@ -36,7 +36,7 @@ def agree(replayed: Outcome, plain: Outcome) -> bool:
 
 
 def _is_near_tie(scores: Tensor, limit: float) -> bool:
-    """Whether two keys have changed places, and score almost the same."""
+    """Whether two keys have swapped fates, and score almost the same."""
     least, most = scores.aminmax()
     return len(scores) == 2 and bool(most - least <= limit * most.abs())
 

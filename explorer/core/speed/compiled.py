@@ -28,6 +28,7 @@ from explorer.core.speed.compiler import Compilation
 
 _Outputs = tuple[Tensor, Tensor, list[LayerResult]]
 _PATIENCE_SECONDS = 5.0  # of plain steps, after which "auto" begins to compile
+_MOST_KINDS = 5  # of block to compile, the output layer included
 _PLAIN = (type(None), bool, int, float, str, Storage)
 
 
@@ -41,7 +42,8 @@ class CompiledStep:
         self._at_once = at_once
         self._plain_seconds = 0.0
         self._compilation: Compilation | None = None
-        self.ready = self._failed = False
+        self._failed = False
+        self.ready = False
 
     def run(
         self, ids: Tensor, inputs: Sequence[Single], checkpoint: Checkpoint, *_: Any
@@ -85,14 +87,15 @@ class CompiledStep:
         self._network = network = Network(self._hf_model)
         network.attend_in(self._anatomy)
         self._assumptions = _Assumptions(network.twin)
-        self._blocks = [_Block(x, network.hooks[at]) for at, x in enumerate(_layers(network))]
+        layers = enumerate(_layers(network))
+        self._blocks = [_Block(module, network.hooks[index]) for index, module in layers]
         self._blocks.append(_Block(network.twin.get_output_embeddings(), AttentionHook()))
         network.run(ids, inputs)
         kinds: dict[str, _Block] = {}
         for block in self._blocks:
             first = kinds.setdefault(block.signature(), block)
             block.kind = list(kinds.values()).index(first)
-        if len(kinds) > 5:
+        if len(kinds) > _MOST_KINDS:
             raise RuntimeError(f"the model has {len(kinds) - 1} kinds of layer")
         programs = [block.exported() for block in kinds.values()]
         for block in self._blocks:
@@ -132,7 +135,7 @@ class _Block:
         return output
 
     def signature(self) -> str:
-        """Equal for modules that should compute alike."""
+        """Return a text that is equal for modules that should compute alike."""
         settings = [
             (type(part), name, value)
             for part in self._module.modules()
@@ -182,8 +185,9 @@ class _Block:
         self._outputs.tensors = []
 
     def _cache_axes(self) -> set[tuple[int, int]]:
-        """The tensors and axes whose length is that of the cache."""
-        if (single := self._call.filled(self._call.tensors)[2]) is None:
+        """Return the id of each tensor that has the cache's columns, with that axis."""
+        _args, _options, single = self._call.filled(self._call.tensors)
+        if single is None:
             return set()
         by_column = {(id(each), 1) for each in single.cached}
         return by_column | {(id(single.is_anchor), 2), (id(single.bias), 2)}
@@ -199,8 +203,11 @@ class _Parts:
         self.others = [each for each in leaves if not isinstance(each, Tensor)]
 
     def filled(self, tensors: Sequence[Tensor]) -> Any:
-        sources = iter(self.others), iter(tensors)
-        return tree_unflatten([next(sources[each]) for each in self._is_tensor], self.spec)
+        """Return the same arguments or results, with other tensors in them."""
+        new = iter(tensors)
+        others = iter(self.others)
+        leaves = [next(new if is_tensor else others) for is_tensor in self._is_tensor]
+        return tree_unflatten(leaves, self.spec)
 
 
 class _Assumptions:
@@ -209,7 +216,10 @@ class _Assumptions:
     def __init__(self, model: nn.Module) -> None:
         classes = {type(each) for each in model.modules()}
         homes = [*classes, *{sys.modules[each.__module__] for each in classes}]
-        self._held = [(x, [n for n, value in vars(x).items() if callable(value)]) for x in homes]
+        self._functions = [
+            (home, [name for name, value in vars(home).items() if callable(value)])
+            for home in homes
+        ]
         self._weights = [*model.parameters(), *model.buffers()]
         self._before = self._now()
         self._forms = self._forms_now()
@@ -218,7 +228,7 @@ class _Assumptions:
         return [(each.shape, each.dtype) for each in self._weights]
 
     def _now(self) -> list[Any]:
-        return [vars(home).get(name) for home, names in self._held for name in names]
+        return [vars(home).get(name) for home, names in self._functions for name in names]
 
     def hold(self) -> bool:
         has_hooks = any(getattr(nn.modules.module, f"_global{name}") for name in HOOKS)
@@ -227,12 +237,15 @@ class _Assumptions:
 
 
 def _uniform(inputs: Sequence[Single]) -> list[Single]:
-    """One form for every policy: with a query for the sinks, even if that is the same."""
+    """Give every policy's inputs one form, with a shifted query even where nothing is shifted."""
     twice = cache(lambda turn: turn.repeat(1, 2))
-    return [
-        x._replace(query_turns=twice(x.key_turn)) if x.query_turns.shape == x.key_turn.shape else x
-        for x in inputs
-    ]
+    uniform = []
+    for single in inputs:
+        is_shifted = single.query_turns.shape != single.key_turn.shape
+        if not is_shifted:
+            single = single._replace(query_turns=twice(single.key_turn))
+        uniform.append(single)
+    return uniform
 
 
 def _fits(inputs: Single) -> bool:

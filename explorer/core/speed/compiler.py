@@ -20,10 +20,10 @@ _FAILED = "Compiling failed:"
 
 
 class Compilation:
-    """It is stopped if it is dropped, or when Python ends."""
+    """A process that compiles programs. It is stopped if this is dropped, or when Python ends."""
 
     def __init__(self, programs: list[Any], quietly: bool) -> None:
-        """`quietly`: it takes only the processor time that nobody else wants."""
+        """If it is to work `quietly`, it takes only the processor time that nobody else wants."""
         home = Path(torch.hub.get_dir(), "sink-explorer")
         home.mkdir(parents=True, exist_ok=True)
         self._packages = [home / f"{_name_of(each)}.pt2" for each in programs]
@@ -42,7 +42,7 @@ class Compilation:
             weakref.finalize(self, _stop, self._process, self._scratch)
 
     def result(self, wait: bool) -> list[Any] | None:
-        """For each program, a function of a list of tensors. None while they are not ready."""
+        """Return for each program a function of a list of tensors, or None if not yet ready."""
         if self._process:
             if (status := self._process.wait() if wait else self._process.poll()) is None:
                 return None
@@ -54,7 +54,7 @@ class Compilation:
 
 
 def _name_of(program: Any) -> str:
-    """The code is made for this machine's processor."""
+    """Return a digest of a program and of this machine, for whose processor its code is made."""
     shapes = [str(node.meta.get("val")) for node in program.graph.nodes if node.op == "placeholder"]
     machine = platform.node(), torch.backends.cpu.get_cpu_capability(), torch.__version__
     return hashlib.sha256(repr((program.graph_module.code, shapes, machine)).encode()).hexdigest()

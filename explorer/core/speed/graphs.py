@@ -22,7 +22,7 @@ _IDLE = 256  # steps of other streams, after which a graph gives way to a new on
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for good, since cuBLAS keeps a workspace for each stream that it has seen."""
+    """Return a device's one CUDA stream for captures. cuBLAS keeps a workspace for each."""
     return torch.cuda.Stream(device)
 
 
@@ -85,7 +85,8 @@ class Graphs:
             self._states.clear()  # or the graphs would read memory that has been freed
             self._addresses = addresses
         state = self._states.setdefault(step, _State())
-        state.used = self._steps = self._steps + 1
+        self._steps += 1
+        state.used = self._steps
         if not step.is_steady:
             return step.compute(checkpoint=checkpoint)
         if state.replay is None:
@@ -128,7 +129,7 @@ class Graphs:
         return True
 
     def _give_up(self, step: FixedStep, error: Exception) -> None:
-        """Only built-in policies are captured, so a failure is the model's, and would recur."""
+        """Stop capturing. Only built-in policies are captured, so the model would fail again."""
         step.may_be_captured = False
         self._states[step].replay = None
         self._is_hopeless |= not isinstance(error, torch.OutOfMemoryError)

@@ -16,7 +16,7 @@ GRAPHS_ONLY = "graphs"  # beside "auto", True and False: replay graphs on CUDA, 
 
 
 class Runner:
-    """It runs the model as that was when the runner was made."""
+    """Runs the passes of a model, as the model was when this runner was made."""
 
     def __init__(self, hf_model: Any, anatomy: Anatomy | None = None) -> None:
         """Without an `anatomy`, the model is examined."""
@@ -30,7 +30,7 @@ class Runner:
         self.packs_streams = not (self.anatomy.state_bytes or has_users_code)
 
     def speed_up(self, hf_model: Any, mode: bool | str) -> None:
-        """`mode` is a model's `compile`."""
+        """Set up graphs or a compiled step, if the model allows. `mode` is its `compile`."""
         device = self.anatomy.layers[0].device.type
         obstacle = _obstacle(hf_model, self.anatomy)
         if not obstacle and device in graphs.CAPTURES:
@@ -48,7 +48,7 @@ class Runner:
         return bool(self.compiled and self.compiled.ready)
 
     def step(self, fixed: FixedStep, checkpoint: Checkpoint, plainly: bool) -> list[Outcome]:
-        """`plainly` leaves out the compiled code, which rounds differently."""
+        """Run a step. `plainly` leaves out the compiled code, which rounds differently."""
         fixed.run = self.network.run if plainly or not self.compiled else self.compiled.run
         if self.graphs is None:
             return fixed.compute(checkpoint=checkpoint)

@@ -33,7 +33,7 @@ def suits(cache: Cache, length: int) -> bool:
 
 
 class FixedStep:
-    """It serves the same caches, for as long as each keeps its `layout`."""
+    """A step of some streams, which can run again for as long as each cache keeps its `layout`."""
 
     def __init__(self, run: Run, pasts: Sequence[Past], recorded: Sequence[bool]) -> None:
         self.run = run
@@ -53,7 +53,7 @@ class FixedStep:
         return all(_is_steady(past.cache) for past in self._pasts)
 
     def give(self, tokens: Sequence[int | Tensor], pasts: Sequence[Past]) -> None:
-        """A token that lies on the device stays there."""
+        """Set each stream's next token. One that lies on the device stays there."""
         known = [0 if isinstance(token, Tensor) else token for token in tokens]
         self._given.copy_(torch.tensor([known, [len(past.tokens) for past in pasts]]))
         for number, (token, past) in enumerate(zip(tokens, pasts, strict=True)):
@@ -63,7 +63,7 @@ class FixedStep:
                 self._pasts[number].logits.copy_(past.logits)
 
     def compute(self, for_graph: bool = False, checkpoint: Checkpoint = None) -> list[Outcome]:
-        """`for_graph` shows scorers the stream index as a tensor, which a graph can follow."""
+        """Run the step. `for_graph` shows scorers the stream index as a tensor, for a graph."""
         plans = []
         for number, past in enumerate(self._pasts):
             token, index = self._given[:, number].split(1)
