@@ -29,6 +29,8 @@ class Unread(NamedTuple):
 
 @dataclass
 class Row:
+    """One row of a batch, as transformers uses the word: a stream, and how it has been fed."""
+
     engine: Engine
     conversation: Conversation = field(default_factory=Conversation)
     # transformers leaves generate's last token out of the cache, and scripts feed it next.
@@ -68,7 +70,7 @@ class Row:
             del tried  # or two chunks' tensors would be alive at once
 
     def unread(self, prompt: list[int], only_new: bool, tokenizer: Any) -> Unread:
-        """`prompt` is the whole conversation or only what is new. `only_new` says which."""
+        """Return what is unread of `prompt`. Unless it is `only_new`, it may hold earlier turns."""
         seen = self.engine.tokens.tolist()
         if not seen:
             return Unread(prompt)
@@ -93,7 +95,7 @@ class Row:
 
 
 class _Layer(CacheLayerMixin):
-    """It stands in for a layer of a transformers `Cache`, so that a script's own object works."""
+    """Stands in for a layer of a transformers `Cache`, so that a script's own object works."""
 
     rows: list[Row]
 
@@ -190,19 +192,19 @@ class _LaterLayer(_Layer):
 
 
 def require_shown(rows: Sequence[Row], mask: Tensor | None, ids: Tensor) -> None:
-    """The columns of a mask that come before `ids` may hide padding, which was never read."""
+    """Refuse a mask that hides tokens that were read. Before `ids`, it may only hide padding."""
     if mask is None:
         return
     for row, earlier in zip(rows, mask[:, : -ids.shape[1]], strict=True):
-        if earlier.count_nonzero() < len(row.engine) - row.is_ahead <= len(earlier):
+        known = len(row.engine) - 1 if row.is_ahead else len(row.engine)  # to the script
+        if earlier.count_nonzero() < known <= len(earlier):
             raise ValueError("attention_mask cannot hide tokens that the cache has read")
 
 
 def take_cache(options: dict[str, Any], model: Model) -> tuple[Any, Rows]:
     """Remove the cache from keyword arguments, in either of its spellings, or make a new one."""
-    given = [
-        x for name in ("past_key_values", "cache") if (x := options.pop(name, None)) is not None
-    ]
+    spellings = [options.pop("past_key_values", None), options.pop("cache", None)]
+    given = [cache for cache in spellings if cache is not None]
     if len(given) > 1 and given[0] is not given[1]:
         raise ValueError("past_key_values and cache are two names for one argument; give one")
     past = given[0] if given else DynamicCache()
@@ -220,7 +222,7 @@ def take_cache(options: dict[str, Any], model: Model) -> tuple[Any, Rows]:
 def rows_of(
     model: Model, ids: Tensor | None, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, list[list[int]]]:
-    """The checked ids, their part of the mask, and each row's tokens without padding."""
+    """Return the checked ids, their part of the mask, and each row's tokens without padding."""
     if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.numel():
         raise ValueError("input_ids must be a tensor of shape [batch, tokens], and not empty")
     if mask is None:
@@ -235,6 +237,6 @@ def rows_of(
 
 
 def drop_token_types(options: dict[str, Any]) -> None:
-    """Some tokenizers return them, all zero."""
+    """Remove `token_type_ids` from keyword arguments. Some tokenizers return them, all zero."""
     if (types := options.pop("token_type_ids", None)) is not None and types.any():
         raise ValueError("token_type_ids other than 0 are not supported with a sink cache")

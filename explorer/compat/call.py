@@ -135,7 +135,7 @@ class GenerateCall:
     def processors(
         self, is_real: Tensor, own: list[Any], decoder: Decoder | None, device: torch.device
     ) -> list[Any]:
-        """In the order of transformers: penalties, the script's own, then sampling's warpers.
+        """Return logits processors in transformers' order: penalties, the script's, then warpers.
 
         `is_real` [rows, tokens] is false where the prompts are padded.
         """

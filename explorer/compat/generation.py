@@ -27,7 +27,7 @@ Tokens = Generator[Tensor, None, Any]  # yields what a streamer gets, and return
 
 
 def cache_field(output: type) -> str:
-    """What this version of transformers calls the cache in its outputs."""
+    """Return what this version of transformers calls the cache in its outputs."""
     return "cache" if "cache" in {item.name for item in fields(output)} else "past_key_values"
 
 

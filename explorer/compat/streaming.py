@@ -30,18 +30,20 @@ _NO_LABEL = -100
 def streaming(
     stock: Any, policy: Policy, compile: bool | None = None, tokenizer: Any = None
 ) -> Any:
+    """Return a model like `stock`, whose `forward` and `generate` run under `policy`."""
     return _face(stock, _Writing, _model(stock, tokenizer, compile), policy)
 
 
 def streaming_base(
     stock: Any, policy: Policy, compile: bool | None = None, tokenizer: Any = None
 ) -> Any:
-    """That of the model under the head of `stock`."""
+    """Return the model under the head of `stock`, whose `forward` runs under `policy`."""
     base = next(each for each in stock.children() if isinstance(each, PreTrainedModel))
     face = _face(base, _Reading, _model(stock, tokenizer, compile), policy)
     ids = torch.tensor([[face.sink_model.vocabulary.size // 2]], device=stock.device)
     with torch.no_grad():
-        ours, theirs = (each(ids).last_hidden_state.float() for each in (face, base))
+        ours = face(ids).last_hidden_state.float()
+        theirs = base(ids).last_hidden_state.float()
     if ours.shape != theirs.shape or not (ours - theirs).norm() <= 0.05 * theirs.norm():
         raise UnsupportedModelError(
             f"{face.sink_model.name} changes its hidden states on their way to the head, so "
@@ -71,6 +73,8 @@ def _face_class(calls: type, stock: type) -> type:
 
 
 class _Face:
+    """The base of a *face*: a second object with a model's submodules, but with our methods."""
+
     sink_model: Model
     sink_policy: Policy
     forward: Callable[..., Any]
@@ -90,7 +94,7 @@ class _Face:
         last: int,
         may_be_prompt: bool,
     ) -> tuple[Tensor, Tensor, Any]:
-        """What is `wanted` of the `last` tokens (0 is all), the mask, and the cache.
+        """Return what is `wanted` of the `last` tokens (0 is all), the mask, and the cache.
 
         `may_be_prompt` says that the call fills a cache for later ones, and scores no text.
         """
@@ -121,8 +125,10 @@ class _Face:
                 found = torch.zeros(
                     (len(texts), kept, chunk.shape[1]), dtype=chunk.dtype, device=ids.device
                 )
-            places = mask[number].nonzero()[done - len(chunk) : done, 0] - (ids.shape[1] - kept)
-            found[number, places[places >= 0]] = chunk[places >= 0]
+            in_ids = mask[number].nonzero()[done - len(chunk) : done, 0]
+            in_found = in_ids - (ids.shape[1] - kept)
+            is_kept = in_found >= 0
+            found[number, in_found[is_kept]] = chunk[is_kept]
 
         jobs = (
             row.read(texts[number], kept, note=partial(note, number))
@@ -225,7 +231,7 @@ class _Writing(_Face):
     def generate(
         self, inputs: Tensor | None = None, generation_config: Any = None, **options: Any
     ) -> Any:
-        """As in transformers, and also with `policy=` and `decoder=`. See docs/moving.md."""
+        """Generate as transformers does, also with `policy=` and `decoder=`: see docs/moving.md."""
         if getattr(self.prepare_inputs_for_generation, "__self__", None) is not self:
             raise ValueError(
                 "prepare_inputs_for_generation has been replaced, as prompt and prefix tuning do, "
@@ -248,7 +254,7 @@ class _Writing(_Face):
         system: str | None = None,
         **options: Any,
     ) -> tuple[str, list[tuple[str, str]]]:
-        """As first-generation Qwen's: the reply, and the history with this turn added."""
+        """Return the reply and the history with this turn, as first-generation Qwen does."""
         turns = [] if system is None else [("system", system)]
         for asked, answered in history or ():
             turns += [("user", asked), ("assistant", answered)]

@@ -54,5 +54,6 @@ def summary_of(logits: Tensor, shares: Tensor, is_sink: Tensor, attended: slice)
     return Summary(
         top_logit=logits[:, :, attended].amax(-1),
         top_share=shares[:, :, attended].amax(-1),
+        # A product is one operation, where masking would be two.
         sink_mass=(on_front * is_sink[:, None, None]).sum(-1),
     )

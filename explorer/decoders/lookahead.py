@@ -104,7 +104,12 @@ class _Guesser:
         paths = [range(start, start + len(grid)) for start in starts]
         agreed = [_agreed(path, tokens, parents, likeliest) for path in paths]
         tree.guesses = Guesses(
-            grid.tolist(), candidates, agreed, parents, self._pool.newest(), self._pool.size
+            grid=grid.tolist(),
+            candidates=candidates,
+            agreed=agreed,
+            parents=parents,
+            pool=self._pool.newest(),
+            pool_size=self._pool.size,
         )
         self._tree = tree
         self._paths = [paths[at] for at in np.argsort(np.negative(agreed), stable=True)]

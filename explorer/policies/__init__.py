@@ -43,7 +43,7 @@ __all__ = ["POLICIES", "PerHead", "Policy", "Scorer"]
 
 
 def name_of(kind: type[Policy]) -> str:
-    """Its name in the page. A user's class does not hide a built-in one of the same name."""
+    """Return a class's name in the page. A user's does not hide a built-in one of that name."""
     name = kind.__name__
     return f"{name} (yours)" if name in POLICIES and not kind.is_built_in() else name
 
@@ -54,6 +54,6 @@ def is_slow(kind: type[Policy]) -> bool:
 
 
 def available() -> dict[str, type[Policy]]:
-    """The built-in policies, then the newest definition of each of the user's, by `name_of`."""
+    """Return by name the built-in policies, then the newest definition of each of the user's."""
     own = (kind for kind in list(DEFINED.values()) if not inspect.isabstract(kind))
     return POLICIES | {name_of(kind): kind for kind in own}

@@ -37,7 +37,7 @@ class ModelHeads(Protocol):
 
     @property
     def head_grid(self) -> list[list[Head]]:
-        """[layers, groups]: whose keys lie behind each place of an array."""
+        """[layers, groups]: the head whose keys lie behind each entry of an array."""
 
     @property
     def copying_scores(self) -> np.ndarray:
@@ -96,7 +96,7 @@ class Policy(Settings):
 
     @classmethod
     def sized(cls, tokens: int) -> Self:
-        """Usual settings for a cache of about `tokens`, to compare policies at one size."""
+        """Return usual settings for a cache of about `tokens`, to compare policies at one size."""
         return cls()
 
     @property
@@ -114,19 +114,19 @@ class Policy(Settings):
         save_policy(self, path)
 
     def sees(self, index: Array, origins: Array) -> Array:
-        """Which earlier tokens a query may attend to. What the next one may not is evicted."""
+        """Return which tokens a query may attend to. Those that the next may not are evicted."""
         return origins <= index
 
     def arrival(self, index: Array) -> Array:
-        """The position id that a token gets as it arrives."""
+        """Return the position id that a token gets as it arrives."""
         return index
 
     def position_ids(self, index: Array, origins: Array) -> Array:
-        """The ids at which a query sees its keys, itself included. By default they never change."""
+        """Return the ids at which a query sees its keys and itself. By default none changes."""
         return self.arrival(origins)
 
     def as_run(self, shiftable: bool) -> "Policy":
-        """The policy that does the work, on a model whose keys can or cannot change position."""
+        """Return the policy that does the work, on a model whose keys can or cannot be shifted."""
         return self
 
     @property
@@ -224,11 +224,11 @@ class Rules:
         return SinkNumbering(self.sinks, 0, pins=self.pins).leading or 0
 
     def extra_pins(self, length: int = ENDLESS) -> int:
-        """How many tokens of a stream of this length may be held beyond the policy's own."""
+        """Return how many tokens of a stream of this length are pinned, beside the sinks."""
         return self.pins.between(self.sinks, length)
 
     def reach(self, tokens: int) -> int:
-        """About how many position ids a stream of this length uses."""
+        """Return about how many position ids a stream of this length uses."""
         budget = self.inner.budget
         if budget and (self.numbering.is_bounded or self.rereads):
             return min(tokens, budget + self.extra_pins(tokens) + 1)
@@ -279,7 +279,7 @@ class ScoreBasedPolicy(Policy, ABC):
 
     @abstractmethod
     def score(self, view: View) -> "Tensor":
-        """[groups, keys]. The lowest go, and the oldest among equals."""
+        """Return a score for each key, [groups, keys]. The lowest go, the oldest among equals."""
 
     @property
     def budget(self) -> int | None:
@@ -290,14 +290,15 @@ class ScoreBasedPolicy(Policy, ABC):
         return callable(getattr(self, "merge", None))
 
     def allowances(self, layers: int, prompt: int | None) -> list[Allowance]:
+        """Return each layer's allowance. `prompt` is the length of one that is to be cut."""
         return [Allowance(self.size, self.protected)] * layers
 
     def query_total(self, queries: "Tensor", origins: "Tensor", partners: "Tensor") -> Any:
-        """What to add up of some unrotated queries, for `view.query_totals`."""
+        """Return what to add up of some unrotated queries, for `view.query_totals`."""
         return None
 
     def calibration_text(self) -> str | Sequence[int] | None:
-        """The text whose queries `query_total` is given, in place of the prompt's."""
+        """Return the text whose queries `query_total` is given, in place of the prompt's."""
         return None
 
     @property

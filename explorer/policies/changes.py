@@ -5,7 +5,7 @@ from explorer.policies.wrapper import Change, wrapped, wrappers
 
 
 def changes_in(policy: Policy) -> list[Change]:
-    """Innermost first."""
+    """Return a policy's pins and knock-outs, innermost first."""
     return [each for each in wrappers(policy) if isinstance(each, Change)]
 
 
@@ -21,7 +21,7 @@ def changes_between(policy: Policy, changed: Policy | None) -> list[Change]:
     while changed != policy:
         if not isinstance(changed, Change):
             return []
-        found = [changed, *found]
+        found.insert(0, changed)
         changed = changed.policy
     return found
 
@@ -43,10 +43,11 @@ def _until_pins_differ(ours: Rules, theirs: Rules) -> int:
         return ENDLESS
     if ours.cuts_prompt:  # they bear on how the cut is shared out between layers
         return 0
-    lists = ours.pins.indices, theirs.pins.indices
-    differing = (min(pair) for pair in zip(*lists, strict=False) if pair[0] != pair[1])
-    token = next(differing, None)
-    token = max(lists, key=len)[min(map(len, lists))] if token is None else token
+    shorter, longer = sorted((ours.pins.indices, theirs.pins.indices), key=len)
+    differing = (min(a, b) for a, b in zip(shorter, longer, strict=False) if a != b)
+    token = next(differing, None)  # the first that only one of them pins
+    if token is None:
+        token = longer[len(shorter)]
     by_age = not ours.inner.has_users_code and not ours.scorer
     if not by_age:
         return token

@@ -17,7 +17,7 @@ class FullHeads(NamedTuple):
     """The heads that keep everything."""
 
     heads: list[Head]
-    places: list[list[int]]  # where they show in an array of [layers, groups]
+    entries: list[list[int]]  # where they show in an array of [layers, groups]
     scores: np.ndarray | None = None  # [layers, groups], if the heads were chosen by these
 
 
@@ -39,6 +39,7 @@ class DuoAttention(Policy):
     def __post_init__(self) -> None:
         heads = self.full_heads
         listed = None if isinstance(heads, Real) else _pairs(heads)
+        # The knob checks a share, so a list is kept out of its sight.
         object.__setattr__(self, "full_heads", heads if listed is None else 0)
         super().__post_init__()
         if listed is not None:
@@ -51,7 +52,7 @@ class DuoAttention(Policy):
 
     @classmethod
     def sized_for(cls, tokens: int, length: int) -> Self:
-        """A quarter of the tokens are the window. The rest pay for heads that keep everything."""
+        """Return settings that spend a quarter of `tokens` on windows, the rest on full heads."""
         small = cls.sized(max(2, tokens // 4))
         share = max(0, tokens - small.size) / max(1, length - small.size)
         return replace(small, full_heads=round(min(share, 1), 2))
@@ -94,7 +95,7 @@ class DuoAttention(Policy):
         if not isinstance(heads, tuple):
             scores = model.copying_scores
             heads = top_heads(scores, grid, heads)
-        sizes = {layer: group + 1 for row in grid for layer, group in row}
+        sizes = {layer: group + 1 for in_layer in grid for layer, group in in_layer}
         for layer, group in heads:
             if group >= sizes.get(layer, 0):
                 there = f"{len(sizes)} layers of {len(grid[0])} key-value heads"
@@ -104,8 +105,8 @@ class DuoAttention(Policy):
                     f"full_heads lists ({layer}, {group}), but the model has {there}, "
                     "counted from 0"
                 )
-        places = np.argwhere([[head in heads for head in row] for row in grid])
-        return FullHeads(list(heads), places.tolist(), scores)
+        entries = np.argwhere([[head in heads for head in in_layer] for in_layer in grid])
+        return FullHeads(list(heads), entries.tolist(), scores)
 
 
 def top_heads(scores: np.ndarray, grid: list[list[Head]], share: float) -> list[Head]:
@@ -116,9 +117,9 @@ def top_heads(scores: np.ndarray, grid: list[list[Head]], share: float) -> list[
     """
     turn = np.tril(scores[:, :, None] == scores[:, None, :]).sum(-1)
     spread = np.indices(scores.shape)[0] * _GOLDEN_RATIO % 1
-    places = np.lexsort((spread.ravel(), turn.ravel(), -scores.ravel())).tolist()
-    heads = [head for row in grid for head in row]
-    ranked = list(dict.fromkeys(heads[place] for place in places))
+    best_first = np.lexsort((spread.ravel(), turn.ravel(), -scores.ravel())).tolist()
+    heads = [head for in_layer in grid for head in in_layer]
+    ranked = list(dict.fromkeys(heads[index] for index in best_first))
     return ranked[: round(share * len(ranked))]
 
 

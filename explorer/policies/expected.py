@@ -39,20 +39,19 @@ class ExpectedAttention(ScoreBasedPolicy):
         return [Allowance(self.capacity, protected=0, least=_SINKS + 1)] * layers
 
     def query_total(self, queries: "Tensor", origins: "Tensor", partners: "Tensor") -> "Tensor":
-        """Σ xxᵀ for x = (query, 1), which holds the count, the sum and the sum of squares."""
+        """Return Σ xxᵀ for x = (query, 1): the count, the sum and the sum of squares in one."""
         extended = queries.new_ones(*queries.shape[:-1], queries.shape[-1] + 1)
         extended[..., :-1] = queries  # [groups, heads of a group, tokens, channels]
-        extended *= (origins >= _SINKS)[:, None]
+        extended.masked_fill_((origins < _SINKS)[:, None], 0)
         return extended.mT @ extended
 
     def score(self, view: View) -> "Tensor":
         moments = view.query_totals / view.query_totals[..., -1:, -1:].clamp(min=1)
         mean = moments[..., :-1, -1:]  # [groups, heads of a group, channels, 1]
         covariance = moments[..., :-1, :-1] - mean @ mean.mT
-        # Rμ·k is μ·Rᵀk, so the keys are turned instead of the mean and the covariance.
-        keys = (view.keys @ view.mean_rotation(view.index + 1 + at for at in range(_FUTURE)))[
-            :, None
-        ]
+        rotation = view.mean_rotation(view.index + 1 + ahead for ahead in range(_FUTURE))
+        # Rμ·k is μ·Rᵀk, so the keys are rotated instead of the mean and the covariance.
+        keys = (view.keys @ rotation)[:, None]
         channels = keys.shape[-1]
         is_sink = view.origins < _SINKS
         logits = (keys @ mean)[..., 0] / math.sqrt(channels)

@@ -40,14 +40,17 @@ class Knockout(Change):
 
     @property
     def label(self) -> str:
-        where = {"layers": self.layers, "heads": self.heads}
-        parts = [
-            indices_text(self.tokens),
-            *(f"{name} {indices_text(each)}" for name, each in where.items() if each is not None),
-            *[f"from {self.start}"] * bool(self.start),
-            *[f"before {self.stop}"] * (self.stop is not None),
-            *["value"] * (self.part == "value"),
-        ]
+        parts = [indices_text(self.tokens)]
+        if self.layers is not None:
+            parts.append(f"layers {indices_text(self.layers)}")
+        if self.heads is not None:
+            parts.append(f"heads {indices_text(self.heads)}")
+        if self.start:
+            parts.append(f"from {self.start}")
+        if self.stop is not None:
+            parts.append(f"before {self.stop}")
+        if self.part == "value":
+            parts.append("value")
         return f"Knockout({self.policy.label}, {'; '.join(parts)})"
 
     @property

@@ -45,8 +45,9 @@ class Pyramid(Sharing):
 def _sloped(level: list[Allowance], beta: float, prompt: int | None) -> list[Allowance]:
     if len({(each.capacity, each.protected) for each in level}) > 1:
         raise ValueError("a pyramid sets each layer's capacity itself, so all must start equal")
-    mean, protected, _, least = level[0]
-    rise = min(mean - mean / beta, mean - max(protected, least))
+    mean = level[0].capacity
+    protected = level[0].protected
+    rise = min(mean - mean / beta, mean - max(protected, level[0].least))
     if prompt is not None:
         rise = min(rise, prompt - protected - mean)
     rise = max(rise, 0) if len(level) > 1 else 0

@@ -62,9 +62,10 @@ class RKV(ScoreBasedPolicy):
 
 
 def _redundancy(keys: "Tensor") -> "Tensor":
+    """Return [groups, keys]: how like the others each key is, as shares that add up to 1."""
     directions = keys / (keys.norm(dim=-1, keepdim=True) + 1e-8)
     cosines = directions @ directions.mT
     cosines.diagonal(dim1=1, dim2=2).zero_()
-    slots = keys.new_ones(keys.shape[1]).cumsum(0) - 1
-    newest_alike = ((cosines > _ALIKE) * slots).amax(-1, keepdim=True).long()
+    age_order = keys.new_ones(keys.shape[1]).cumsum(0) - 1  # 0, 1, 2…
+    newest_alike = age_order.masked_fill(cosines <= _ALIKE, 0).amax(-1, keepdim=True).long()
     return cosines.scatter_(2, newest_alike, 0).mean(1).softmax(-1)

@@ -1,6 +1,4 @@
 from dataclasses import dataclass
-from functools import partial
-from itertools import permutations
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -56,8 +54,10 @@ class SnapKV(ScoreBasedPolicy):
                 f"capacity ({self.capacity}) must be larger than window ({self.window}), "
                 "which is part of it"
             )
-        for name in filter(partial(hasattr, self), ("voters", "select")):
-            raise ValueError(f"{type(self).__name__}.{name} would never run; override score(view)")
+        for name in ("voters", "select"):
+            if hasattr(self, name):
+                method = f"{type(self).__name__}.{name}"
+                raise ValueError(f"{method} would never run; override score(view)")
 
     @classmethod
     def sized(cls, tokens: int) -> Self:
@@ -72,11 +72,8 @@ class SnapKV(ScoreBasedPolicy):
         return list(map(Allowance, capacities, windows))
 
     def score(self, view: View) -> "Tensor":
-        place = view.owner  # lists count only the layers that own keys
-        window, kernel = (
-            value[place % len(value)] if isinstance(value, tuple) else value
-            for value in (self.window, self.kernel)
-        )
+        window = _in_layer(self.window, view.owner)
+        kernel = _in_layer(self.kernel, view.owner)
         votes = view.attention[..., :-window]  # [groups, heads of a group, older keys]
         scores = view.previous.clone()
         scores[:, :-window] = pooled(votes, kernel, self.pooling).mean(1)
@@ -90,12 +87,19 @@ class SnapKV(ScoreBasedPolicy):
         return [np.resize(value, layers) for value in values.values()]
 
 
+def _in_layer(value: PerLayer, owner: int) -> int:
+    """Return a setting's value in one layer. A list counts only the layers that own keys."""
+    return value[owner % len(value)] if isinstance(value, tuple) else value
+
+
 def pooled(votes: "Tensor", kernel: int, pooling: str) -> "Tensor":
-    """The largest or the mean of each key's votes and its neighbours', along the last axis."""
+    """Return the largest or the mean of each key's and its neighbours' votes, on the last axis."""
     merged = votes.clone()
-    for shift in range(1, kernel // 2 + 1):
-        for here, there in permutations([np.s_[..., shift:], np.s_[..., :-shift]]):
-            own = merged[here]
-            near = votes[there]
-            merged[here] = own.clip(min=near) if pooling == "max" else own + near
+    for distance in range(1, kernel // 2 + 1):
+        later = np.s_[..., distance:]
+        earlier = np.s_[..., :-distance]
+        for keys, neighbours in ((later, earlier), (earlier, later)):
+            so_far = merged[keys]
+            near = votes[neighbours]
+            merged[keys] = so_far.clip(min=near) if pooling == "max" else so_far + near
     return merged if pooling == "max" else merged / kernel

@@ -46,7 +46,7 @@ def spans_of(indices: Indices) -> list[tuple[int, int]]:
 
 
 def indices_text(indices: Indices) -> str:
-    """Such as "0–3, 17"."""
+    """Return indices as a short text, such as "0–3, 17"."""
     parts = [str(a) if b == a + 1 else f"{a}–{b - 1}" for a, b in spans_of(indices)]
     return ", ".join(parts if len(parts) < 5 else [*parts[:2], "…", parts[-1]]) or "none"
 

@@ -30,7 +30,9 @@ class TriAttention(ScoreBasedPolicy):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        given = getattr(self.calibration, "tolist", lambda: self.calibration)()
+        given = self.calibration
+        if hasattr(given, "tolist"):
+            given = given.tolist()
         if given is not None and not (isinstance(given, str | list | tuple | range) and given):
             raise ValueError(f"calibration must be a text or token ids, not {given!r:.80}")
         if not isinstance(given, str | None):
@@ -57,7 +59,7 @@ class TriAttention(ScoreBasedPolicy):
         return self.calibration or sample_text("essay")
 
     def query_total(self, queries: "Tensor", origins: "Tensor", partners: "Tensor") -> "Tensor":
-        """[groups, heads of a group, 3, channels]: sums of the queries, their moduli, and ones."""
+        """Return [groups, heads of a group, 3, channels]: sums of queries, moduli and ones."""
         total = queries.new_full((*queries.shape[:2], 3, len(partners)), len(origins))
         total[:, :, 0] = queries.sum(2)
         total[:, :, 1] = _moduli(queries, partners).sum(2)
@@ -75,7 +77,7 @@ class TriAttention(ScoreBasedPolicy):
 
 
 def _moduli(vectors: "Tensor", partners: "Tensor") -> "Tensor":
-    """For each channel, the length of the pair that it is rotated in."""
+    """Return for each channel the length of the pair that it is rotated in."""
     return vectors.hypot(vectors[..., partners])
 
 

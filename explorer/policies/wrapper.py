@@ -11,7 +11,7 @@ from explorer.policies.numbering import Array
 class Wrapper(Policy):
     """Changes one thing about another policy."""
 
-    nests: ClassVar[bool] = False  # in another of its kind
+    nests: ClassVar[bool] = False  # whether it may wrap another of its kind
 
     policy: Policy
 
@@ -60,7 +60,7 @@ class Wrapper(Policy):
 
 @dataclass(frozen=True)
 class Change(Wrapper):
-    """Asks "what if?" of some tokens."""
+    """A wrapper that asks "what if?" of some tokens, by pinning them or knocking them out."""
 
     nests = True
 
@@ -101,12 +101,12 @@ class Sharing(Wrapper, ABC):
 
 
 def wrappers(policy: Policy) -> list[Wrapper]:
-    """The wrappers around `policy.unwrapped`, innermost first."""
+    """Return the wrappers around `policy.unwrapped`, innermost first."""
     return [*wrappers(policy.policy), policy] if isinstance(policy, Wrapper) else []
 
 
 def wrapped(policy: Policy, around: Sequence[Wrapper]) -> Policy:
-    """`policy` inside wrappers like those given, innermost first."""
+    """Return `policy` inside wrappers like those given, innermost first."""
     for wrapper in around:
         policy = replace(wrapper, policy=policy)
     return policy
