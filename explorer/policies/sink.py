@@ -11,7 +11,7 @@ class Sink(Policy):
     """StreamingLLM (arXiv 2309.17453): the first `sinks` tokens and the `window` before the query.
 
     positions:
-        "shifted": position ids are places in the cache, as in the paper.
+        "shifted": position ids count the tokens in the cache, as in the paper.
         "original": they are stream indices. On a short text this scores like "shifted"; the two
             part only beyond the model's trained length.
         "stale": a common bug. A key keeps the id that it had on arrival, while the query stays

@@ -15,7 +15,7 @@ class View(Protocol):
     """
 
     layer: int  # its number in the model
-    owner: int  # its place among the layers that own keys
+    owner: int  # its index among the layers that own keys
     groups: tuple[int, ...]  # which of the layer's key-value heads it holds
 
     @property
