@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+MOST_MB = 10**9  # a petabyte, in any budget
 
 
 class UnknownKeywordError(ValueError, TypeError):

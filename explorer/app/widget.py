@@ -52,7 +52,7 @@ class Explorer(w.VBox):
         memory_mb: float = 512,
     ) -> None:
         checks.one_of("dtype", dtype, DTYPES)
-        checks.number("memory_mb", memory_mb, 1)
+        checks.number("memory_mb", memory_mb, 1, checks.MOST_MB)
         for name, value, kind in (("policy", policy, Policy), ("trace", trace, Trace)):
             if value is not None and not isinstance(value, kind):
                 raise ValueError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}")

@@ -31,7 +31,7 @@ def dashboard(options: Namespace) -> None:
         if options.sinks is not None or options.window is not None:
             raise ValueError("--policy-file sets the whole policy; leave out --sinks and --window")
         open_policy(options.policy_file)
-    checks.number("--memory-mb", options.memory_mb, 1)
+    checks.number("--memory-mb", options.memory_mb, 1, checks.MOST_MB)
     checks.number("--port", options.port, 0, 65535)
     text = options.text and str(options.text.resolve())
     if text:

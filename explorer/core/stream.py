@@ -49,7 +49,7 @@ class Stream:
     def __init__(self, model: Model, policy: Policy = Sink(), *, memory_mb: float = 512) -> None:
         self.model = require_model(model)
         self.policy = policy
-        self._budget = int(checks.number("memory_mb", memory_mb, 0) * 1e6)
+        self._budget = int(checks.number("memory_mb", memory_mb, 0, checks.MOST_MB) * 1e6)
         self.engine = Engine(model, policy, recording=True)
         anatomy = self.engine.anatomy
         info = RunInfo(

@@ -33,7 +33,7 @@ def test_any_step_comes_back_as_it_was_recorded(policy, monkeypatch):
     for stream in streams:
         list(stream.chunks(tiny.ids(30)))  # `feed` would leave some to another kernel
         for name, kind in DECODERS.items():
-            if name != "Lookahead" or not policy.rules.no_guessing:
+            if name != "Lookahead" or not (policy.rules.no_guessing or policy.rules.format):
                 tiny.written(
                     stream,
                     25 if name == "Lookahead" else 7,

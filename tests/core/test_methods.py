@@ -234,7 +234,7 @@ def test_a_sliding_layer_holds_what_stock_holds():
 def test_capacities_per_layer_have_their_own_bytes():
     stream = tiny.run(model(), ex.SnapKV([63, 17, 17], 16), tiny.ids(100))
     assert stream.last.cache_bytes == 97 * 128
-    assert stream.engine.cache.allocated_bytes == (128 + 64 + 64) * 128
+    assert stream.engine.cache.allocated_bytes == (112 + 80 + 80) * 128
 
 
 @pytest.mark.parametrize(

@@ -86,8 +86,8 @@ class Table:
         spare = self.allocated - self.held
         ceiling = self.retention.ceiling
         will_fill = (ceiling < ENDLESS) & (self.allocated <= ceiling + PAGE)
-        is_loose = ((spare > 2 * _block(self.width)) & ~will_fill).any()
-        if not (fully or is_loose):
+        most_spare = _blocks(self.allocated) * (1 if self.retention.competes else 2)
+        if not (fully or ((spare > most_spare) & ~will_fill).any()):
             return False
         allocated = _evened(np.minimum(self.allocated, self._columns_for(self.held)))
         if (allocated >= self.allocated).all():
@@ -105,11 +105,15 @@ class Table:
         )
 
     def _columns_for(self, held: np.ndarray) -> np.ndarray:
-        blocks = np.array([_block(count + 1) for count in held.tolist()])
+        """Return by row the columns to allocate for so many tokens, the next, and some to come."""
         needed = held + 1
-        if held.min() < held.max():  # or some row would outgrow its memory at almost every step
-            needed = needed + blocks // 2
-        needed = needed + -needed % blocks
+        blocks = _blocks(needed)
+        if self.retention.competes:  # a head's share drifts slowly, up or down
+            needed = needed + PAGE
+        elif held.min() < held.max():  # in whole blocks, some row would fill up at every step
+            needed = needed + blocks - PAGE
+        else:
+            needed = needed + -needed % blocks
         ceiling = self.retention.ceiling
         return np.where(held <= ceiling, np.minimum(needed, ceiling + 1), needed)
 
@@ -134,9 +138,10 @@ class Table:
         self.allocated = allocated
 
 
-def _block(columns: int) -> int:
+def _blocks(columns: np.ndarray) -> np.ndarray:
     """Return how many columns are allocated at a time, which makes eight sizes a doubling."""
-    return max(64, 2 ** (columns - 1).bit_length() // 16)
+    bit_lengths = np.frexp(columns - 1)[1].astype(int)
+    return np.maximum(64, 2**bit_lengths // 16)
 
 
 def _evened(columns: np.ndarray) -> np.ndarray:

@@ -22,7 +22,6 @@ from explorer.studies.replies import Asking
 from explorer.studies.texts import Corpus, tokenized
 
 _SHORTEST = 16  # tokens of a text
-_MOST_MB = 10**9  # a petabyte
 
 
 @checks.known_keywords
@@ -113,7 +112,7 @@ def choose(
 def _budgets(given: Any) -> dict[float, int]:
     """Megabytes to bytes, smallest first."""
     sizes = [given] if isinstance(given, Real) or np.ndim(given) != 1 or not len(given) else given
-    checked = {checks.number("budget_mb", size, 1e-6, _MOST_MB) for size in sizes}
+    checked = {checks.number("budget_mb", size, 1e-6, checks.MOST_MB) for size in sizes}
     return {mb: round(mb * 1e6) for mb in sorted(checked)}
 
 
