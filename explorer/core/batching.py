@@ -59,14 +59,7 @@ def run(jobs: Iterable[Job[T]]) -> Iterator[T]:
     started: list[_Started[T]] = []
     while True:
         pack = _next_pack(started, waiting)
-        outcomes = attempt_each([job.request for job in pack if job.request])
-        pairs = list(zip(pack, outcomes, strict=True))
-        # The jobs whose passes have succeeded come first, so that no error keeps them from theirs.
-        pairs.sort(key=lambda pair: isinstance(pair[1], Exception))
-        for job, outcome in pairs:
-            job.resume(outcome)
-        outcomes.clear()  # or two passes' tensors would be alive at once
-        pairs.clear()
+        _advance(pack)
         while started and started[0].request is None:
             yield started.pop(0).result
         if not pack:
@@ -76,6 +69,15 @@ def run(jobs: Iterable[Job[T]]) -> Iterator[T]:
 def run_one(job: Job[T]) -> T:
     [result] = run([job])
     return result
+
+
+def _advance(pack: list[_Started[T]]) -> None:
+    """Run the passes that the jobs wait for, and let each job go on to its next."""
+    outcomes = attempt_each([job.request for job in pack if job.request])
+    pairs = zip(pack, outcomes, strict=True)
+    # The jobs whose passes have succeeded come first, so that no error keeps them from theirs.
+    for job, outcome in sorted(pairs, key=lambda pair: isinstance(pair[1], Exception)):
+        job.resume(outcome)
 
 
 def _next_pack(started: list[_Started[T]], waiting: Iterator[_Started[T]]) -> list[_Started[T]]:

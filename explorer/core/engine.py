@@ -39,6 +39,7 @@ from explorer.policies.pinned import with_prompt
 from explorer.record.detail import Selection
 
 _RELEASE_EVERY = 2048  # tokens
+_LONG_REPLY = 512  # tokens that a stream of unknown length is taken to write
 _NO_LOGITS = torch.empty(0)
 
 
@@ -136,7 +137,7 @@ class Engine:
             checkpoint=self.checkpoint,
             keeper=self._keeper,
             plainly=plainly,
-            to_come=self._expected - len(self),
+            to_come=self._expected - len(self) if self._expected > len(self) else _LONG_REPLY,
         )
 
     def chunks(
@@ -350,7 +351,7 @@ class Engine:
         if not self.tokens:
             self.pin_prompt(count)
             self._fit_frequencies(max(count, self._expected))
-        self.check_room(count)
+        limits.check_reach(self.spec, len(self) + count)
         scorer = self.spec.scorer
         if scorer and not self.spec.calibration and (totals := self.model.calibration(scorer)):
             self.cache.spec = replace(self.spec, calibration=totals)
@@ -380,7 +381,12 @@ class Engine:
                 request = self.request_step(chunk[0])
             else:
                 request = self.request(chunk, needs._replace(recorded=self.recording))
-            yield replace(request, network=network, to_come=max(left, self._expected - len(self)))
+            yield replace(
+                request,
+                network=network,
+                to_come=max(left, self._expected - len(self)),
+                opens_feed=0 if done else left,
+            )
             done += size
             if len(self) % _RELEASE_EVERY < size:
                 memory.release_free_memory()

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from explorer.core import report
+from explorer.core.attention.cohorts import Cohort
 from explorer.core.attention.fused import Fused
-from explorer.core.attention.joint import Cohort, joint_layers
+from explorer.core.attention.joint import joint_layers
 from explorer.core.attention.packed import Packed
 from explorer.core.attention.single import single_layers
 from explorer.core.attention.weights import Weights

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from explorer.core.cache import memory
 from explorer.core.cache.columns import Arrivals
 from explorer.core.forward import Checkpoint, Outcome, Run, forward
 from explorer.core.model.guards import on_device
@@ -37,10 +38,13 @@ class Request:
     plainly: bool = False  # a step leaves out the compiled code
     network: Run | None = None  # runs a chunk in place of the model
     to_come: int = 0  # about how many tokens the stream will still read, these included
+    opens_feed: int = 0  # the length of the text that this chunk begins, if it begins one
 
 
 def attempt(requests: Sequence[Request]) -> list[Pass]:
     """Run requests as one pass. All are steps or none is, and all are of one runner."""
+    if len(requests) == 1:  # several are only packed if all that they will read fits
+        memory.check_memory(requests[0].past.cache, requests[0].opens_feed)
     began = time.perf_counter()
     with on_device():
         is_step = requests[0].keeper is not None

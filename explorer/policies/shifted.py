@@ -1,7 +1,7 @@
 from dataclasses import dataclass, replace
 
 from explorer.policies.base import Policy, Rules
-from explorer.policies.numbering import CacheOrder
+from explorer.policies.numbering import CacheOrder, OwnIds
 from explorer.policies.sink import Sink
 from explorer.policies.wrapper import Wrapper, wrapped, wrappers
 
@@ -17,7 +17,7 @@ class Shifted(Wrapper):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.policy.rules.rereads or self.policy.rules.numbering.moves_keys:
+        if self.policy.rules.rereads or isinstance(self.policy.rules.numbering, OwnIds):
             raise ValueError(f"{self.policy.label} gives out its own position ids already")
 
     def as_run(self, shiftable: bool) -> Policy:

@@ -1,6 +1,7 @@
 """Streams that share passes equal their lone runs, and the drop-in's batches equal stock's."""
 
 import copy
+import weakref
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import explorer as ex
+from explorer.compat.generation import step_together
 from explorer.core import batching
 from explorer.core.engine import Engine
 from explorer.policies import POLICIES
@@ -121,6 +123,66 @@ def test_batches_are_sized_by_the_free_memory(monkeypatch):
         return max(map(len, passes))
 
     assert widest_pass(1e9) == 240 > widest_pass(1e6) > 20
+
+
+def test_a_stream_waits_for_the_memory_that_others_hold(monkeypatch):
+    engines = weakref.WeakSet()
+
+    def free(_):
+        return 500_000 - sum(engine.cache.allocated_bytes for engine in engines)
+
+    def job(length):
+        engine = Engine(tiny.model(), ex.Dense())
+        engines.add(engine)
+        for request in engine.chunks(tiny.ids(length)):
+            engine.accept((yield request))
+        return len(engine)
+
+    monkeypatch.setattr("explorer.core.cache.memory.free_memory", free)
+    assert list(batching.run(map(job, [1000, 100, 1000]))) == [1000, 100, 1000]
+    with pytest.raises(ValueError, match="would hold 2,000 tokens"):
+        list(batching.run(map(job, [100, 2000])))
+
+
+def test_a_pass_is_freed_before_the_next():
+    engine, passes, alive = Engine(tiny.model(), ex.H2O(4, 4)), [], []
+    engine.checkpoint = lambda: alive.append(sum(each() is not None for each in passes))
+
+    def job():
+        for request in engine.chunks(tiny.ids(300)):
+            tried = yield request
+            engine.accept(tried)
+            passes.append(weakref.ref(tried))
+            del tried
+
+    batching.run_one(job())
+    assert (len(passes), max(alive)) == (3, 0)
+
+
+def test_streams_that_leave_a_batch_keep_only_their_own_memory():
+    def held():
+        tensors = [x for engine in engines for store in engine.cache.stores for x in store.vectors]
+        return sum(
+            {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values()
+        )
+
+    engines = [Engine(tiny.model(), ex.Sink(4, 20)) for _ in range(6)]
+    for engine in engines:
+        list(engine.read(tiny.ids(30)))
+    before = held()
+    for left in range(6):
+        step_together(engines[left:], [5] * (6 - left))
+        assert held() == before
+
+
+def test_growing_streams_of_a_batch_grow_at_the_same_step():
+    engines, layouts = [Engine(tiny.model(), ex.Dense()) for _ in range(8)], set()
+    for number, engine in enumerate(engines):
+        list(engine.read(tiny.ids(5 + 8 * number)))
+    for _ in range(60):
+        step_together(engines, [5] * 8)
+        layouts.add(engines[0].cache.layout)
+    assert len(layouts) == 1
 
 
 def test_a_pass_that_runs_out_of_memory_is_halved(monkeypatch):

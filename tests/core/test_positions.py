@@ -158,6 +158,7 @@ def test_a_sink_that_sees_one_more_token_numbers_it_as_a_pin():
         tiny.run(tiny.model(), x, ids) for x in (AlsoFive(2, 6), ex.Pinned(ex.Sink(2, 6), 5))
     )
     assert_allclose(ours.nll, pinned.nll, atol=3e-4)
+    assert_allclose(tiny.run(tiny.model(), ex.Shifted(AlsoFive(2, 6)), ids).nll, ours.nll)
     assert ours.last.positions[0, 0].tolist() == list(range(10))
     with pytest.raises(ValueError, match="which stale position ids"):
         AlsoFive(2, 6, "stale")

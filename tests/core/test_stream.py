@@ -248,6 +248,16 @@ def test_a_stream_goes_on_correctly_after_a_fault(
     assert_allclose(stream.nll, tiny.run(model, policy, stream.trace.token_ids).nll, atol=2e-4)
 
 
+def test_a_first_chunk_is_read_rightly_after_memory_ran_out_in_it(monkeypatch):
+    model, ids = tiny.model(), tiny.ids(6)
+    stream = ex.Stream(model, ex.Dense(), memory_mb=0)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(caching, "placed", lambda *_: out_of_memory())
+        stream.feed(ids)
+    stream.feed(ids)
+    assert_allclose(stream.nll, tiny.run(model, ex.Dense(), ids).nll, atol=2e-4)
+
+
 @pytest.mark.parametrize("chunk", [1, 2, 3])
 def test_an_interrupted_prompt_is_shrunk_as_a_whole_one_is(monkeypatch, chunk):
     model, ids, policy, store = tiny.model(), tiny.ids(300), ex.SnapKV(220, 200), Cache.apply

@@ -86,12 +86,12 @@ class Fused:
 
         columns = self._layer.columns
         mask: Tensor | None
-        if self._is_causal and not self._held:
+        if self._is_causal and not columns.table_width:
             mask = None
         elif takes_flash:
             keys = _without(keys, self._held, columns.table_width)
             values = _without(values, self._held, columns.table_width)
-            mask = causal_lower_right(queries.shape[2], keys.shape[2])  # a flag, and no tensor
+            mask = _causal_flag(queries.shape[2], keys.shape[2])
         else:
             mask = columns.mask(self._layer.place, slice(None), dtype=keys.dtype)
 
@@ -111,6 +111,14 @@ def _takes_flash(queries: Tensor, keys: Tensor, values: Tensor) -> bool:
     return cuda.can_use_flash_attention(
         cuda.SDPAParams(queries, keys, values, None, 0, False, True)
     )
+
+
+def _causal_flag(queries: int, keys: int) -> Tensor:
+    """Return what tells the kernel, in place of a mask, that the queries are the last keys."""
+    flag = causal_lower_right(1, 1)  # made with the true sizes, it would reserve their product
+    flag.seq_len_q = queries
+    flag.seq_len_kv = keys
+    return flag
 
 
 def _without(by_column: Tensor, start: int, stop: int) -> Tensor:

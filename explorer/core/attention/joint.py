@@ -11,53 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from explorer.core import shift
 from explorer.core.attention.single import Single, single_layers
-from explorer.core.cache.cache import Cache
 from explorer.core.cache.store import Vectors
 from explorer.core.plan import Plan
 from explorer.core.results import LayerResult
-
-
-class Cohort(NamedTuple):
-    """Streams whose caches have the same shapes."""
-
-    members: list[int]  # their numbers in a step
-    vectors: list[Vectors]  # by layer, for more than one member: those of all, stream after stream
-
-
-def cohorts_of(caches: Sequence[Cache]) -> list[Cohort]:
-    """Move the caches that have the same shapes into common tensors, of which each keeps a view."""
-    by_shape: dict[object, list[int]] = {}
-    for number, shape in enumerate(map(_shape_of, caches)):
-        by_shape.setdefault(shape, []).append(number)
-    return [
-        Cohort(members, _side_by_side([caches[at] for at in members]) if len(members) > 1 else [])
-        for members in by_shape.values()
-    ]
-
-
-def _shape_of(cache: Cache) -> object:
-    if any(store.pages for store in cache.stores):
-        return cache  # it attends alone
-    widths = tuple(cache.store_of(layer).width for layer in range(len(cache.homes)))
-    return widths, cache.spec.format, shift.has_anchors(cache.spec.numbering)
-
-
-def _side_by_side(caches: Sequence[Cache]) -> list[Vectors]:
-    anatomy = caches[0].anatomy
-    for cache in caches:
-        cache.layout = object()
-    by_owner = []
-    for layer in anatomy.owners:  # one at a time, so that no cache is there twice
-        stores = [cache.store_of(layer) for cache in caches]
-        keys = torch.cat([store.vectors.keys for store in stores])
-        values = torch.cat([store.vectors.values for store in stores])
-        views = map(Vectors, keys.chunk(len(stores)), values.chunk(len(stores)))
-        for store, own in zip(stores, views, strict=True):
-            store.vectors = own
-        by_owner.append(Vectors(keys, values))
-    return [by_owner[owner] for owner in anatomy.owner_of]
 
 
 class Joint(NamedTuple):

@@ -123,6 +123,14 @@ class Cache:
             self.state = state
             self.layout = object()
 
+    def reserve(self, more: int) -> None:
+        """Allocate now what the next `more` tokens are expected to need."""
+        for table in self.tables:
+            expected = table.held + table.growth(more)
+            if table.lacks_room(expected) and not table.retention.competes:
+                self.layout = object()
+                table.grow(expected)
+
     def trim(self, fully: bool = False) -> None:
         """Give back free columns: all that can go, or else only once there are many."""
         for table in self.tables:

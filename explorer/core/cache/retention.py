@@ -167,7 +167,8 @@ def own_window(spec: Spec, index: int) -> int | None:
         return window  # no key is ever evicted by its score
     raise ValueError(
         f"Shifted cannot number the keys of {spec.policy.unwrapped.label} in layer {layer.number}, "
-        f"where the model has a window of its own of {window} tokens; use a cache that fits in that"
+        f"where the model has a window of its own of {window} tokens; use a cache that fits in "
+        'that, or original position ids (for a Sink of your own, positions="original")'
     )
 
 

@@ -118,6 +118,8 @@ class Graphs:
         return plain
 
     def _make_room(self) -> bool:
+        for step in [step for step in self._states if step.is_outdated]:
+            del self._states[step]
         holders = [state for state in self._states.values() if state.replay]
         if len(holders) < MOST_GRAPHS:
             return True

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from explorer.core import shift
-from explorer.core.attention.joint import cohorts_of
+from explorer.core.attention.cohorts import cohorts_of
 from explorer.core.cache.cache import Cache
 from explorer.core.cache.columns import Arrivals
 from explorer.core.cache.schedule import tokens_to_cut
@@ -46,6 +46,11 @@ class FixedStep:
         self._pasts = [past._replace(logits=torch.empty_like(past.logits)) for past in pasts]
         # A graph repeats kernels, and would miss a counter, a global or `random` in a user's code.
         self.may_be_captured = not any(_runs_users_code(past.cache) for past in pasts)
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether any of its caches has moved, so that it can never run again."""
+        return self.layouts != [past.cache.layout for past in self._pasts]
 
     @property
     def is_steady(self) -> bool:
