@@ -63,7 +63,8 @@ def test_from_texts_to_a_fitted_policy_beside_the_even_one_and_to_a_file(lab):
         until(page, f"{CURVE}.layout.shapes[0].x0 === {fitted.capacities[layer][group]}")
         curve = read(page, f"{CURVE}.data[1]")
         assert curve["x"] == expected.sizes.tolist()
-        assert curve["y"] == pytest.approx(expected.harm[layer, group], rel=1e-2)
+        harm = [value or 0 for value in curve["y"]]  # the curve ends where the harm does
+        assert harm == pytest.approx(expected.harm[layer, group], rel=1e-2)
     file = download(page, "Download the policy").path()
     assert ex.open_policy(file).capacities == fitted.capacities
 

@@ -148,7 +148,9 @@ def _longest_reading(
     from explorer.studies.choosing.workload import reading_of
     from explorer.studies.texts import tokenized
 
-    text = max(tokenized(model, texts, most), key=lambda each: len(each.ids))
+    corpus = tokenized(model, texts, most)
+    scorable = [each for each in corpus if each.awaits_reply or len(each.scored(2))]
+    text = max(scorable or corpus, key=lambda each: len(each.ids))
     document = next(each for each in documents if text.given in each.rows)
     is_one_chat = text.given.messages and len(texts) == 1
     turns = tokens_of_row(model, text.given).turns if is_one_chat else []

@@ -41,7 +41,10 @@ export function budgetsPanel({ store, point, redraw, row }) {
     setText(element.hint, `${prediction} Click a head for its curve.`);
     map.element.style.flex = `0 0 ${22 + Math.min(GROUP_PIXELS * groups, 400)}px`;
     map.draw(palette, budgets, sizes[sizes.length - 1], picked);
-    setText(curveName, `${nameOfPlace(budgets, picked)}: its harm against its size. Grey: the mean of all heads.`);
+    setText(
+      curveName,
+      `${nameOfPlace(budgets, picked)}: its harm against its size, until there is none. Grey: all heads' mean.`,
+    );
     store.plotly?.react(plot, ...harmChart(budgets, picked, palette), PLOT_CONFIG);
   }
   const applies = () => store.status?.tab === "Studies" && store.budgets;
@@ -54,7 +57,7 @@ function harmChart({ sizes, harm, meanHarm, keys }, place, palette) {
   const curve = (name, values, color) => ({
     name,
     x: [...sizes],
-    y: [...values],
+    y: Array.from(values, (value) => value || null), // 0 has no place on this axis
     mode: "lines+markers",
     line: { color },
     hovertemplate: "%{x} keys: %{y:.2r}",

@@ -54,7 +54,7 @@ export function sizesMap(label, point, readings, pick) {
     cell.width = (width - left - 2) / layerNumbers.length;
     cell.height = (height - top - bottom) / groups;
     const gap = Math.min(cell.width, cell.height) > 5 ? 1 : 0;
-    const digits = String(Math.max(...keys)).length;
+    const digits = String(most).length;
     const hasRoom = cell.height >= 12 && cell.width >= DIGIT_PIXELS * digits + 2;
     for (const [place, count] of keys.entries()) {
       const x = left + Math.floor(place / groups) * cell.width;
