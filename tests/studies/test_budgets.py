@@ -21,9 +21,9 @@ from tests.studies.test_chats import chat
 TEXTS = [tiny.ids(28), tiny.ids(22, seed=1)]
 
 
-def signed_sum(logits, ids):
-    """Σ ± √p log p, over the predictions of the second half of the text."""
-    steps = list(range(len(ids) - len(ids) // 2 - 1, len(ids) - 1))
+def signed_sum(logits, ids, first):
+    """Σ ± √p log p, over the predictions of the tokens from `first` on."""
+    steps = list(range(first - 1, len(ids) - 1))
     logs = logits[steps].log_softmax(-1)
     signs = gradients.random_signs(ids, steps, logs.shape[1])
     return (signs * (logs.detach() / 2).exp() * logs).sum()
@@ -77,7 +77,8 @@ def naive_harm(family, ids, sizes, sees):
     AttentionInterface.register("noting", attention)
     hf_model = tiny.build(family)
     hf_model.set_attn_implementation("noting")
-    signed_sum(hf_model(torch.tensor([ids])).logits[0], ids).backward()
+    first = len(ids) // (2 if sees is by_votes else 3)
+    signed_sum(hf_model(torch.tensor([ids])).logits[0], ids, first).backward()
 
     groups = tiny.model(family).anatomy.groups
     harm = np.zeros((len(layers), groups, len(sizes)))
@@ -103,7 +104,8 @@ def test_harm_equals_a_naive_replay_with_stock_autograd(family, policy, sees, mo
     monkeypatch.setattr(dense_layer, "_BLOCK", 12)
     monkeypatch.setattr(gradients, "_PIECE", 5 * tiny.VOCABULARY)
     result = ex.head_budgets(tiny.model(family), TEXTS, policy)
-    measured = sum(naive_harm(family, ids, result.sizes, sees) for ids in TEXTS) / (14 + 11)
+    measured = sum(naive_harm(family, ids, result.sizes, sees) for ids in TEXTS)
+    measured /= 14 + 11 if sees is by_votes else 19 + 15
     expected = never_rising(measured)
     assert_allclose(result.harm, expected, rtol=2e-3, atol=1e-9)
     assert expected[..., 0].min() > 1e-6
@@ -166,7 +168,7 @@ def test_predicted_harm_is_near_the_divergence_of_a_head_that_evicts_alone():
 
     def logs(policy, ids):
         chunks = ex.Stream(model, policy).chunks(ids)
-        return torch.cat([each.logits for each in chunks])[13:27].log_softmax(-1)
+        return torch.cat([each.logits for each in chunks])[8:27].log_softmax(-1)
 
     pairs = [(logs(ex.Dense(), x), logs(ex.PerHead(ex.Sink, capacities), x)) for x in texts]
     real = np.mean([float((p.exp() * (p - q)).sum(-1).mean()) for p, q in pairs])
@@ -264,7 +266,7 @@ def test_a_users_position_policy_is_measured_at_every_size():
         return EverySecond(size).sees(index[:, None], index) & (index <= index[:, None])
 
     result = ex.head_budgets(tiny.model(), TEXTS[0], EverySecond)
-    measured = naive_harm("llama", TEXTS[0], result.sizes, sees) / 14
+    measured = naive_harm("llama", TEXTS[0], result.sizes, sees) / 19
     assert_allclose(result.harm, never_rising(measured), rtol=2e-3)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from explorer.studies import base, copies, trials
 from explorer.studies.budgets.result import HeadBudgets
 from explorer.studies.choosing.workload import Task, reading_of
 from explorer.studies.given import Text, Texts, one_or_more
-from explorer.studies.texts import for_dense
+from explorer.studies.texts import Tokenized, for_dense
 from explorer.words import counted
 
 _LEAST_SIZE = 8
@@ -55,9 +56,20 @@ def head_budgets(
             "max_tokens"
         )
     distinct = [same[0] for same in copies.grouped(model, usable)]
-    tasks = [reading_of(text) for text in distinct]
+    tasks = [widened(reading_of(text), text) for text in distinct]
     notes = [cut, *copies.notes(usable, distinct)]
     return budgets_on(model, tasks, policy, executor, progress, notes, usable.skipped_rows)
+
+
+def widened(reading: Task, text: Tokenized) -> Task:
+    """Return a reading in which at least the last two thirds of prose are scored.
+
+    More scored tokens cost little, and a fit to them does better on other texts.
+    """
+    if text.replies is not None:
+        return reading
+    first = min(max(1, len(reading.ids) // 3), reading.scored[0])
+    return replace(reading, scored=np.arange(first, len(reading.ids)))
 
 
 def budgets_on(
@@ -74,6 +86,8 @@ def budgets_on(
     tasks = sorted(tasks, key=lambda task: -len(task.ids))
     policies = _sized_policies(maker_of(policy), tasks)
     largest = list(policies.values())[-1]
+    if largest.rules.cuts_prompt:  # no token before the cut can feel it
+        tasks = [replace(task, scored=task.scored[task.scored > task.prompt]) for task in tasks]
     trials.check_fit(model, largest, len(tasks[0].ids))
     total = sum(_harms(model, list(policies.values()), tasks, executor, progress))
     scored = sum(len(task.scored) for task in tasks)

@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from explorer.core.checked_model import Model
 from explorer.policies import H2O
 from explorer.studies import trials
-from explorer.studies.budgets.study import budgets_on
+from explorer.studies.budgets.study import budgets_on, widened
 from explorer.studies.choosing.candidates import Spec
 from explorer.studies.choosing.measuring import with_dense_reply
 from explorer.studies.choosing.workload import Case
@@ -41,7 +41,7 @@ def fitted(
 
     tasks = [
         with_dense_reply(model, task, allow_cancelling) if task.reply.tokens else task
-        for task in (case.reading for case in cases)
+        for task in (widened(case.reading, case.document) for case in cases)
     ]
     budgets = budgets_on(model, tasks, H2O, executor, progress, notes=(), skipped_rows={})
     return Spec(budgets.policy, "Fitted H2O")
