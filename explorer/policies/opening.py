@@ -1,6 +1,7 @@
 """Reads a policy file. It can only name built-in classes, and give them plain values."""
 
 import os
+import re
 from typing import Any
 
 from explorer import checks, reader
@@ -11,6 +12,7 @@ from explorer.policies.wrapper import Change
 
 _KINDS = POLICIES | WRAPPERS | {"PerHead": PerHead}
 _KEYS = ("format", "version", "policy")
+_FORMAT_KEY = re.compile(rf'"format"\s*:\s*"{FORMAT}"')
 
 
 def open_policy(path: str | os.PathLike[str]) -> Policy:
@@ -21,8 +23,8 @@ def open_policy(path: str | os.PathLike[str]) -> Policy:
 
 
 def is_policy_file(text: str) -> bool:
-    """Whether a file's text is meant as a policy, even if it is damaged further on."""
-    return text.lstrip().startswith("{") and f'"{FORMAT}"' in text[:200]
+    """Whether a file's text is meant as a policy, even if it is damaged or its keys are sorted."""
+    return text.lstrip().startswith(("{", "//", "```")) and bool(_FORMAT_KEY.search(text))
 
 
 def policy_from_text(text: str, name: str) -> Policy:

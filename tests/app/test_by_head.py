@@ -1,5 +1,6 @@
 """A policy with a budget for each head, wherever the page takes a policy."""
 
+import json
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,6 +50,14 @@ def test_it_is_shown_copied_saved_and_kept_over_a_reload(show, kind, fact, value
     view.do("fetch", "run").use("Policy", "Dense").upload("run.sinktrace", *view.files.values())
     assert view.rest().control("Policy")["value"] == "PerHead"
     assert view.parts["step"]["heldKeys"].tolist() == held.ravel().tolist()
+
+
+def test_its_file_opens_whatever_the_order_of_its_keys(view, tmp_path):
+    policy = ex.PerHead(ex.H2O, CAPACITIES)
+    policy.save(tmp_path / "policy.json")
+    backwards = dict(reversed(json.loads((tmp_path / "policy.json").read_text()).items()))
+    view.upload("policy.json", json.dumps(backwards, indent=4).encode("utf-16"))
+    assert view.rest().parts["run"]["policy"] == policy.label
 
 
 def test_it_follows_a_new_definition_of_its_class_and_is_compared_as_it_is(show):
