@@ -30,14 +30,14 @@ def knockouts(name: str, device: str) -> Iterator[Row]:
 
 
 def choosing(name: str, device: str) -> Iterator[Row]:
-    """The default `choose`, with a share of the bytes that the dense cache takes."""
+    """`choose` with two formats, in a share of the bytes that the dense cache takes."""
     model = load(name, device, compile=False)
     texts = passages(model, all_samples(), 8, 512)
     stock = stock_reading(model, texts)
     whole = Engine(model, Dense()).cache.forecast(512) / 1e6
     for share in (0.3, 0.1):
         [before], began = interleaved(1, stock), time.perf_counter()
-        count = len(choose(model, texts, share * whole).policies) - 1
+        count = len(choose(model, texts, share * whole, formats=["q8_0", "q4_0"]).policies) - 1
         ours, once = time.perf_counter() - began, (before + seconds(stock)) / 2
         work = f"choose, 8 texts of 512 tokens, {count} candidates"
         yield ratio(

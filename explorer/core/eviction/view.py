@@ -199,8 +199,13 @@ class KeyView:
         return queries[self.heads, :, max(0, end - count) : end].clone()
 
     def _living_vectors(self, vectors: Tensor) -> Tensor:
-        columns = self.living[..., None].expand(-1, -1, vectors.shape[-1])
-        return vectors[self.heads].gather(1, columns)
+        """[groups, columns, channels] → [this view's groups, keys, channels]"""
+        # Whole vectors are copied several times faster than `gather` copies their channels.
+        width = vectors.shape[1]
+        heads = self.heads
+        starts = torch.arange(heads.start * width, heads.stop * width, width, device=vectors.device)
+        listed = vectors.flatten(0, 1).index_select(0, (self.living + starts[:, None]).flatten())
+        return listed.view(*self.living.shape, -1)
 
 
 def scores_of(view: KeyView) -> Tensor:

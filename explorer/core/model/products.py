@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 _SMALLEST = 2**16  # weights; below this, choosing a kernel takes longer than the product
 _FEW_TOKENS = 64
-_SMALL_BATCH = range(4, 17)  # tokens
+_MANY_TOKENS = 512  # from which MKL is quicker than oneDNN
 _HAS_MKL = torch.backends.mkl.is_available()
 # Older versions of torch cannot tell; sharing a product out by hand then costs a little on Intel.
 _IS_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get(
@@ -31,33 +31,19 @@ class ThreadedLinear(nn.Linear):
         if _HAS_MKL and _IS_INTEL and tokens == 1:
             # On Intel's own processors, MKL shares out one token's product by itself.
             return super().forward(input)
-        if _HAS_ONEDNN and tokens in _SMALL_BATCH:
-            return self._transposed(input)
         if _HAS_MKL and tokens <= _FEW_TOKENS:
             return self._in_blocks(input)
-        if _HAS_ONEDNN:
-            return _onednn_product(input, self.weight, self.bias)
+        if _HAS_ONEDNN and not (_HAS_MKL and tokens >= _MANY_TOKENS):
+            return torch.ops.mkldnn._linear_pointwise(input, self.weight, self.bias, "none", [], "")
         return super().forward(input)
-
-    def _transposed(self, input: Tensor) -> Tensor:
-        """oneDNN rearranges its second operand first, which is quick if that is the few tokens."""
-        by_feature = _onednn_product(self.weight, input.reshape(-1, self.in_features), None)
-        return self._finished(by_feature.T.contiguous(), input)
 
     def _in_blocks(self, input: Tensor) -> Tensor:
         """MKL may leave a thin product to one core, but it shares out a batch of them."""
         blocks = gcd(self.out_features, torch.get_num_threads())
         tokens = input.reshape(-1, self.in_features).expand(blocks, -1, -1)
         parts = torch.bmm(tokens, self.weight.reshape(blocks, -1, self.in_features).mT)
-        return self._finished(parts.transpose(0, 1), input)
-
-    def _finished(self, product: Tensor, input: Tensor) -> Tensor:
-        product = product.reshape(*input.shape[:-1], -1)
+        product = parts.transpose(0, 1).reshape(*input.shape[:-1], -1)
         return product if self.bias is None else product + self.bias
-
-
-def _onednn_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
 
 
 class SummedLinear(nn.Linear):

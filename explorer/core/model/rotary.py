@@ -20,15 +20,19 @@ class Rotation(NamedTuple):
     cos: Tensor  # […, tokens, channels]
     sin: Tensor  # like `cos`, signed
     partner: Tensor  # [channels]: the channel that each one is rotated with
+    swaps_halves: bool  # `partner` does just that, as in most models, and a roll does it faster
 
     def apply(self, vectors: Tensor) -> Tensor:
         """[…, tokens, channels] → the same, rotated."""
-        swapped = vectors.gather(-1, self.partner.expand(vectors.shape))
-        return torch.addcmul(vectors * self.cos, swapped, self.sin)
+        if self.swaps_halves:
+            swapped = vectors.roll(vectors.shape[-1] // 2, -1)
+        else:
+            swapped = vectors.gather(-1, self.partner.expand(vectors.shape))
+        return (vectors * self.cos).addcmul_(swapped, self.sin)
 
     def for_heads(self) -> "Rotation":
         """Return this rotation by [groups, tokens], with an axis for the heads of a group."""
-        return Rotation(self.cos[:, None], self.sin[:, None], self.partner)
+        return self._replace(cos=self.cos[:, None], sin=self.sin[:, None])
 
     def matrices(self) -> Tensor:
         """Return […, channels, channels] for one token: `vectors @ matrix` is `apply(vectors)`."""
@@ -36,7 +40,7 @@ class Rotation(NamedTuple):
 
     def mean_matrix(self) -> Tensor:
         """Return [channels, channels]: the mean over the tokens of the rotations' matrices."""
-        return Rotation(self.cos.mean(0), self.sin.mean(0), self.partner).matrices().T
+        return self._replace(cos=self.cos.mean(0), sin=self.sin.mean(0)).matrices().T
 
 
 class _Channels(NamedTuple):
@@ -84,4 +88,9 @@ class Rotary:
         device = positions.device
         speeds, partner = self._on(device)
         angles = positions.to(speeds.device)[..., None] * speeds
-        return Rotation(angles.cos().float().to(device), angles.sin().float().to(device), partner)
+        return Rotation(
+            cos=angles.cos().float().to(device),
+            sin=angles.sin().float().to(device),
+            partner=partner,
+            swaps_halves=2 * len(self.frequencies) == self.channels and not self.interleaved,
+        )
