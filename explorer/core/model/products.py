@@ -32,18 +32,19 @@ class ThreadedLinear(nn.Linear):
             # On Intel's own processors, MKL shares out one token's product by itself.
             return super().forward(input)
         if _HAS_MKL and tokens <= _FEW_TOKENS:
-            return self._in_blocks(input)
+            return _in_blocks(self, input)
         if _HAS_ONEDNN and not (_HAS_MKL and tokens >= _MANY_TOKENS):
             return torch.ops.mkldnn._linear_pointwise(input, self.weight, self.bias, "none", [], "")
         return super().forward(input)
 
-    def _in_blocks(self, input: Tensor) -> Tensor:
-        """MKL may leave a thin product to one core, but it shares out a batch of them."""
-        blocks = gcd(self.out_features, torch.get_num_threads())
-        tokens = input.reshape(-1, self.in_features).expand(blocks, -1, -1)
-        parts = torch.bmm(tokens, self.weight.reshape(blocks, -1, self.in_features).mT)
-        product = parts.transpose(0, 1).reshape(*input.shape[:-1], -1)
-        return product if self.bias is None else product + self.bias
+
+def _in_blocks(linear: nn.Linear, input: Tensor) -> Tensor:
+    """MKL may leave a thin product to one core, but it shares out a batch of them."""
+    blocks = gcd(linear.out_features, torch.get_num_threads())
+    tokens = input.reshape(-1, linear.in_features).expand(blocks, -1, -1)
+    parts = torch.bmm(tokens, linear.weight.reshape(blocks, -1, linear.in_features).mT)
+    product = parts.transpose(0, 1).reshape(*input.shape[:-1], -1)
+    return product if linear.bias is None else product + linear.bias
 
 
 class SummedLinear(nn.Linear):
