@@ -1,4 +1,4 @@
-"""The one loop that runs many streams through the weights together.
+"""Runs many streams' jobs, and chooses which of them share each pass.
 
 A *job* is a generator that works on one stream. It yields each pass that it wants, is sent that
 pass once it has been tried, and accepts it. So a job reads like the code for a lone stream:

@@ -32,8 +32,9 @@ class Quantized(Wrapper):
             stored = format_named(int(bits))
         else:
             stored = format_named(self.format)
-        object.__setattr__(self, "bits", None if stored.engines else stored.keys.bits)
-        object.__setattr__(self, "format", stored.name if stored.engines else None)
+        is_plain = stored.name == f"{stored.keys.bits} bits"
+        object.__setattr__(self, "bits", stored.keys.bits if is_plain else None)
+        object.__setattr__(self, "format", None if is_plain else stored.name)
         super().__post_init__()
 
     @property

@@ -12,7 +12,7 @@ from explorer.core.model.network import LayerAttention
 class Packed(NamedTuple):
     """One layer in one pass. Each stream's tokens attend to that stream alone."""
 
-    parts: Sequence[LayerAttention]  # each of one stream, or of a team
+    parts: Sequence[LayerAttention]  # each is that of one stream, or of a cohort
     sizes: list[int]  # their numbers of tokens
 
     def attend(

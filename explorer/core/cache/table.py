@@ -1,6 +1,6 @@
 """Which token lies in each column of the cache, for all layers of one kind at once.
 
-A new token takes the first free column, and nothing else moves, so columns are in no order.
+A new token takes the first free column, so columns are in no order. Only `trim` moves tokens.
 """
 
 from dataclasses import dataclass, replace
