@@ -17,6 +17,7 @@ from explorer.checks import known_keywords
 from explorer.words import over_limit, size_text
 
 TEXT_LIMIT = 10_000_000  # bytes of a file, and characters of a string; a long novel has 3 million
+PEEK_SIZE = 1_000_000  # bytes that show what a file holds; a line of a log may be very long
 
 _JSON_FILES = (".jsonl", ".ndjson", ".json")
 _ADDED_SUFFIXES = re.compile(r"(\.(txt|gz|bz2|zst|[\d-]+))+$")  # by editors, packers and loggers
@@ -39,6 +40,7 @@ _KINDS = {
 }
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 _SURROGATES = re.compile(r"[\ud800-\udfff]")
+_CUT_OBJECT = re.compile(r"(\{[^\ud800-\udfff\n]*)[\ud800-\udfff]{1,3}")
 
 File: TypeAlias = "io.BufferedReader[Any]"
 
@@ -88,7 +90,7 @@ def _unpacking(file: File, name: str, limit: int) -> File:
         import pyarrow
 
         source = pyarrow.CompressedInputStream(file, codec)
-    return io.BufferedReader(_Limited(source, name, limit))
+    return io.BufferedReader(_Limited(source, name, limit), PEEK_SIZE)
 
 
 class _Limited(io.RawIOBase):
@@ -201,14 +203,20 @@ def _in_any_encoding(data: bytes, name: str) -> Decoded:
 
 
 def lines(file: IO[bytes], name: str, encoding: str) -> Iterator[str]:
-    """Yield a file's lines as text, and refuse the first one that is not in `encoding`."""
+    """Yield a file's lines as text, and refuse the first one that is not in `encoding`.
+
+    A last line of JSON that was cut inside a character is yielded, for its parser to refuse.
+    """
     number = 1
     try:
         # Bad bytes become surrogates, since an error would not say in which line they are.
         for line in io.TextIOWrapper(file, encoding, "surrogateescape"):
-            if _SURROGATES.search(line):
+            if not _SURROGATES.search(line):
+                yield line
+            elif cut := _CUT_OBJECT.fullmatch(line):
+                yield cut[1] + "\N{REPLACEMENT CHARACTER}"
+            else:
                 raise UnicodeError
-            yield line
             number += 1
     except LookupError:
         raise ValueError(

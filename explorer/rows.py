@@ -9,7 +9,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice, pairwise
 from typing import Any
 
 from explorer import reader
@@ -28,7 +28,8 @@ _NESTED_KEYS = {
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
 _PARQUET = b"PAR1\x15"  # its signature, and the start of its first page
 _JSON_START = re.compile(r'\ufeff?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-_NESTED_START = re.compile(r"""\[\s*['"{]|\{\s*['"]|\[\s*\]$""")
+_NESTED_START = re.compile(r"""\[\s*['"{]|\{\s*['"]|\[\s*\]$|\(\s*['"]|array\(\[""")
+_SENTENCE = re.compile(r".{41}|.* .*[.?!]$", re.DOTALL)
 _FENCE = re.compile(r"```\w*\s*")  # a line around rows that were copied from Markdown
 _NUMBERS = re.compile(r"\[[-+\d\s.,]+\]")
 
@@ -55,8 +56,19 @@ def is_named_for_rows(name: str) -> bool:
 def holds_rows(file: reader.File, name: str) -> bool:
     """Return whether a file holds rows, and read none of it. JSON and Parquet do under any name."""
     start = file.peek()
-    is_json = _JSON_START.match(start.decode(json.detect_encoding(start), "ignore"))
-    return is_named_for_rows(name) or start.startswith(_PARQUET) or bool(is_json)
+    text = start.decode(json.detect_encoding(start), "ignore")
+    return is_named_for_rows(name) or start.startswith(_PARQUET) or _is_json(text)
+
+
+def _is_json(start: str) -> bool:
+    """A log may begin with a banner or a cut line. Prose may quote an object, but goes on."""
+    lines = islice(filter(str.strip, start.split("\n")), 20)
+    are_objects = [bool(_JSON_START.match(line)) for line in lines]
+    if True in are_objects[:5]:
+        rest = are_objects[are_objects.index(True) :]
+        if sum(rest) > len(rest) / 2:
+            return True
+    return bool(_JSON_START.match(start))
 
 
 def rows_in(file: reader.File, name: str, encoding: str | None = None) -> Rows:
@@ -112,16 +124,28 @@ def _json_rows(lines: Iterator[str], name: str) -> Rows:
     bare = ("\n" if _FENCE.fullmatch(line) else line.lstrip("\ufeff") for line in lines)
     numbered = enumerate(bare, 1)
     filled = ((number, line.rstrip()) for number, line in numbered if line.strip())
-    for at, (number, line) in enumerate(filled):
-        if at == 0 and (line.lstrip().startswith("[") or line.endswith(("{", "[", ","))):
-            text = "".join(chain([line, "\n"], (rest for _, rest in numbered)))
-            yield from _json_document(text, name, number)
-            return
+    head = list(islice(filled, 5))
+    if _begins_document([line for _, line in head]):
+        first = head[0][0]
+        known = dict(head)
+        start = (known.get(number, "") + "\n" for number in range(first, head[-1][0] + 1))
+        yield from _json_document("".join(chain(start, (x for _, x in numbered))), name, first)
+        return
+    for number, line in chain(head, filled):
         place = f"line {number}"
         try:
             yield place, _row(reader.parse_json(line, name, number), f"{name}, {place}")
         except ValueError as error:
             yield place, error
+
+
+def _begins_document(head: list[str]) -> bool:
+    """Return whether these first lines begin one value, and not a log with a bad first line."""
+    if not head or not (head[0].lstrip().startswith("[") or head[0].endswith(("{", "[", ","))):
+        return False
+    # Within one value, a comma or a bracket follows an object.
+    are_whole = [line.startswith("{") and line.endswith("}") for line in head[1:]]
+    return not (are_whole == [True] or any(map(all, pairwise(are_whole))))
 
 
 def _json_document(text: str, name: str, first_line: int) -> Rows:
@@ -161,7 +185,14 @@ def _table_rows(text: str, name: str) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), reader.TEXT_LIMIT))
     lines = io.StringIO(text).readlines()
     above, delimiter = _find_headings(lines, name)
-    table = csv.reader(lines[above:], delimiter=delimiter, strict=True, skipinitialspace=True)
+    is_bare = delimiter == "\t" and _has_bare_quotes(lines[above:])
+    table = csv.reader(
+        lines[above:],
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL,
+        strict=True,
+        skipinitialspace=True,
+    )
     headings: list[str] = []
     next_line = above + 1
     try:
@@ -177,12 +208,37 @@ def _table_rows(text: str, name: str) -> Rows:
         raise ValueError(f"{name}, line {next_line}: a quote is out of place ({error})") from error
 
 
+def _has_bare_quotes(lines: list[str]) -> bool:
+    """Return whether a TSV has a row in each line, and quotes that are part of its texts."""
+    if len({line.count("\t") for line in lines if line.strip()}) > 1:
+        return False
+    try:
+        cells = chain.from_iterable(csv.reader(lines, delimiter="\t", strict=True))
+        return any("\t" in cell and "\n" in cell for cell in cells)
+    except csv.Error as error:
+        return "expected after" in str(error)  # a quote that stays open may be a cut file's
+
+
 def _find_headings(lines: list[str], name: str) -> tuple[int, str]:
-    """Return how many lines lie above the headings, and the mark that sets our keys apart there."""
+    """Return how many lines lie above the headings, and the mark that sets our keys apart there.
+
+    A title may hold a key too. The line below it then has one as well, among shorter cells.
+    """
+    found: tuple[int, str] | None = None
+    fewest_words = 0
     for above, line in enumerate(lines[:100]):
-        for delimiter in _DELIMITERS[reader.suffix(name)]:
-            if _MAIN_KEYS.intersection(map(_plain, line.strip().split(delimiter))):
-                return above, delimiter
+        if not line.strip():
+            continue
+        cuts = {mark: line.strip().split(mark) for mark in _DELIMITERS[reader.suffix(name)]}
+        delimiter = next((x for x in cuts if _MAIN_KEYS.intersection(map(_plain, cuts[x]))), "")
+        words = max(len(cell.split()) for cell in cuts.get(delimiter, [line]))
+        if delimiter and (not found or words < fewest_words):
+            found = above, delimiter
+            fewest_words = words
+        elif found:
+            break
+    if found:
+        return found
     raise ValueError(
         f'{name} has no row of headings: it needs a "text", a "question", "messages", '
         '"conversations" or an "instruction"'
@@ -192,8 +248,12 @@ def _find_headings(lines: list[str], name: str) -> tuple[int, str]:
 def _are_headings_again(cells: list[str], headings: list[str]) -> bool:
     """Return whether a second table begins here. Its columns may be in another order."""
     keys = set(map(_plain, cells)) - {""}
-    is_all_keys = len(keys) > 1 and keys <= {*headings, *_MAIN_KEYS, *_NESTED_KEYS}
-    return is_all_keys or keys == set(headings) - {""}
+    if keys == set(headings) - {""}:
+        return True
+    # A row may have labels such as "text" and "question", beside a real text.
+    texts = (cell for key, cell in zip(headings, cells, strict=False) if key in _MAIN_KEYS)
+    known = keys & {*headings, *_MAIN_KEYS, *_NESTED_KEYS}
+    return len(known) > 1 and not any(map(_SENTENCE.match, texts))
 
 
 def _table_row(

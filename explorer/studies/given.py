@@ -130,7 +130,7 @@ def _from_path(path: str | os.PathLike[str], encoding: str | None) -> Iterator[G
 def from_upload(name: str, text: str) -> Iterator[GivenText]:
     """Yield the texts of a file that is text already. Nothing in it is taken for a path."""
     file_name = re.sub(r" \(\d+\)$", "", name)  # see `numbered`
-    file = io.BufferedReader(io.BytesIO(text.encode()))
+    file = io.BufferedReader(io.BytesIO(text.encode()), reader.PEEK_SIZE)
     if rows.holds_rows(file, file_name):
         yield from _from_rows(name, rows.rows_in(file, file_name, "utf-8"))
     else:

@@ -16,6 +16,14 @@ _NOT_FOR_THE_MODEL = {"solution", "rationale", "explanation", "reasoning", "chos
 _LONGEST_LABEL = 100  # characters of unused prose that never refuse a row
 _WORKED_ANSWER = re.compile(r"(?:^|\s)#### *(\S[^\n]*?)\s*\Z")  # GSM8K's last line
 _RULERS_QUESTIONS = "Answer the question based on the given documents."
+_RULERS_TASKS = re.compile(r"niah_\w+|vt|cwe|fwe|qa_\d+")
+_RULERS_WORDINGS = (
+    "Make sure to memorize it. I will quiz you about the",
+    "Memorize and track the chain(s) of variable assignment",
+    "Below is a numbered list of words.",
+    "Read the following coded text and track the frequency",
+    _RULERS_QUESTIONS,
+)
 
 
 @dataclass(frozen=True)
@@ -39,9 +47,9 @@ def from_row(name: str, given: Mapping[str, Any]) -> GivenText:
     """Return what a row means, or a text with a `fault`."""
     row = Fields(name, given)
     try:
-        prose = {key: _prose_length(value) for key, value in row.left.items()}
+        prose = _prose_length(row.left)
         text = _understood(row)
-        _refuse_unread_prose(row, prose)
+        _refuse_unread_prose(row, prose, is_chat=bool(text.messages))
     except ValueError as error:
         return GivenText(name, fault=str(error))
     except RecursionError:
@@ -57,7 +65,7 @@ def _understood(row: Fields) -> GivenText:
         return _instruction(row)
     if has >= {"input", "outputs"}:
         return _ruler_task(row, row.words("input"), row.words("answer_prefix"))
-    if has >= {"context", "answer_prefix", "answer"} and "choice_a" not in has:
+    if has >= {"context", "answer_prefix", "answer"} and _is_rulers(row):
         return _kvpress_task(row)
     return _text(row)
 
@@ -69,6 +77,14 @@ def _instruction(row: Fields) -> GivenText:
     if reply := row.words("output", "response"):
         turns.append({"role": "assistant", "content": reply})
     return GivenText(row.name, messages=messages.with_system_prompt(row, turns))
+
+
+def _is_rulers(row: Fields) -> bool:
+    """Any question may have an `answer_prefix`. RULER's are known by their task or its wording."""
+    if _RULERS_TASKS.fullmatch(str(row.left.get("task"))):
+        return True
+    context = str(row.left["context"])
+    return "choice_a" not in row.left and any(each in context for each in _RULERS_WORDINGS)
 
 
 def _kvpress_task(row: Fields) -> GivenText:
@@ -165,15 +181,18 @@ def _result(answer: str) -> str:
     return worked[1] if worked else answer
 
 
-def _refuse_unread_prose(row: Fields, prose: dict[str, int]) -> None:
+def _refuse_unread_prose(row: Fields, prose: int, is_chat: bool) -> None:
     """Refuse a row if most of its text is left, since that text may be what fills the cache."""
-    unread = {key: prose[key] for key in row.left if key not in _NOT_FOR_THE_MODEL}
-    read = sum(length for key, length in prose.items() if key not in row.left)
+    left = {key: _prose_length(value) for key, value in row.left.items()}
+    unread = {key: length for key, length in left.items() if key not in _NOT_FOR_THE_MODEL}
+    read = prose - sum(left.values())
     if sum(unread.values()) > max(read, _LONGEST_LABEL):
         key = max(unread, key=unread.__getitem__)
+        text_key = '"text"' if "text" in row.keys else '"context"'
+        place = "the words of a message" if is_chat else text_key
         raise ValueError(
-            f'{row.name} has most of its text under "{key}", which is not understood. Move it to '
-            '"context" or "messages", or remove it'
+            f'{row.name} has most of its text under "{key}", which is not understood. Move it into '
+            f"{place}, or remove it"
         )
 
 

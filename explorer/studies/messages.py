@@ -1,6 +1,7 @@
 """Reads a chat in the dialect of OpenAI, Anthropic, Gemini or ShareGPT, as templates take it."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,14 +22,25 @@ _ROLES = {
 _CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
 _MEDIA_KEYS = {"image", "images", "image_url", "audio", "inlinedata", "inline_data"}
 _LABEL_KEYS = {"name", "id", "tool_call_id", "type", "status", "weight", "timestamp"}
+_TEMPLATE_KEYS = {"name", "tool_call_id", *THOUGHT_KEYS}  # which a message passes on as they are
+_TEXT_PART_KEYS = {"type", "text", "cache_control", "annotations", "citations"}
+_MEDIA_TYPES = ("image", "image_url", "input_image", "audio", "input_audio")
+_CALL_KEY = re.compile(r"(tool|function)_?(call|use|invocation)s?|arguments|args")
 
 
 def messages_of(row: Fields) -> tuple[Message, ...]:
-    """Take a row's messages, with any system prompt that stands beside them."""
+    """Take a row's messages, with any system prompt that stands beside them.
+
+    What is left of a message is left in the row, under a key such as "message.attachments".
+    """
     messages: list[Message] = []
     listed = row.objects("messages", "conversations", "conversation", "contents")
     for number, given in enumerate(listed, 1):
-        messages += _read_message(Fields(f"{row.name}, message {number}", given))
+        message = Fields(f"{row.name}, message {number}", given)
+        messages += _read_message(message)
+        for key, value in message.left.items():
+            if key not in _TEMPLATE_KEYS:
+                row.left.setdefault(f"message.{key}", []).append(value)
     return with_system_prompt(row, messages)
 
 
@@ -84,6 +96,11 @@ class _Content:
         elif given is not None:
             raise _not_text(self.name)
 
+    def add_output(self, given: Any) -> None:
+        """A tool gives words, their parts, or a value of its own, which is written as JSON."""
+        is_parts = isinstance(given, list) and all(map(_is_part, given))
+        self.add(given if is_parts or isinstance(given, str | None) else _as_json(given))
+
     def add_call(self, given: Any) -> None:
         """Servers parse a call's arguments before the template sees them."""
         if not isinstance(given, Mapping):
@@ -107,7 +124,7 @@ class _Content:
             self.add_call(call)
         elif kind == "tool_result":
             result = _Content(self.name)
-            result.add(part.take("content"))
+            result.add_output(part.take("content"))
             self._add_result("\n".join(result.texts), tool_call_id=part.take("tool_use_id"))
         elif isinstance(response := part.take("functionresponse", "function_response"), Mapping):
             self._add_result(_as_json(response.get("response")), name=response.get("name"))
@@ -145,8 +162,8 @@ def _read_message(given: Fields) -> list[Message]:
         calls = reader.parse_json(said, given.name)
         for call in calls if isinstance(calls, list) else [calls]:
             content.add_call(call)
-    elif role == "tool" and _is_data(said):
-        content.add(_as_json(said))
+    elif role == "tool":
+        content.add_output(said)
     else:
         content.add(said)
     for call in given.objects("tool_calls"):
@@ -155,6 +172,8 @@ def _read_message(given: Fields) -> list[Message]:
         content.add_call(call)
     if content.calls and role != "assistant":
         raise ValueError(f"{given.name} has a call, but is not the assistant's")
+    if role == "assistant" and not content.calls:
+        _refuse_unread_call(given)
 
     message = {**given.left, "role": role, "content": "\n".join(content.texts)}
     if content.thoughts:
@@ -173,12 +192,36 @@ def _read_message(given: Fields) -> list[Message]:
     return [message]
 
 
-def _is_data(result: Any) -> bool:
-    """Return whether a tool's result is a value of its own, and neither words nor their parts."""
-    if isinstance(result, list):
-        part_keys = {"type", "text", "functionResponse", "function_response"}
-        return not all(isinstance(each, Mapping) and each.keys() & part_keys for each in result)
-    return result is not None and not isinstance(result, str)
+def _is_part(item: Any) -> bool:
+    """Return whether an item of a tool's list is a part of a message, and no record of its own."""
+    if not isinstance(item, Mapping):
+        return False
+    keys = Fields("", item).left.keys()
+    if keys & {"functionresponse", "function_response", "inlinedata", "inline_data"}:
+        return True
+    kind = item.get("type")
+    if kind in (None, "text", "input_text", "output_text"):
+        return isinstance(item.get("text"), str) and keys <= _TEXT_PART_KEYS
+    is_document = kind == "document" and isinstance(item.get("source"), Mapping)
+    return is_document or kind in ("tool_result", *_MEDIA_TYPES)
+
+
+def _refuse_unread_call(message: Fields) -> None:
+    for key, value in message.left.items():
+        if _holds_call({key: value}):
+            raise ValueError(
+                f'{message.name} has a call under "{key}", which is not understood. Move it to '
+                '"tool_calls"'
+            )
+
+
+def _holds_call(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        inner = Fields("", value).left
+        named = (each for key, each in inner.items() if _CALL_KEY.fullmatch(key))
+        is_call = any(isinstance(each, str | list | Mapping) for each in named)
+        return is_call or _holds_call(list(inner.values()))
+    return isinstance(value, list) and any(map(_holds_call, value))
 
 
 def _as_json(value: Any) -> str:

@@ -184,7 +184,10 @@ def _chat(
 
 
 def _first_turns(messages: Messages, tokens: int | None) -> Messages:
-    """Return the messages up to a reply by which there are surely so many tokens."""
+    """Return the messages up to a reply by which there are surely so many tokens, and a few more.
+
+    Templates treat the last reply and the user's last turn apart, so these must lie past the cut.
+    """
     if tokens is None:
         return messages
     left = tokens
@@ -192,8 +195,15 @@ def _first_turns(messages: Messages, tokens: int | None) -> Messages:
         # A template adds a token at least, and may drop thoughts.
         left -= 1 + len(set_apart(message["content"]).answer) // LONGEST_TOKEN
         if left < 0 and message["role"] == "assistant":
-            return messages[:count]
+            return messages[: _next_turn(messages, count) + 1]
     return messages
+
+
+def _next_turn(messages: Messages, start: int) -> int:
+    """Return the index of the user's next message, or else of the next reply, or else the end."""
+    later = range(start, len(messages))
+    turns = (at for role in ("user", "assistant") for at in later if messages[at]["role"] == role)
+    return next(turns, len(messages))
 
 
 def _plain_question(question: str) -> Transcript:

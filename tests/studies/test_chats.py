@@ -13,6 +13,7 @@ import explorer as ex
 from explorer.cli import main
 from explorer.studies import facts
 from explorer.studies.choosing import formulas
+from explorer.studies.choosing.marking import marked
 from explorer.studies.given import given_texts
 from explorer.studies.texts import tokenized
 from tests import tiny
@@ -250,6 +251,34 @@ def test_answers_are_marked_as_their_kind_of_row_asks(row, reply, score, monkeyp
     assert choose([row], reply_tokens=most).replies["score"].tolist() == pytest.approx([score] * 2)
     assert ("(C) blue" in prompts[-1]) == ("choice_C" in row)
     assert prompts[-1].endswith("assistant\n" + row.get("answer_prefix", ""))
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("2020-05-03", r"\boxed{2020-05-03}", r"\boxed{2020-03-05}"),
+        ("1914-1918", r"\boxed{1914–1918}", r"\boxed{1941-1945}"),
+        ("555-1234", r"\boxed{\text{555-1234}}", r"\boxed{556-1235}"),
+        ("3/4/2020", "3/4/2020.", "6/8/2020"),
+        ("3/4", "0.75", "4/3"),
+        ("18", "20\nNo wait, the answer is 18", "18\nNo wait, the answer is 20"),
+        ("18", "She has 18 eggs.", "She has 18 eggs.\nShe sells 9, so the answer is 9."),
+        ("St. Paul (Minnesota)", r"\boxed{\text{St. Paul (Minnesota)}}", r"\boxed{\text{Paul}}"),
+        ("3 meters", r"\boxed{3}", r"\boxed{3 \text{ dogs}}"),
+        ("sin(x)-1", r"\boxed{sin(x) - 1}", r"\boxed{sin(x-1)}"),
+    ],
+)
+def test_only_numbers_and_formulas_are_worked_out(answer, right, wrong):
+    [given] = given_texts([{"question": "Which?", "answer": answer}])
+    assert [marked(reply, given)[1] for reply in (right, wrong)] == [1, 0]
+
+
+def test_a_question_with_an_answer_prefix_is_rulers_only_by_its_task_or_wording():
+    row = {"context": "A sky.", "question": "Red?", "answer_prefix": "So:", "answer": ["no", "nay"]}
+    words = {"context": "Below is a numbered list of words. 1. no 2. nay"}
+    plain, *rulers = given_texts([row, row | {"task": "vt"}, row | words])
+    assert [marked(reply, plain)[1] for reply in ("Yes, as I know.", "Nay.")] == [0, 1]
+    assert [marked("Yes, as I know.", each)[1] for each in rulers] == [0.5, 0.5]
 
 
 def test_a_formula_that_cannot_be_worked_out_is_wrong_and_harms_no_other(monkeypatch):

@@ -83,6 +83,8 @@ CELLS = '"A ""door"", of oak;\nit is green."', "Its colour?", "\"['green', 'vert
         ("rows.tsv", "text\tquery\ttarget\n" + "\t".join(CELLS)),
         ("pandas.csv", pd.DataFrame([ROW]).to_csv()),
         ("title.csv", "Our questions, 2031\n\ntext;question;answers\n" + ";".join(CELLS)),
+        ("keyed.csv", "Text, question and answers\ntext;question;answers\n" + ";".join(CELLS)),
+        ("tuple.csv", pd.DataFrame([ROW | {"answers": ("green", "vert")}]).to_csv()),
         ("fenced.csv", "```csv\ntext,question,answers\n" + ",".join(CELLS) + "\n```\n"),
         ("fenced.json", f"```json\n{json.dumps([ROW], indent=2)}\n```\n"),
         ("squad.csv", pd.DataFrame([ROW | {"answers": SQUAD}]).to_csv()),
@@ -111,6 +113,37 @@ def test_two_tables_that_were_joined_give_the_rows_of_both(tmp_path):
     (tmp_path / "rows.csv").write_text(joined)
     read = [(each.question, *each.answers) for each in given_texts(tmp_path)]
     assert read == [("One?", "1"), ("Two?", "2"), ("Three?", "3")]
+
+
+def test_a_second_table_may_have_other_columns(tmp_path):
+    lines = ["id,question,answer", "1,One?,a", "qid,question,answer", "2,Two?,b"]
+    lines += ["question,answer,source", "Three?,c,wiki", "Which key is it?,text,question"]
+    (tmp_path / "rows.csv").write_text("\n".join(lines))
+    assert [each.answers for each in given_texts(tmp_path)] == [("a",), ("b",), ("c",), ("text",)]
+
+
+@pytest.mark.parametrize("texts", [['"Hello," she said.', '"Bye"'], ['"Hello.', "So.", 'Bye"']])
+def test_a_tsv_may_leave_its_quotes_bare(texts, tmp_path):
+    (tmp_path / "rows.tsv").write_text("text\tid\n" + "".join(f"{x}\t1\n" for x in texts))
+    assert [each.text for each in given_texts(tmp_path)] == texts
+
+
+@pytest.mark.parametrize(
+    "first",
+    ["Logging began", "[INFO] began", '{"text": "A b",', "a b " * 9000 + '"}'],
+    ids=["banner", "bracket", "comma", "cut"],
+)
+def test_a_log_with_bad_first_and_last_lines_loses_only_those(first, tmp_path):
+    log = f"{first}\n" + '{"text": "Un café"}\n' * 3 + '{"text": "Un café'
+    (path := tmp_path / "app.log").write_bytes(log.encode()[:-1])
+    read = list(given_texts(path))
+    assert [each.text for each in read] == ["", *["Un café"] * 3, ""]
+    assert read[0].fault.startswith(f"{path}, line 1") and "line 5" in read[-1].fault
+
+
+def test_prose_that_quotes_an_object_is_prose():
+    prose = 'Send this:\n{"text": "A b"}\nThen wait.'
+    assert [each.text for each in from_upload("notes.md", prose)] == [prose]
 
 
 def test_a_log_whose_rows_are_not_ours_says_how_to_mean_prose(tmp_path):
@@ -179,6 +212,7 @@ def test_cells_that_pandas_wrote_from_lists(tmp_path):
         ('question,answer\nWhere?,"[3, 12]"', r"\[3, 12\] may be one answer or several"),
         ("question,answers\nWhich?,['green' 'vert']", "begins like JSON, but is not"),
         ("question,answers\nWhich?,{'text': array(['green'])}", "begins like JSON, but is not"),
+        ("question,answers\nWhich?,array(['green'])", "begins like JSON, but is not"),
         ("text,id\nExported today", "line 2: one cell under 2 headings"),
         ("question,choices,answer\nWhich?,red or blue,1", 'needs its choices under "choice_A"'),
         ("text,id", "holds no rows"),

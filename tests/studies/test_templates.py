@@ -211,6 +211,9 @@ def test_every_dialect_of_an_agents_log_reads_alike():
         ([said("user", "Half of \ud83e")], "half of a character"),
         ([{"role": "user", "body": "Hello"}], r"message 1 has no \"content\", and \['body'\]"),
         ([said("user", "What is this?", images=["cat.png"])], "something other than text"),
+        ([said("user", "Sum up", attachments=["A b " * 99])], 'under "message.attachments"'),
+        ([said("user", "Hi"), said("assistant", "Hm", toolCalls=[tool()])], 'under "toolcalls"'),
+        ([*agent()[:3], result(1, [{"type": "image"}])], "something other than text"),
         ([said("user", "", body="Hello")], r"\['body'\] is not understood"),
         ([said("user", "Hi"), {"role": "assistant"}], 'message 2 has no "content"'),
         ([said("user", "Hi"), call(1, "Oban", str)], "a call's arguments, line 1: not valid JSON"),
@@ -222,6 +225,23 @@ def test_a_chat_that_is_not_understood_is_left_out_or_else_refused(messages, rea
     rows = [{"messages": agent()}, {"messages": messages}]
     corpus = tokenized(under("qwen3"), given_texts(rows), None)
     assert ([each.name for each in corpus], [*corpus.skipped_rows]) == (["texts[0]"], ["texts[1]"])
+
+
+@pytest.mark.parametrize(
+    "records",
+    [[{"title": "Oban", "text": "Tides", "body": "At six"}], [{"type": "file", "name": "a.py"}]],
+)
+def test_a_tools_list_of_records_is_read_whole(records):
+    for turn in (result(1, records), said("user", [{"type": "tool_result", "content": records}])):
+        [given] = given_texts([{"messages": [*agent()[:3], turn | {"seen": 1}]}])
+        assert json.loads(given.messages[-1]["content"]) == records
+        assert given.unused == ("message.seen",)
+
+
+@pytest.mark.parametrize("template", ["mistral_nemo", "qwen3"])
+def test_a_chat_that_is_cut_in_an_earlier_reply_begins_as_the_whole_does(template):
+    messages = [SYSTEM, said("user", "Hi"), said("assistant", "Ebb. " * 300), *agent()[-2:]]
+    assert read(template, messages, 40).ids == read(template, messages).ids[:40]
 
 
 def test_the_work_grows_with_what_is_read_of_a_chat(monkeypatch):
