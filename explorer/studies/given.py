@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -49,11 +49,21 @@ def _is_path(given: Any, among_prose: bool = False) -> bool:
 
 def one_or_more(text: Any) -> Iterator[GivenText]:
     """Yield the texts of an argument that may also be the token ids of a single text."""
+    if _may_hold_texts(text):
+        text = list(text)
     if isinstance(text, list | tuple):
         named = any(isinstance(x, str | Mapping | os.PathLike | GivenText) for x in text)
         if named or (len(text) > 1 and hasattr(text[0], "__len__")):
             return given_texts(text)
     return _from_item("text", text, None)
+
+
+def _may_hold_texts(given: Any) -> bool:
+    """Return whether this is a generator, a column or the like, and not an array of numbers."""
+    if hasattr(given, "dtype"):
+        return getattr(given.dtype, "kind", None) in ("O", "U") and given.ndim == 1
+    is_other = isinstance(given, Sequence | Mapping) or hasattr(given, "columns")
+    return isinstance(given, Iterable) and not is_other
 
 
 def only_one(texts: Iterable[GivenText]) -> GivenText:

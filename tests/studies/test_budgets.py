@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
@@ -360,3 +361,10 @@ def test_no_backward_pass_no_memory_and_other_logits_are_refused_before_any_prog
         refused(ex.wrap(hf_model, compile=False), message)
     monkeypatch.setattr(gradients, "free_memory", lambda _: 50_000)
     refused(tiny.model(), r"28 tokens needs about .* enough for max_tokens=\d+")
+
+
+def test_texts_may_be_a_column_or_a_generator():
+    model, texts = tiny.speaker(), [ex.sample_text()[at : at + 60] for at in (0, 300)]
+    expected = ex.head_budgets(model, texts, ex.Sink).harm
+    for given in (pd.Series(texts, index=[7, 3]), (text for text in texts)):
+        assert_array_equal(ex.head_budgets(model, given, ex.Sink).harm, expected)
