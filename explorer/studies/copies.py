@@ -59,6 +59,28 @@ def words_of(model: Model, text: Tokenized) -> list[str]:
     return system_words + other_words
 
 
+def words_in(model: Model, text: Tokenized, indices: np.ndarray) -> list[str]:
+    """Return the words that some of a text's tokens spell."""
+    ids = [text.ids[at] for at in indices]
+    if not isinstance(text.text, str):
+        return list(map(str, ids))
+    return _WORD.findall(model.tokenizer.decode(ids, skip_special_tokens=True).casefold())
+
+
+def turn_words(model: Model, text: Tokenized) -> list[str]:
+    return _parts(model, text)[1]
+
+
+def phrases_in(words: list[str], label: Sequence[str] = ()) -> np.ndarray:
+    """Return a sorted checksum for each distinct phrase. A very short text is one phrase.
+
+    Phrases with different labels never match.
+    """
+    phrases = (words[at : at + _PHRASE] for at in range(max(1, len(words) - _PHRASE + 1)))
+    checksums = [crc32(" ".join([*phrase, *label]).encode()) for phrase in phrases]
+    return np.unique(np.array(checksums, np.uint32))
+
+
 def _parts(model: Model, text: Tokenized) -> tuple[list[str], list[str]]:
     """Return the words of a text's system prompt, and its other words."""
     if not isinstance(text.text, str):
@@ -68,11 +90,8 @@ def _parts(model: Model, text: Tokenized) -> tuple[list[str], list[str]]:
 
 
 def _phrases(words: list[str], text: Tokenized) -> np.ndarray:
-    """Return a sorted checksum for each distinct phrase. A very short text is one phrase."""
     answers = text.given.answers if text.given.marking in ("all", "any") else ()
-    phrases = (words[at : at + _PHRASE] for at in range(max(1, len(words) - _PHRASE + 1)))
-    checksums = [crc32(" ".join([*phrase, *answers]).encode()) for phrase in phrases]
-    return np.unique(np.array(checksums, np.uint32))
+    return phrases_in(words, answers)
 
 
 def _sample(phrases: np.ndarray, sampling: int) -> list[int]:

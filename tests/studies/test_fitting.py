@@ -68,3 +68,37 @@ def test_what_cannot_be_fitted_is_refused_before_any_work(changes, words):
     with pytest.raises(ValueError, match=words):
         given = {"texts": TEXTS, "budget_mb": BUDGET, "fit": True} | changes
         ex.choose(tiny.model(), **given, progress=pytest.fail)
+
+
+def chats(systems, starts, roles=("user", "assistant")):
+    def turns(at):
+        texts = (ex.sample_text()[at + 80 * n :][:80] for n in range(2))
+        return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+
+    pairs = zip(systems, starts, strict=True)
+    return [{"messages": [{"role": "system", "content": x}, *turns(at)]} for x, at in pairs]
+
+
+def fit_and_choose(model, texts, **options):
+    return ex.choose(model, texts, 0.01, policies=[ex.Sink], formats=[], fit=True, **options)
+
+
+@pytest.mark.parametrize("roles", [("user", "assistant"), ("user",)])
+def test_chats_that_differ_only_in_their_system_prompts_cannot_be_split(roles):
+    rows = chats([f"Today is day {day}." for day in range(4)], [0] * 4, roles)
+    with pytest.raises(ValueError, match="also occurs in the text that is fitted to"):
+        fit_and_choose(tiny.speaker(), rows, progress=pytest.fail)
+
+
+def test_chats_that_share_only_a_system_prompt_are_split():
+    rows = chats([ex.sample_text()[1000:1200]] * 2, [0, 300])
+    assert "fitted to 1 text, and all" in fit_and_choose(tiny.speaker(), rows).summary
+
+
+def test_no_passage_is_judged_on_words_that_the_fit_has_read():
+    ids = tiny.ids(90)
+    passages = [ids[10 * n : 40 + 9 * n] for n in range(4)]
+    result = fit_and_choose(tiny.model(), passages, race=False)
+    # The fit reads tokens 10 to 48, and only the last passage is scored wholly beyond them.
+    assert set(result.by_text["document"]) == {"texts[3]"}
+    assert "leaves out 2 texts whose scored words the fit has read" in result.summary

@@ -166,3 +166,20 @@ def test_the_usual_formats():
     result = ex.choose(model, TEXTS[:1], 0.02, policies=[ex.Dense])
     formats = {policy.format for policy in list(result.policies.values())[1:]}
     assert formats == {"q8_0", "q8_0/q5_0", "q5_0", "q4_0"}
+
+
+def test_it_opens_with_rows_that_were_left_out_and_claims_no_fit():
+    rows = [{"messages": []}] * 9 + [{"text": ex.sample_text()[:100]}]
+    result = ex.choose(tiny.speaker(), rows, 5, policies=[ex.Sink], formats=[])
+    assert first_sentence(result).startswith("Only 1 of the 10 rows could be used")
+    assert "cache fits" not in result.summary
+    assert "9 rows had to be left out" in result.summary.splitlines()[-1]
+
+
+def test_it_opens_with_a_text_that_was_shortened_for_its_question(monkeypatch):
+    model, text = tiny.speaker(), ex.sample_text()[:300]
+    monkeypatch.setattr(type(model), "trained_length", len(model.vocabulary.ids(text)) + 5)
+    rows = [{"text": text, "question": "Who?", "answer": "Ann"}]
+    result = ex.choose(model, rows, 5, policies=[ex.Sink], formats=[])
+    assert first_sentence(result).startswith("For the question the text had to be shortened")
+    assert "cache fits" not in result.summary

@@ -97,14 +97,14 @@ def choose(
     cases = workload.cases
     fit_remark = ""
     if fit:
-        fitted_to, cases = fitting.split(cases, by)
+        fitted_to, cases = fitting.split(model, cases, by)
         stage = fitting.part_of(progress, 0, fitting.SHARE_OF_WORK)
         specs.append(fitting.fitted(model, fitted_to, executor, stage))
         progress = fitting.part_of(progress, fitting.SHARE_OF_WORK, 1)
-        fit_remark = verdict.fitting(len(fitted_to), len(cases))
+        fit_remark = verdict.fitting(len(fitted_to), len(cases), len(workload.cases))
     field = Field(model, sizer, Finder(model, sizer, workload.system), specs, stored)
-    cut = verdict.cut(model, documents, sizer)
-    remarks = Remarks(cut, fit_remark, workload.notes, workload.skipped_rows)
+    unread = verdict.unread(model, documents, workload, sizer)
+    remarks = Remarks(unread, fit_remark, workload.notes, workload.skipped_rows)
     contest = Contest(field, budgets, by, cases, remarks)
     return contest.run(race, executor, progress, on_result)
 

@@ -28,7 +28,7 @@ Pools = dict[float, list[Entry]]  # by megabytes, the entries that fit
 class Remarks:
     """What a result must say of its texts."""
 
-    cut: str  # the paragraph with which it opens, if any text was cut
+    unread: str  # the paragraph with which it opens, if any text was left out, cut or shortened
     fit: str  # the paragraph on a fitted policy, if there is one
     method: list[str]
     skipped_rows: dict[str, str]
@@ -138,13 +138,16 @@ class Contest:
         )
 
     def _serving(self, best: dict[float, Entry]) -> dict[float, Serving]:
-        model, sizer, is_cut = self._field.model, self._field.sizer, bool(self._remarks.cut)
+        model, sizer = self._field.model, self._field.sizer
+        is_partial = bool(self._remarks.unread)
         advised = {mb: entry.policy for mb, entry in best.items() if not self._harms(entry)}
-        found = {mb: verdict.engine_options(x, model, sizer, is_cut) for mb, x in advised.items()}
+        found = {
+            mb: verdict.engine_options(x, model, sizer, is_partial) for mb, x in advised.items()
+        }
         return {mb: options for mb, options in found.items() if options}
 
     def _paragraphs(self, pools: Pools, left_out: dict[str, str]) -> Iterator[str]:
-        yield self._remarks.cut
+        yield self._remarks.unread
         for mb, pool in pools.items():
             yield from self._finding(self._budgets[mb], pool)
         yield self._remarks.fit
@@ -164,9 +167,9 @@ class Contest:
             harmless = ranking.leader(sound, by) if sound else self._harmless or dense
             yield base.paragraph(verdict.warning(most, pool, dense, by, harmless), *growth)
             return
-        is_cut = bool(self._remarks.cut)
-        advice = base.paragraph(verdict.advice(most, pool, dense, by, is_cut), *growth)
-        served = verdict.serving(best.policy, self._field.model, sizer, is_cut)
+        is_partial = bool(self._remarks.unread)
+        advice = base.paragraph(verdict.advice(most, pool, dense, by, is_partial), *growth)
+        served = verdict.serving(best.policy, self._field.model, sizer, is_partial)
         yield from [advice, served] if sizer.engine else [base.paragraph(advice, served)]
 
     def _method(self, left_out: dict[str, str]) -> Iterator[str]:

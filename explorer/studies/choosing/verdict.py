@@ -13,7 +13,7 @@ from explorer.studies import base, intervals
 from explorer.studies.choosing.harm import LEAST_SKILL
 from explorer.studies.choosing.ranking import MEASURES, Entry, leader, ties
 from explorer.studies.choosing.sizing import Sizer
-from explorer.studies.choosing.workload import Case
+from explorer.studies.choosing.workload import Case, Workload
 from explorer.studies.texts import Tokenized
 from explorer.words import counted, listed, size_text
 
@@ -22,8 +22,37 @@ _MOST_NAMED = 5  # ties; the table marks them all
 _MOST_COUNTED = 200_000  # tokens of a text, beyond those that are read
 
 
-def cut(model: Model, documents: Sequence[Tokenized], sizer: Sizer) -> str:
-    """Return the paragraph with which a verdict opens if any text was cut, or ""."""
+def unread(model: Model, documents: Sequence[Tokenized], workload: Workload, sizer: Sizer) -> str:
+    """Return the paragraph with which a verdict opens unless all was read whole, or else ""."""
+    used = [document for document in documents if document.name not in workload.skipped_rows]
+    return base.paragraph(
+        _skipped(len(workload.skipped_rows), len(used)),
+        _cut(model, used, sizer),
+        _shortened(workload.cases),
+    )
+
+
+def _skipped(skipped: int, used: int) -> str:
+    if not skipped:
+        return ""
+    return (
+        f"Only {used:,} of the {used + skipped:,} rows could be used, so nothing here says what "
+        "budget the rest would need. The last paragraph says why."
+    )
+
+
+def _shortened(cases: Sequence[Case]) -> str:
+    if not (shortened := sum(case.shortened for case in cases)):
+        return ""
+    asked = sum(len(case.questions) for case in cases)
+    which = "the question" if asked == 1 else f"{shortened:,} of the {asked:,} questions"
+    return (
+        f"For {which} the text had to be shortened, so it may have lost the answer, and nothing "
+        "here says what budget it needs whole."
+    )
+
+
+def _cut(model: Model, documents: Sequence[Tokenized], sizer: Sizer) -> str:
     if not (long := [document for document in documents if document.is_cut]):
         return ""
     read = len(long[0].ids)
@@ -47,17 +76,17 @@ def cut(model: Model, documents: Sequence[Tokenized], sizer: Sizer) -> str:
     return " ".join(parts)
 
 
-def advice(most: int, fitting: Sequence[Entry], dense: Entry, by: str, is_cut: bool) -> str:
+def advice(most: int, fitting: Sequence[Entry], dense: Entry, by: str, is_partial: bool) -> str:
     """Name the winner among `fitting`, which does no serious harm, and what it costs."""
     best = leader(fitting, by)
     holding = f"{_named(best)}, holding {size_text(best.cache_bytes)}"
-    if is_cut:
+    if is_partial:
         parts = [f"For the tokens that are read, the best within {size_text(most)} is {holding}."]
     else:
         parts = [f"With {size_text(most)}, run {holding}."]
     if best is not dense:
         parts += [_cost(best, dense), *_tested(best), *_rivals(best, fitting, by)]
-    elif not is_cut:
+    elif not is_partial:
         parts.append("The whole cache fits, so nothing need be lost.")
     return " ".join(parts)
 
@@ -103,26 +132,29 @@ def budget_text(size: int) -> str:
     return f"{np.format_float_positional(rounded_up(size, unit) / 1e6, trim='-')} MB"
 
 
-def engine_options(policy: Policy, model: Model, sizer: Sizer, is_cut: bool) -> Serving | None:
-    """Return the flags for the engine that was named, if any. None is fitted to a cut text."""
-    lengths = Lengths() if is_cut else sizer.lengths
+def engine_options(policy: Policy, model: Model, sizer: Sizer, is_partial: bool) -> Serving | None:
+    """Return the named engine's flags, if any. They give no length unless all was read."""
+    lengths = Lengths() if is_partial else sizer.lengths
     return sizer.engine.options(policy, model, lengths) if sizer.engine else None
 
 
-def fitting(fitted_to: int, judged: int) -> str:
+def fitting(fitted_to: int, judged: int, given: int) -> str:
     """Say how a budget for each head was fitted and judged, and what can run it."""
     advice = f"With fit, give at least {2 * _FEWEST_TEXTS - 1} texts."
+    repeats = given - fitted_to - judged
+    left_out = f"That leaves out {counted(repeats, 'text')} whose scored words the fit has read."
     return base.paragraph(
         f"PerHead's capacities were fitted to {counted(fitted_to, 'text')}, and all candidates are "
         f"judged only on the other {judged:,}.",
+        left_out if repeats else "",
         advice if judged < _FEWEST_TEXTS else "",
         "No serving engine runs such a policy; the drop-in model does.",
     )
 
 
-def serving(policy: Policy, model: Model, sizer: Sizer, is_cut: bool) -> str:
+def serving(policy: Policy, model: Model, sizer: Sizer, is_partial: bool) -> str:
     """The winner's flags, or else which engines could run it."""
-    if options := engine_options(policy, model, sizer, is_cut):
+    if options := engine_options(policy, model, sizer, is_partial):
         return str(options)
     names = []
     for engine in ENGINES.values():
@@ -154,11 +186,6 @@ def doubts(entries: Sequence[Entry], by: str, cases: Sequence[Case], idle: int) 
         by in MEASURES[:2] and (scored := sum(map(len, dense.values[by]))) < intervals.FEWEST_TOKENS
     ):
         yield f"The evidence is too thin: only {scored} tokens are scored. Give longer texts."
-    if shortened := sum(case.shortened for case in cases):
-        yield (
-            f"For {shortened} of the {len(dense.replies)} questions the text had to be shortened, "
-            "and may have lost the answer."
-        )
     cut_off = [reply.is_cut_off for entry in entries for _, reply, _ in entry.replies]
     if any(cut_off):
         yield (
