@@ -19,7 +19,7 @@ from explorer.core.stream import Stream
 from explorer.decoders import Lookahead
 from explorer.decoders.base import require_decoder
 from explorer.policies import Pinned
-from explorer.policies.base import ENDLESS
+from explorer.policies.base import ENDLESS, Policy
 from explorer.policies.changes import steps_in_common
 from explorer.record.info import Speaker
 from explorer.record.step import Step
@@ -223,7 +223,7 @@ class Run(Playback):
         policy = engine.policy
         longest = limits.longest_stream(engine.spec)
         memory.check_memory(engine.cache, min(self.given, longest))
-        if (keys := min(self.given, longest, policy.budget or ENDLESS)) > MOST_KEYS:
+        if (keys := min(self.given, longest, _most_in_a_head(policy))) > MOST_KEYS:
             raise ValueError(
                 f"{self.policy.label} would hold {keys:,} tokens, up to "
                 f"{size_text(keys * engine.cache.token_bytes)}, and the page takes at most "
@@ -234,3 +234,11 @@ class Run(Playback):
             self._end, reason = longest, limits.overreach(engine.spec, longest + 1)
             self.notes = [f"The run stops after {longest:,} tokens. With one more, {reason}."]
         self.first_feed = min(self.first_feed, self._end)
+
+
+def _most_in_a_head(policy: Policy) -> int:
+    """A `PerHead`'s budget is only the mean of its heads'."""
+    if not policy.budget:
+        return ENDLESS
+    pinned = policy.budget - (policy.unwrapped.budget or 0)
+    return pinned + max(part.budget or 0 for part in policy.parts)
