@@ -40,6 +40,7 @@ MORE = [
     ex.Knorm(9, 2, when=3),
     ex.Pinned(ex.Sink(), []),
 ]
+PART = {"capacity": 16, "policy": {"name": "H2O", "heavy": 8, "window": 8}}
 
 
 def holding(policy, **changes):
@@ -75,6 +76,13 @@ def test_a_users_own_policy_is_refused_and_an_old_file_stays(tmp_path):
     assert path.read_text() == "old"
 
 
+def test_an_edited_file_is_labelled_by_what_its_heads_run(tmp_path):
+    ex.PerHead(ex.H2O, [[8, 16]]).save(path := tmp_path / "policy.json")
+    path.write_text(path.read_text().replace("16", "64"))
+    policy = ex.open_policy(path)
+    assert (policy.label, policy.size) == ("PerHead(H2O, 8–16, mean 12)", 12)
+
+
 def nested(depth):
     inner = nested(depth - 1) if depth else {"name": "Dense"}
     return {"name": "Pinned", "policy": inner, "tokens": [1]}
@@ -98,8 +106,11 @@ def nested(depth):
         (holding({"name": "Pinned", "policy": {"name": "Sink"}}), "missing .* 'tokens'"),
         (holding({"name": "TriAttention", "calibration": {"range": [9**12]}}), "must be a text"),
         (holding(nested(0) | {"tokens": {"range": [9**99]}}), "must be a whole number"),
-        (holding({"name": "PerHead", "policy": [], "capacities": [[3]]}), "lists 0 policies"),
-        (holding({"name": "PerHead", "policy": [{"name": "H2O"}], "capacities": 3}), "a row for"),
+        (holding({"name": "PerHead", "policy": [], "capacities": [[3]]}), r"capacities \[\], but"),
+        (holding({"name": "PerHead", "policy": [PART], "capacities": 3}), "a row for"),
+        (holding({"name": "PerHead", "policy": [PART], "capacities": [[64]]}), r"\[16\], but"),
+        (holding({"name": "PerHead", "policy": [PART] * 2, "capacities": [[16]]}), "two policies"),
+        (holding({"name": "PerHead", "policy": [{"name": "H2O"}]}), 'with a "capacity"'),
         (holding(nested(300)), "more than 100 wrappers"),
     ],
     ids=lambda value: value[-30:],

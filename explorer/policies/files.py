@@ -46,6 +46,6 @@ def _kinds_in(value: Any, depth: int) -> Iterator[tuple[int, Any]]:
         yield depth, type(value)
         for name in value.knobs():
             yield from _kinds_in(getattr(value, name), depth + 1)
-    elif isinstance(value, tuple):
-        for item in value:
+    elif isinstance(value, dict):
+        for item in value.values():
             yield from _kinds_in(item, depth)

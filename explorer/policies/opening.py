@@ -59,10 +59,24 @@ def policy_from(description: Any, depth: int = 0) -> Policy:
     fields = dict(description)
     kind = _KINDS[checks.one_of("a policy's name", fields.pop("name", None), _KINDS)]
     for name, value in fields.items():
-        if name == "policy" and isinstance(value, list):
-            fields[name] = [policy_from(part, depth + 1) for part in value]
+        if name == "policy" and kind is PerHead:
+            fields[name] = _by_capacity(value, depth + 1)
         elif name == "policy":
             fields[name] = policy_from(value, depth + 1)
         elif issubclass(kind, Change) and isinstance(value, dict) and list(value) == ["range"]:
             fields[name] = range(*value["range"])
     return kind(**fields)
+
+
+def _by_capacity(parts: Any, depth: int) -> dict[int, Policy]:
+    found: dict[int, Policy] = {}
+    for part in parts if isinstance(parts, list) else [None]:
+        if not isinstance(part, dict) or set(part) != {"capacity", "policy"}:
+            raise ValueError(
+                'PerHead\'s policy must be a list of objects with a "capacity" and a "policy"'
+            )
+        capacity = checks.whole("each capacity", part["capacity"], 1)
+        if capacity in found:
+            raise ValueError(f"PerHead has two policies for the capacity {capacity}")
+        found[capacity] = policy_from(part["policy"], depth)
+    return found

@@ -1,6 +1,6 @@
 """A capacity of its own for each key-value head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
@@ -24,7 +24,7 @@ class PerHead(Policy):
     """Each key-value head behaves as under `policy.sized(capacity)`, with its own capacity.
 
     policy: a class, or a function from a size in tokens to a policy. A function is called at
-        once, and the field then holds its policy for each distinct capacity, smallest first.
+        once, and the field then holds a dictionary of its policy for each capacity.
     capacities: [layers, groups].
 
     Position ids are the original ones, also under `Sink` and `Window`.
@@ -38,11 +38,11 @@ class PerHead(Policy):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "capacities", _checked(self.capacities))
-        if isinstance(self.policy, list | tuple):
-            object.__setattr__(self, "policy", tuple(self.policy))
+        if isinstance(self.policy, Mapping):
+            object.__setattr__(self, "policy", dict(self.policy))
         elif not isinstance(self.policy, type):
             make = maker_of(self.policy)
-            object.__setattr__(self, "policy", tuple(make(size) for size in self._sizes))
+            object.__setattr__(self, "policy", {size: make(size) for size in self._sizes})
         _require_one_kind(self.parts)
 
     def __eq__(self, other: Any) -> bool:
@@ -62,12 +62,18 @@ class PerHead(Policy):
         if isinstance(self.policy, type):
             make = maker_of(self.policy)
             return {size: make(size) for size in self._sizes}
-        if len(self.policy) != len(self._sizes):
+        if set(self.policy) != set(self._sizes):
             raise ValueError(
-                f"policy lists {len(self.policy)} policies, but capacities has "
-                f"{len(self._sizes)} distinct values"
+                f"policy is for the capacities {list(self.policy)}, but capacities has "
+                f"{self._sizes}. To change a capacity, make a new PerHead from a class"
             )
-        return dict(zip(self._sizes, map(for_one_head, self.policy), strict=True))
+        return {size: for_one_head(self.policy[size]) for size in self._sizes}
+
+    @cached_property
+    def _head_sizes(self) -> list[int]:
+        """The size of what each head runs, which a function need not make its capacity."""
+        by_capacity = {capacity: part.size or 0 for capacity, part in self.by_capacity.items()}
+        return [by_capacity[capacity] for layer in self.capacities for capacity in layer]
 
     @property
     def parts(self) -> list[Policy]:
@@ -76,15 +82,15 @@ class PerHead(Policy):
     @property
     def label(self) -> str:
         kind = self.policy if isinstance(self.policy, type) else type(self.parts[0])
-        least = self._sizes[0]
-        most = self._sizes[-1]
+        least = min(self._head_sizes)
+        most = max(self._head_sizes)
         if least == most:
             return f"PerHead({kind.__name__}, {most})"
-        return f"PerHead({kind.__name__}, {least}–{most}, mean {np.mean(self.capacities):.0f})"
+        return f"PerHead({kind.__name__}, {least}–{most}, mean {np.mean(self._head_sizes):.0f})"
 
     @property
     def size(self) -> int:
-        return ceil(np.mean(self.capacities))
+        return ceil(np.mean(self._head_sizes))
 
     @property
     def budget(self) -> int | None:
@@ -98,7 +104,11 @@ class PerHead(Policy):
         return Rules(self, sinks=largest.sinks, scorer=largest.scorer, by_head=self._by_head)
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"policy": [part.describe() for part in self.parts]}
+        parts = [
+            {"capacity": capacity, "policy": part.describe()}
+            for capacity, part in self.by_capacity.items()
+        ]
+        return super().describe() | {"policy": parts}
 
     def _by_head(self, model: ModelHeads) -> dict[Head, Policy]:
         grid = model.head_grid

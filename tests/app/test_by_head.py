@@ -58,6 +58,9 @@ def test_its_file_opens_whatever_the_order_of_its_keys(view, tmp_path):
     backwards = dict(reversed(json.loads((tmp_path / "policy.json").read_text()).items()))
     view.upload("policy.json", json.dumps(backwards, indent=4).encode("utf-16"))
     assert view.rest().parts["run"]["policy"] == policy.label
+    names = {"model": tiny.speaker()}
+    exec(python_code(view.session), names)
+    assert names["stream"].policy == policy
 
 
 def test_it_follows_a_new_definition_of_its_class_and_is_compared_as_it_is(show):
@@ -78,3 +81,9 @@ def test_it_follows_a_new_definition_of_its_class_and_is_compared_as_it_is(show)
     view.use("Tab", "Studies").use("Study", "Compare").use("Recompute", False).use("Tokens", 80)
     labels = [row[0] for row in view.use("Run study").rest().parts["study"]["rows"]]
     assert {oldest_first.label, "Sink(4, 18)"} < set(labels)
+
+
+def test_the_pages_limit_holds_for_the_largest_head(show, monkeypatch):
+    monkeypatch.setattr("explorer.app.state.run.MOST_KEYS", 41)
+    view = show(ex.Pinned(ex.PerHead(ex.H2O, CAPACITIES), [2, 3]))
+    assert "would hold 42 tokens" in str(view.parts)

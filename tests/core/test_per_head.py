@@ -211,6 +211,7 @@ def test_a_view_says_which_heads_it_holds():
         (ex.Recompute, UNEVEN, "afresh"),
         (ex.Dense, UNEVEN, "has no size"),
         (ex.H2O(), UNEVEN, "must be a class such as H2O"),
+        ([ex.H2O(8, 8), ex.H2O(4, 4)], [[8, 16], [8, 16]], "must be a policy class"),
         ("H2O", UNEVEN, "must be a policy class"),
         (lambda n: ex.Quantized(ex.H2O.sized(n)), UNEVEN, "put Quantized around PerHead"),
         (lambda n: ex.Sink(1, n, "stale"), UNEVEN, "not the original ones"),

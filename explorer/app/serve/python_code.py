@@ -83,6 +83,8 @@ def _call(value: Any) -> str:
         return f"{'ex.' * value.__module__.startswith('explorer.')}{value.__name__}"
     if isinstance(value, tuple):
         return f"[{', '.join(map(_call, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {_call(each)}" for key, each in value.items()) + "}"
     if not isinstance(value, Settings):
         return repr(value)
     arguments = []

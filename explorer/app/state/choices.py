@@ -77,7 +77,7 @@ class PolicyChoices:
         """Return `policy` in the newest definition of its class, or say why that cannot be."""
         old = policy.unwrapped
         if isinstance(old, PerHead) and type(old.parts[0]) in self._replaced:
-            parts = [self.as_defined(part) for part in old.parts]
+            parts = {size: self.as_defined(part) for size, part in old.by_capacity.items()}
             return wrapped(replace(old, policy=parts), wrappers(policy))
         if type(old) not in self._replaced:
             return policy
