@@ -18,6 +18,8 @@ _PHRASE = re.compile(r"(?!.*([\\^+=*<>{|]|\w\())(.*\W)?[^\W\d_]{3}.*")
 _QUANTITY = re.compile(rf"{_NUMBER.pattern}( [^\W\d_]+)+")
 # A date, a range or an id would be worked out as a difference or a quotient.
 _CODE = re.compile(r"[A-Z\d]+([-–:][A-Z\d]+)+|\d+([./]\d+){2,}\.?")
+# LaTeX, a power, or numbers in brackets, as in a point or an interval.
+_FORMULA = re.compile(r"[\\^]|^[(\[][-\d., /]+[)\]]$")
 _DASH_IN_NUMBER = re.compile(r"(?<=\d)(–|--)(?=\d)")
 _STYLE = re.compile(r"\\(text|math)[a-z]*")
 _IN_NUMBER = re.compile(r"(?<![\w-])-(?=\d)|(?<=\d)[-./:](?=\d)")
@@ -72,7 +74,7 @@ def _is_number(text: str) -> bool:
 
 
 def _is_formula(answer: str) -> bool:
-    return _is_number(answer) or "\\" in answer
+    return _is_number(answer) or bool(_FORMULA.search(answer))
 
 
 def _overlap(ours: list[str], theirs: list[str]) -> float:
