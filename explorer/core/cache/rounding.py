@@ -78,11 +78,14 @@ def _restore_even(levels: Tensor, _: int, scale: Tensor, offset: Tensor) -> Tens
 
 
 def _round_fp8(blocks: Tensor, _: int) -> tuple[Tensor, list[Tensor]]:
-    """Round to 8-bit floats by a table, since MPS has no such type. Ties go to the even level."""
-    sizes = _fp8_values(blocks.device)[:127]
-    low = _nearest(blocks.abs(), sizes, ties_go_up=False)
-    high = _nearest(blocks.abs(), sizes, ties_go_up=True)
-    unsigned = torch.where(low % 2 == 0, low, high)
+    """Round to 8-bit floats by arithmetic, since MPS has no such type.
+
+    From 2 ** -6 up, each power of two has 8 levels. Ties go to the even level.
+    """
+    size = blocks.abs().clamp(max=448)
+    exponent = size.clamp(min=2**-6).log2().floor()
+    eighths = (size * (3 - exponent).exp2()).round()
+    unsigned = eighths + 8 * (exponent + 6)
     return torch.where(blocks.signbit(), unsigned + 128, unsigned), []
 
 
@@ -95,7 +98,7 @@ def _round_lloyd(blocks: Tensor, bits: int) -> tuple[Tensor, list[Tensor]]:
     channels = blocks.shape[-1]
     norm = blocks.norm(dim=-1, keepdim=True)
     mixed = blocks / (norm + 1e-8) @ hadamard(channels, blocks.device) * channels**0.5
-    return _nearest(mixed, _lloyd_values(bits, blocks.device), ties_go_up=True), [norm]
+    return _nearest(mixed, _lloyd_values(bits, blocks.device)), [norm]
 
 
 def _restore_lloyd(levels: Tensor, bits: int, norm: Tensor) -> Tensor:
@@ -114,9 +117,9 @@ METHODS = {
 }
 
 
-def _nearest(values: Tensor, table: Tensor, ties_go_up: bool) -> Tensor:
-    """Return the index of each value's nearest entry in an ascending table."""
-    return torch.bucketize(values.contiguous(), (table[1:] + table[:-1]) / 2, right=ties_go_up)
+def _nearest(values: Tensor, table: Tensor) -> Tensor:
+    """Return the index of each value's nearest entry in an ascending table. Ties go up."""
+    return torch.bucketize(values.contiguous(), (table[1:] + table[:-1]) / 2, right=True)
 
 
 def _looked_up(table: Tensor, levels: Tensor) -> Tensor:
