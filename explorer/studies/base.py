@@ -14,7 +14,7 @@ from explorer.policies import Policy
 from explorer.record.csv_files import write_csv
 from explorer.words import size_text
 
-_SHARES = ("success", "sink_mass", "sink_rate", "lost_attention", "recall", "answers")
+_SHARES = ("success", "sink_mass", "sink_rate", "lost_attention", "recall", "answers", "depth")
 _STALE = (
     "This model's positions are learned and cannot be shifted, so a window that moves runs with "
     "stale positions."

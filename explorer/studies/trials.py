@@ -1,6 +1,6 @@
 """Runs policies over token ids, here or on an executor, and reports the progress."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, as_completed
 from dataclasses import dataclass
 from functools import partial
@@ -139,11 +139,18 @@ def first_eviction(stream: Stream) -> int | None:
     return first if first and first + 1 < len(stream) else None
 
 
+def in_order(
+    model: Model, readings: Iterable[tuple[Policy, Trial]], meter: TokenMeter
+) -> Iterator[TrialResult]:
+    """Yield each reading's result as soon as it is known. As many share a pass as fit."""
+    return batching.run(_read(model, policy, trial, meter) for policy, trial in readings)
+
+
 def _outcomes(
     model: Model, jobs: Sequence[PolicyTrials], meter: TokenMeter
 ) -> list[list[TrialResult]]:
-    readings = (_read(model, policy, trial, meter) for policy, trials in jobs for trial in trials)
-    outcomes = batching.run(readings)
+    readings = ((policy, trial) for policy, trials in jobs for trial in trials)
+    outcomes = in_order(model, readings, meter)
     return [[next(outcomes) for _ in trials] for _, trials in jobs]
 
 

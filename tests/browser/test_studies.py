@@ -230,6 +230,40 @@ def test_a_cancelled_choice_is_marked_as_stopped_and_has_no_winner(lab):
     assert {"stopped"} <= set(shown) <= {"", "stopped", "dropped"}
 
 
+def test_recall_draws_a_map_for_each_policy_and_marks_a_stop(lab):
+    page = lab.show("policy=ex.Sink(2, 30)")
+    open_study(page, "Recall")
+    type_in(page, "Depths in %", "0, 0.5")
+    run_study(page)
+    expect(page.locator(".sx-error")).to_contain_text("whole numbers from 0 to 100")
+    type_in(page, "Depths in %", "0, 50%")
+    type_in(page, "Lengths in tokens", "48, 64")
+    choose(page, "Cut a prompt", "before the question")
+    run_study(page)
+    policies = [ex.Sink(2, 30), ex.Dense(), ex.SnapKV.sized(32)]
+    form = {"lengths": [48, 64], "depths": [0, 0.5], "cut": "context", "trials": 2}
+    expected = ex.recall(tiny.speaker(), policies, haystack=ex.sample_text(), **form)
+    expect(page.locator(".sx-finding")).to_have_text(expected.summary)
+    saved = pd.read_csv(download(page, "Download CSV").path())
+    pd.testing.assert_frame_equal(saved, expected.to_frame())
+    plot = page.locator(".sx-study .js-plotly-plot")
+    expect(plot.locator(".hm")).to_have_count(3)
+    assert plot.evaluate(OVERPRINTED) == []
+
+    type_in(page, "Lengths in tokens", "48, 1000, 1500, 2000")
+    press(page, "Run study")
+    expect(page.locator(".sx-finding")).to_contain_text("So far")
+    press(page, "Cancel")
+    expect(page.locator(".sx-finding")).to_contain_text("The study was stopped after")
+    saved = pd.read_csv(download(page, "Download CSV").path())
+    assert set(saved["trials"]) == {0, 2}
+    assert saved["success"].isna().tolist() == (saved["trials"] == 0).tolist()
+    page.locator(".sx-page").evaluate("(page) => (page.style.width = '390px')")
+    height = "document.querySelector('.sx-study .plotly').offsetHeight"
+    until(page, f"{height} === s.study.narrow.layout.height")
+    assert plot.evaluate(OVERPRINTED) == []
+
+
 def test_only_a_chats_replies_count_and_errors_use_the_forms_words(lab):
     page, chats = lab.show("policy=ex.Sink(2, 30)"), [chat(0), chat(1)]
     open_study(page, "Compare")

@@ -21,6 +21,9 @@ STUDIES = {
     "eviction_cost": partial(ex.eviction_cost, policy=ex.Sink(1, 9)),
     "sweep": partial(ex.sweep, sinks=[1], windows=[9]),
     "sink_profile": partial(ex.sink_profile, policy=ex.Sink(1, 9)),
+    "recall": lambda model, text, **options: ex.recall(
+        model, [ex.Sink(1, 9)], [16], haystack=text, trials=1, **options
+    ),
     "choose": partial(ex.choose, budget_mb=0.01, policies=[ex.Sink(1, 9)]),
 }
 

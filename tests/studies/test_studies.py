@@ -126,13 +126,6 @@ def test_sweep_marks_its_winner_and_whatever_is_clickable_names_its_cache():
     assert named == (table["excess"] + 1).to_dict()
 
 
-def test_recall_draws_equal_scores_side_by_side():
-    result = ex.recall(tiny.speaker(), [ex.Dense(), ex.Window(999)], [16, 32], trials=1)
-    figure, losses = result.figure(), result.to_frame()["filler_loss"].tolist()
-    assert (figure.layout.barmode, {each.type for each in figure.data}) == ("group", {"bar"})
-    assert [y for each in figure.select_traces(col=2) for y in each.y] == losses
-
-
 def test_compare_ranks_only_caches_of_one_size():
     policies = [ex.SnapKV(8, 2), ex.TOVA(8), ex.H2O(4, 4)]
     small, large, *_ = ex.compare(tiny.model(), IDS, policies).summary.split(". ")
@@ -328,6 +321,9 @@ STUDIES = {
     "sweep": lambda **options: ex.sweep(tiny.speaker(), TEXT, [1], [4, 8], **options),
     "recall": lambda **options: ex.recall(
         tiny.speaker(), [ex.TOVA(9)], [16, 32], trials=1, **options
+    ),
+    "depths": lambda **options: ex.recall(
+        tiny.speaker(), [ex.TOVA(9), ex.Dense()], lengths=[40], depths=[0, 1], trials=1, **options
     ),
     "profile": lambda **options: ex.sink_profile(tiny.speaker(), TEXT, ex.Sink(1, 9), **options),
 }

@@ -9,6 +9,7 @@ from explorer.serving import ENGINES
 
 KNOCKOUT_MAP = "Knock-out map"
 HEAD_BUDGETS = "Budgets by head"
+CUTS = {"after the question": "question", "before the question": "context"}
 _SETS_OF_TICKS = ("texts", "policies", "formats")
 
 
@@ -52,6 +53,15 @@ STUDIES = {
         ("policies", "max_tokens"),
         ("Sink", "Window", "Dense", "Recompute"),
     ),
+    "Recall": Study(
+        "recall",
+        "Does the model still know a fact from earlier in the text, at the cache size set above? A "
+        "password is planted in this text, at each depth from its start (0%) to its end (100%), "
+        "and then asked for.",
+        ("policies", "lengths", "depths", "trials", "cut"),
+        ("Sink", "SnapKV", "Dense"),
+        takes_one_row=True,
+    ),
     "Eviction cost": Study(
         "eviction_cost",
         "What would the dense model have looked at, among the tokens that this policy evicted?",
@@ -90,6 +100,10 @@ FIELDS = {
     "sinks": Field("Sink counts", "0, 1, 4"),
     "windows": Field("Window sizes", "32, 64, 128"),
     "tolerance": Field("Within % of dense", "10"),
+    "lengths": Field("Lengths in tokens", "64, 128, 256"),
+    "depths": Field("Depths in %", "0, 25, 50, 75, 100"),
+    "trials": Field("Trials", "2"),
+    "cut": Field("Cut a prompt", "after the question", ("before the question",)),
     "tokens": Field("Stream indices", "0"),
     "each": Field("In each", "layer", ("head",)),
     "part": Field("Remove the", "key", ("value",)),

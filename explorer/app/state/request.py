@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from explorer import checks
 from explorer.app.state import typed
-from explorer.app.state.catalogue import FIELDS, STUDIES, in_the_forms_words
+from explorer.app.state.catalogue import CUTS, FIELDS, STUDIES, in_the_forms_words
 from explorer.app.state.choices import PolicyChoices
 from explorer.app.state.passages import as_studied
 from explorer.app.state.setup import Document, Setup, is_own
 from explorer.policies import Dense, Policy, Sink, name_of
+from explorer.policies.base import ENDLESS
 from explorer.studies.layouts import GivenText
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class StudyRequest:
         """`show` is given the finding, and before that any that the study has so far."""
         study = getattr(import_module("explorer"), STUDIES[self.name].function)
         arguments, caption, advice = dict(self.arguments), self.caption, ""
-        most = min(arguments["max_tokens"], model.trained_length or arguments["max_tokens"])
+        most = min(arguments.get("max_tokens", ENDLESS), model.trained_length or ENDLESS)
         documents = arguments.get("texts") or [arguments["text"]]
         texts = [row for document in documents for row in document.all_rows]
         if self.row is not None and not all(text.fault for text in texts):
@@ -46,6 +47,9 @@ class StudyRequest:
         reading, is_cut = _longest_reading(model, documents, texts, most, "texts" in arguments)
         if "texts" in arguments:
             arguments |= {"texts": texts, "max_tokens": most}
+        elif "lengths" in arguments:
+            del arguments["text"]
+            arguments["haystack"] = texts
         else:
             arguments["text"], most = texts, arguments["max_tokens"]
             if is_cut and reading.length == most:
@@ -161,8 +165,14 @@ def _longest_reading(
 
 def _argument(name: str, value: Any) -> Any:
     match name:
-        case "sinks" | "windows":
+        case "sinks" | "windows" | "lengths":
             return typed.wholes(FIELDS[name].label, value)
+        case "depths":
+            return typed.percentages(FIELDS[name].label, value)
+        case "trials":
+            return typed.whole(FIELDS[name].label, value)
+        case "cut":
+            return CUTS[value]
         case "budget_mb":
             return typed.megabytes(FIELDS[name].label, value)
         case "tolerance":

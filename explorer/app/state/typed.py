@@ -38,6 +38,14 @@ def wholes(name: str, text: str) -> list[int]:
     return [int(part) for part in parts]
 
 
+def percentages(name: str, text: str) -> list[float]:
+    """Return the shares of 1 that a text such as "0, 50%, 100" lists."""
+    parts = [part for part in re.split(r"[,;%\s]+", text) if part]
+    if not parts or not all(re.fullmatch(r"[0-9]{1,2}|100", part) for part in parts):
+        raise ValueError(f"{name} must be whole numbers from 0 to 100, such as 0, 50, 100")
+    return [int(part) / 100 for part in parts]
+
+
 def megabytes(name: str, text: str) -> list[float]:
     """Such as "0.5, 2 MB, 1 GB"."""
     if unclear := re.search(r"\d+,\d+|\d+\s0\d\d", text):
