@@ -15,7 +15,7 @@ from explorer.studies.trials import Trial
 LEAST_FILLER = 16  # tokens of the haystack in a trial
 _QUESTION = "\nThe secret password is"
 _RIVAL_FACT = "secret password is"
-_OPENING = 32  # tokens with which every trial begins. A distance is measured from their end.
+_OPENING = 32  # tokens with which every trial's filler begins
 _STRIDE = 97  # tokens after the opening that each trial skips, beyond those of the trial before
 _SHORTEST = 2 * _OPENING
 
@@ -47,6 +47,11 @@ class Needle:
 class Haystack:
     def __init__(self, model: Model, text: Text | None, longest: int, trials: int) -> None:
         """Read as much of `text` as the trials need, if each has up to `longest` of its tokens."""
+        if model.tokenizer is None:
+            raise ValueError(
+                f"recall needs a tokenizer to spell its fact, but {model.name} came with none. "
+                "Pass one to wrap()"
+            )
         self._facts = [Fact.of(model.vocabulary, _QUESTION, word) for word in WORDS]
         needed = _OPENING + longest + _STRIDE * trials
         try:

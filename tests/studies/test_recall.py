@@ -178,3 +178,8 @@ def test_a_length_may_reach_the_models_limit_and_pass_it_only_in_a_stream():
 def test_bad_input_is_refused_before_any_work(options, words):
     with pytest.raises(ValueError, match=words):
         ex.recall(tiny.speaker(), **options, progress=pytest.fail)
+
+
+def test_token_ids_do_not_make_up_for_a_missing_tokenizer():
+    with pytest.raises(ValueError, match="recall needs a tokenizer"):
+        ex.recall(tiny.model(), haystack=tiny.ids(99))
