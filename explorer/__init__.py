@@ -18,7 +18,7 @@ _HOMES = {
         *("Policy", "Scorer", "Sink", "Window", "Dense", "Recompute", "H2O", "TOVA", "SnapKV"),
         *("PyramidKV", "AdaKV", "Knorm", "KeyDiff", "ExpectedAttention", "DuoAttention"),
         *("RKV", "TriAttention", "Quantized", "Pyramid", "Adaptive", "Shifted"),
-        *("Pinned", "Knockout", "PerHead"),
+        *("Pinned", "Knockout", "PerHead", "KVzip"),
     ],
     "policies.opening": ["open_policy"],
     "decoders": ["Greedy", "Sample", "Contrastive", "Lookahead"],

@@ -27,6 +27,7 @@ from explorer.policies import ExpectedAttention as ExpectedAttention
 from explorer.policies import KeyDiff as KeyDiff
 from explorer.policies import Knockout as Knockout
 from explorer.policies import Knorm as Knorm
+from explorer.policies import KVzip as KVzip
 from explorer.policies import PerHead as PerHead
 from explorer.policies import Pinned as Pinned
 from explorer.policies import Policy as Policy

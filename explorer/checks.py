@@ -31,6 +31,17 @@ def wholes(name: str, values: Any, least: int) -> list[int]:
     return sorted({whole(name, value, least) for value in listed})
 
 
+def strings(name: str, given: Any) -> list[str]:
+    """Return a list from None, one string or several. None of them may be empty."""
+    listed = [] if given is None else [given] if isinstance(given, str) else given
+    is_list = isinstance(listed, list | tuple | set)
+    if not is_list or not all(isinstance(each, str) and each for each in listed):
+        raise ValueError(
+            f"{name} must be a string or a list of them, none empty, not {given!r:.80}"
+        )
+    return list(listed)
+
+
 def number(name: str, value: Any, least: float, most: float = math.inf) -> float:
     real = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
     if not real or not least <= value <= most:

@@ -6,7 +6,14 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Tokenizer, decoders, models
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 import explorer as ex
 
@@ -158,6 +165,18 @@ def speaker(**sizes):
     tokenizer = speaker().tokenizer if sizes else AutoTokenizer.from_pretrained(f"{SMOL}-Instruct")
     hf_model = build(vocab_size=len(tokenizer), max_position_embeddings=2048, **sizes)
     return ex.wrap(hf_model, tokenizer, compile=False)
+
+
+@cache
+def speller(family="llama", template=None):
+    """A model like `model`, with a tokenizer that has a token for each of the usual characters."""
+    characters = ["<pad>", "<s>", "</s>", "\n", *map(chr, range(32, 28 + VOCABULARY))]
+    letters = Tokenizer(models.BPE({each: at for at, each in enumerate(characters)}, merges=[]))
+    letters.decoder = decoders.Fuse()
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=letters, eos_token="</s>", chat_template=template
+    )
+    return ex.wrap(build(family), tokenizer, compile=False)
 
 
 @cache

@@ -84,7 +84,7 @@ def _next_pack(started: list[_Started[T]], waiting: Iterator[_Started[T]]) -> li
     """Return as many of the earliest jobs as fit in one pass. New ones are added to `started`."""
 
     def start_more() -> Iterator[_Started[T]]:
-        for job in waiting:
+        while not _is_full(started) and (job := next(waiting, None)):
             started.append(job)
             yield job
 
@@ -98,6 +98,12 @@ def _next_pack(started: list[_Started[T]], waiting: Iterator[_Started[T]]) -> li
             break
         pack.append(job)
     return pack
+
+
+def _is_full(started: list[_Started[T]]) -> bool:
+    """Whether their caches outweigh the free memory. A job may begin by copying a large one."""
+    caches = [job.request.past.cache for job in started if job.request]
+    return bool(caches) and sum(x.allocated_bytes for x in caches) > memory.least_free(caches[0])
 
 
 def how_many_fit(request: Request) -> int:

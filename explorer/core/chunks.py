@@ -76,6 +76,11 @@ def longest(cache: Cache, fused: bool, attended: bool = False, logits: int = 0) 
     return max(1, min(size, int(budget // token_bytes)))
 
 
+def longest_weighed(cache: Cache, length: int) -> int:
+    """Return the most tokens of a pass after `length` that holds one layer's logits at a time."""
+    return min([longest(cache, fused=False), *_stops(cache, length)])
+
+
 def pass_bytes(cache: Cache, tokens: int, needs: Needs, vocabulary: int) -> int:
     """Return about how much memory a pass works in."""
     all_attended = needs.attended == slice(0, tokens)

@@ -7,55 +7,37 @@ or only tries out guesses needs no undoing. passes.py runs the passes.
 import copy
 from array import array
 from collections import deque
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from explorer.core import limits, passes
+from explorer.core import limits, passes, preparation
 from explorer.core.cache import memory, schedule
 from explorer.core.cache.cache import Cache
 from explorer.core.cache.hidden import HiddenStates
-from explorer.core.cache.spec import Spec, Timing, resolve
+from explorer.core.cache.spec import Spec, Timing
 from explorer.core.chunks import Wanted, next_chunk
 from explorer.core.eviction.recent import recent_after
 from explorer.core.eviction.selection import selection_of
 from explorer.core.forward import Checkpoint, Run
 from explorer.core.model.anatomy import Anatomy
-from explorer.core.model.guards import TENSOR_LOCK, on_device, uninterrupted, without_autocast
-from explorer.core.model.state_cache import StateCache
+from explorer.core.model.guards import TENSOR_LOCK, on_device, uninterrupted
 from explorer.core.passes import Request, StepKeeper
 from explorer.core.plan import Needs, Past
+from explorer.core.preparation import Runnable, empty_cache
 from explorer.core.speed import step
-from explorer.core.speed.runner import Runner
 from explorer.core.tried import Pass
-from explorer.decoders.base import Decoder, Guessed
 from explorer.policies import Policy
-from explorer.policies.base import ENDLESS, ModelHeads, ScoreBasedPolicy
-from explorer.policies.formats import Format
+from explorer.policies.base import ENDLESS
 from explorer.policies.pinned import with_prompt
 from explorer.record.detail import Selection
 
 _RELEASE_EVERY = 2048  # tokens
 _LONG_REPLY = 512  # tokens that a stream of unknown length is taken to write
 _NO_LOGITS = torch.empty(0)
-
-
-class Runnable(ModelHeads, Protocol):
-    """What an engine needs of a `Model`."""
-
-    runner: Runner
-    last_change: str
-    tokenizer: Any
-
-    @property
-    def config(self) -> Any: ...
-    def refresh(self) -> None: ...
-    def format_misfit(self, stored: Format) -> str: ...
-    def revision(self) -> tuple[int, int]: ...
-    def calibration(self, scorer: ScoreBasedPolicy) -> Sequence[Tensor]: ...
 
 
 class Recorder(Protocol):
@@ -122,7 +104,11 @@ class Engine:
             raise ValueError(f"several tokens cannot be tried at once: {self.no_trees}")
         self._get_ready()
         needs = needs or Needs(slice(0, len(tokens)), len(tokens), recorded=self.recording)
-        return Request(self._runner, self.past, tokens, needs, self.checkpoint, parents)
+        request = Request(self._runner, self.past, tokens, needs, self.checkpoint, parents)
+        if len(self) + len(tokens) != self.spec.prompt:
+            return request
+        repetitions = preparation.repetitions_of(self.model, self.spec, [*self.tokens, *tokens])
+        return replace(request, repetitions=repetitions)
 
     def request_step(self, token: int | Tensor, plainly: bool = False) -> Request:
         """Ask for one token, which may lie on the device. If it can, it takes the fixed step."""
@@ -154,7 +140,7 @@ class Engine:
         longest: the most tokens of a chunk.
         network: what runs the chunks in place of the model.
         """
-        self._begin_feed(len(tokens))
+        self._begin_feed(tokens)
         return self._chunks(tokens, Wanted(attended, logits), longest, network)
 
     def accept(self, tried: Pass, node: int = 0, recorder: Recorder | None = None) -> None:
@@ -205,26 +191,6 @@ class Engine:
         """Attempt and accept the `chunks` of `tokens`, as the caller iterates."""
         yield from self._accepted(self.chunks(tokens, attended, logits, network=network), recorder)
 
-    def generate(
-        self,
-        count: int,
-        decoder: Decoder,
-        stops: Container[int] = (),
-        recorder: Recorder | None = None,
-    ) -> Iterator[int]:
-        """Write up to `count` tokens. One of `stops` ends that, and is not accepted."""
-        self.require_whole_prompt()
-        choose = decoder.begin(self)
-        for _ in range(count):
-            with TENSOR_LOCK, without_autocast():
-                choice = choose(self.logits)
-                tried, node = choice if isinstance(choice, Guessed) else (self.step(choice), 0)
-                token = tried.tokens[node]
-                if token in stops:
-                    return
-                self.accept(tried, node, recorder)
-            yield token
-
     # What an empty stream can be told in advance.
 
     def expect(self, tokens: int) -> None:
@@ -273,6 +239,12 @@ class Engine:
         limits.check_reach(self.spec, len(self) + more)
         memory.check_memory(self.cache, more)
 
+    def check_prompt(self, prompt: Sequence[int]) -> None:
+        """Refuse a prompt that this empty engine could read, but not cut."""
+        if self.spec.repeats_prompt:
+            spec = self.spec.for_prompt(len(prompt))
+            preparation.check_repetitions(self.model, self.cache, spec, prompt)
+
     def has_positions_for(self, more: int) -> bool:
         return not limits.overreach(self.spec, len(self) + more)
 
@@ -307,7 +279,7 @@ class Engine:
         """Return an engine as this one was after `length` tokens, when it had that `cache`."""
         earlier = copy.copy(self)
         earlier.tokens = self.tokens[:length]
-        earlier.cache = cache or self._empty_cache(self.spec, length)
+        earlier.cache = cache or empty_cache(self.model, self.spec, length)
         earlier.hidden = None
         earlier._keeper = StepKeeper()  # noqa: SLF001
         return earlier
@@ -320,53 +292,36 @@ class Engine:
         return twin
 
     def _adopt(self, policy: Policy) -> None:
-        anatomy = self._runner.anatomy
-        as_run = policy.as_run(shiftable=not anatomy.learned_positions)
-        spec = resolve(as_run, anatomy, self.model)
-        self.notes = limits.review(spec, policy)
-        if misfit := spec.format and self.model.format_misfit(spec.format):
-            raise ValueError(f"{misfit}; bits=8 or bits=4 fits any model")
-        text = spec.scorer and spec.scorer.calibration_text()
-        if isinstance(text, str) and not self.model.tokenizer:
-            raise ValueError(
-                f"{policy.label} calibrates on a text, but the model came with no tokenizer. "
-                "Give token ids as its calibration"
-            )
-        self.cache = self._empty_cache(spec)
+        spec, self.notes = preparation.spec_for(self.model, policy)
+        self.cache = empty_cache(self.model, spec)
 
     def _fit_frequencies(self, length: int) -> None:
         """Keys are rotated once, so frequencies that depend on the length are chosen in advance."""
         self.fitted = length
         anatomy = limits.fitted_anatomy(self.spec, self._runner.anatomy, self.model.config, length)
         if anatomy is not self.anatomy:
-            self.cache = self._empty_cache(replace(self.spec, anatomy=anatomy))
+            self.cache = empty_cache(self.model, replace(self.spec, anatomy=anatomy))
 
-    def _empty_cache(self, spec: Spec, start: int = 0) -> Cache:
-        with on_device():
-            state = StateCache(self.model.config) if spec.anatomy.state_bytes else None
-            return Cache(spec, start, state)
-
-    def _begin_feed(self, count: int) -> None:
+    def _begin_feed(self, tokens: Sequence[int]) -> None:
         self._follow_model()
         if not self.tokens:
-            self.pin_prompt(count)
-            self._fit_frequencies(max(count, self._expected))
-        limits.check_reach(self.spec, len(self) + count)
-        scorer = self.spec.scorer
-        if scorer and not self.spec.calibration and (totals := self.model.calibration(scorer)):
-            self.cache.spec = replace(self.spec, calibration=totals)
+            self.pin_prompt(len(tokens))
+            self._fit_frequencies(max(len(tokens), self._expected))
+        limits.check_reach(self.spec, len(self) + len(tokens))
+        self.cache.spec = preparation.calibrated(self.model, self.spec)
         is_prompt = not self.tokens or len(self) < self.spec.prompt
         if self.spec.timing is Timing.PROMPT and is_prompt:
-            self._begin_prompt(len(self) + count)
+            self._begin_prompt([*self.tokens, *tokens])
 
-    def _begin_prompt(self, length: int) -> None:
+    def _begin_prompt(self, prompt: list[int]) -> None:
         """After an interruption, the prompt goes on with the next feed."""
-        if length == self.spec.prompt:
+        if len(prompt) == self.spec.prompt:
             return
-        spec = self.spec.for_prompt(length)
+        spec = self.spec.for_prompt(len(prompt))
         first_voter = min(schedule.first_voter(spec), schedule.first_voter(self.spec))
         if self.tokens and first_voter < len(self):
             self.require_whole_prompt()
+        preparation.check_repetitions(self.model, self.cache, spec, prompt)
         self.cache.spec = spec
 
     def _chunks(

@@ -73,9 +73,7 @@ def decided(plan: Plan, output: Output, shown: Sequence[Decision] = ()) -> Outco
     """
     results = output.results
     stacks = _stacked_logits(plan, results)
-    decisions = [
-        decide(plan, x, results, stack) for x, stack in zip(plan.columns, stacks, strict=True)
-    ]
+    decisions = decide(plan, results, stacks)
     shown = shown or decisions
 
     found = report.checks(plan, decisions, output.logits)

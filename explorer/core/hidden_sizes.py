@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from explorer.core.checked_model import Model
-from explorer.core.engine import Engine, Runnable
+from explorer.core.engine import Engine
 from explorer.core.forward import Checkpoint
 from explorer.core.model.guards import TENSOR_LOCK
 from explorer.core.own_twin import OwnTwin
+from explorer.core.preparation import Runnable
 from explorer.policies import Policy
 
 

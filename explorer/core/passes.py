@@ -12,9 +12,11 @@ from explorer.core.cache.columns import Arrivals
 from explorer.core.forward import Checkpoint, Outcome, Run, forward
 from explorer.core.model.guards import on_device
 from explorer.core.plan import Needs, Past, Plan
+from explorer.core.repeating import cut_after_repeating
 from explorer.core.speed.runner import Runner
 from explorer.core.speed.step import FixedStep
 from explorer.core.tried import Pass
+from explorer.policies.base import Repetition
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Request:
     network: Run | None = None  # runs a chunk in place of the model
     to_come: int = 0  # about how many tokens the stream will still read, these included
     opens_feed: int = 0  # the length of the text that this chunk begins, if it begins one
+    repetitions: Sequence[Repetition] | None = None  # if it ends a prompt that is to be repeated
 
 
 def attempt(requests: Sequence[Request]) -> list[Pass]:
@@ -90,8 +93,14 @@ def _chunk(requests: Sequence[Request]) -> list[Outcome]:
     for request in requests:
         arrivals = Arrivals(len(request.past.tokens), torch.tensor(request.tokens), request.parents)
         plans.append(Plan(request.past, arrivals, request.needs))
-    run = requests[0].network or requests[0].runner.network.run
-    return forward(run, plans, _checkpoint(requests))
+    run = requests[0].runner.network.run
+    outcomes = forward(requests[0].network or run, plans, _checkpoint(requests))
+    return [
+        outcome
+        if request.repetitions is None
+        else cut_after_repeating(outcome, request.repetitions, run, request.checkpoint)
+        for request, outcome in zip(requests, outcomes, strict=True)
+    ]
 
 
 def _step(requests: Sequence[Request]) -> list[Outcome]:

@@ -17,11 +17,12 @@ from explorer.core.attention.packed import Packed
 from explorer.core.cache.memory import free_memory
 from explorer.core.checked_model import Model
 from explorer.core.divergence import Predictions
-from explorer.core.engine import Engine, Runnable
+from explorer.core.engine import Engine
 from explorer.core.model.guards import TENSOR_LOCK, on_device
 from explorer.core.model.network import AttentionHook, LayerAttention
 from explorer.core.own_twin import OwnTwin
 from explorer.core.plan import Needs
+from explorer.core.preparation import Runnable
 from explorer.policies import Knockout, Policy
 from explorer.words import size_text
 
@@ -69,7 +70,8 @@ class Rereader:
         # Otherwise a block leaves more behind than its output, or a pass holds other passes.
         is_plain = not anatomy.state_bytes and len(anatomy.owners) == len(hooks)
         has_one_stack = [len(stack) for stack in twin.stacks] == [len(hooks)]
-        self._skips = is_plain and has_one_stack and not engine.spec.rereads
+        has_inner_passes = engine.spec.rereads or engine.spec.repeats_prompt
+        self._skips = is_plain and has_one_stack and not has_inner_passes
         pairs = zip(twin.stacks[0], hooks, strict=True) if self._skips else ()
         self._blocks = [_Block(*pair, scores=bool(engine.spec.scorer)) for pair in pairs]
 

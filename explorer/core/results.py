@@ -35,6 +35,9 @@ class LayerResult(NamedTuple):
     voters: Tensor | None = None  # like `logits`, of the tokens that may have a say in a cut
     summary: Summary | None = None  # if it is recorded. A single token's is worked out later
     verdict: Verdict | None = None  # if the layer has scored its keys within the pass
+    # [groups, heads of a group, prompt]: the most attention that each key got, once the model has
+    # repeated the prompt that this pass ends.
+    repeated: Tensor | None = None
 
     def of_node(self, node: int) -> "LayerResult":
         """Return the part that belongs to one node of a tree."""

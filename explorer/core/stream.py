@@ -1,6 +1,6 @@
 """A model reading and writing one sequence under one cache policy."""
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from explorer import __version__, checks
+from explorer.core import writing
 from explorer.core.checked_model import Model, require_model
 from explorer.core.engine import Engine
 from explorer.core.model.guards import TENSOR_LOCK
@@ -31,6 +32,7 @@ from explorer.text.vocabulary import Detokenizer
 
 T = TypeVar("T")
 _CONTEXT = 8  # tokens on which the text of the next can depend
+_MOST_SAMPLES = 10_000
 _VERSIONS = {"sink-explorer": __version__} | {
     library.__name__: str(library.__version__) for library in (torch, transformers, np)
 }
@@ -184,6 +186,51 @@ class Stream:
         self._require_tokens()
         return self._generate(count, decoder)
 
+    @checks.known_keywords
+    def ask(
+        self,
+        questions: Iterable[str | Iterable[int]],
+        max_new_tokens: int,
+        decoder: Decoder = Greedy(),
+        *,
+        samples: int = 1,
+        stop: str | Sequence[str] | None = None,
+    ) -> list[list[Any]]:
+        """Continue the stream with each question, in one batch. The stream stays as it is.
+
+        Return for each question a list of `samples` replies: texts, or token ids if the model has
+        no tokenizer. A reply ends before the end-of-text token, or before a `stop` string.
+        Under a decoder's seed, sample k is what a fork writes with that seed plus k.
+        """
+        count = checks.whole("max_new_tokens", max_new_tokens, 0)
+        require_decoder(decoder, self.policy, self.engine)
+        numbers = range(checks.whole("samples", samples, 1, _MOST_SAMPLES))
+        decoders = [decoder.for_sample(number) for number in numbers]
+        tokenizer = self.model.tokenizer
+        stop_strings = checks.strings("stop", stop)
+        if stop_strings and not tokenizer:
+            raise ValueError("stop strings need a tokenizer, but the model came with none")
+        asked = self._question_ids(questions)
+        if not all(asked):
+            self._require_tokens()
+        self.engine.require_whole_prompt()
+        self.engine.check_room(max(map(len, asked), default=0) + count)
+
+        limits = writing.Limits(count, stop_tokens(self.model.hf_model, tokenizer), stop_strings)
+        written = writing.replies(self.engine, self._writer.detokenizer, asked, decoders, limits)
+        return [[x.text if tokenizer else x.token_ids for x in replies] for replies in written]
+
+    def _question_ids(self, questions: Any) -> list[list[int]]:
+        if isinstance(questions, str | Mapping) or not isinstance(questions, Iterable):
+            raise ValueError(f"questions must be a list, even of one, not {questions!r:.80}")
+        vocabulary = self.model.vocabulary
+        return [
+            vocabulary.encode(question, starts_stream=not len(self))[0]
+            if isinstance(question, str)
+            else vocabulary.check(question, f"questions[{number}]")
+            for number, question in enumerate(questions)
+        ]
+
     def reply(self, most: int, decoder: Decoder) -> Iterator[Step]:
         """Write tokens as `generate` does, until the model would end its turn.
 
@@ -235,7 +282,7 @@ class Stream:
         return 1 + int(np.searchsorted(total_bytes, self._budget, "right"))
 
     def _generate(self, count: int, decoder: Decoder, stops: Container[int] = ()) -> Iterator[Step]:
-        tokens = self.engine.generate(count, decoder, stops, self._writer)
+        tokens = writing.generate(self.engine, count, decoder, stops, self._writer)
         while self._advance(tokens, decoder=decoder) is not None:
             yield self.last
 

@@ -70,6 +70,10 @@ class Decoder(Settings, ABC):
         """Raise ValueError if this decoder cannot be exact on the engine's model."""
         return
 
+    def for_sample(self, number: int) -> "Decoder":
+        """Return the decoder that writes one of several samples, counted from 0."""
+        return self
+
     @abstractmethod
     def begin(self, engine: Engine) -> Choose:
         """Return what chooses the tokens of one stream."""

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -26,6 +26,9 @@ class Sample(Decoder):
     )
     top_p: float = knob(1.0, "Probability to draw from", least=0.01, most=1, slider=1, step=0.01)
     seed: int | None = knob(None, "The same seed gives the same text", slider=100, optional=True)
+
+    def for_sample(self, number: int) -> Decoder:
+        return self if self.seed is None else replace(self, seed=self.seed + number)
 
     def begin(self, engine: Engine) -> Choose:
         return lambda scores: self._draw(scores, len(engine))

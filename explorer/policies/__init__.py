@@ -11,6 +11,7 @@ from explorer.policies.h2o import H2O
 from explorer.policies.keydiff import KeyDiff
 from explorer.policies.knockout import Knockout
 from explorer.policies.knorm import Knorm
+from explorer.policies.kvzip import KVzip
 from explorer.policies.per_head import PerHead
 from explorer.policies.pinned import Pinned
 from explorer.policies.pyramid import Pyramid, PyramidKV
@@ -31,7 +32,7 @@ POLICIES: dict[str, type[Policy]] = {
         *(Sink, Window, Dense, Recompute),
         *(H2O, TOVA),
         *(RKV, TriAttention),
-        *(SnapKV, PyramidKV, AdaKV, Knorm, KeyDiff, ExpectedAttention),
+        *(SnapKV, PyramidKV, AdaKV, Knorm, KeyDiff, ExpectedAttention, KVzip),
         DuoAttention,
     )
 }

@@ -24,6 +24,8 @@ from explorer.settings import Settings
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from explorer.text.vocabulary import Vocabulary
+
 ENDLESS = 2**62  # a stream length that no budget reaches
 STAND_IN_SINKS = 4  # sink mass is measured on this many first tokens where a policy has no sinks
 DEFINED: WeakValueDictionary[str, type["Policy"]] = WeakValueDictionary()  # users', by name
@@ -57,6 +59,14 @@ class Allowance(NamedTuple):
         """The keys that each head keeps. The rest of the budget goes to the best of any head."""
         # Rounded first, since 0.29 × 100 is 28.999… in floating point.
         return max(self.protected, int(round(self.safeguard * self.capacity, 6)))
+
+
+class Repetition(NamedTuple):
+    """What the model reads after a prompt in order to repeat a piece of it. It is then dropped."""
+
+    tokens: list[int]
+    piece: range  # the stream indices that it repeats, and so scores
+    sinks: int  # its attention is taken over so many first tokens, the piece and itself
 
 
 class Knock(NamedTuple):
@@ -246,6 +256,8 @@ class ScoreBasedPolicy(Policy, ABC):
     score_name: ClassVar[str] = "what the policy's score method gave it"
     by_votes: ClassVar[bool] = False  # the scores are pooled attention, and ties favour the old
     shares_between: ClassVar[str] = ""  # "layers" or "heads", if its own allowances are uneven
+    shares_across_layers: ClassVar[bool] = False  # the heads of all layers compete at its cut
+    repeats_prompt: ClassVar[bool] = False  # its view's attention is that of `repetitions`
     scores_whole_layer: ClassVar[bool] = False  # all heads of a layer get the same scores
     # If `score` is decay × the previous score + the mean attention, a compiled scan can run it.
     scan_decay: ClassVar[float | None] = None
@@ -296,6 +308,10 @@ class ScoreBasedPolicy(Policy, ABC):
     def query_total(self, queries: "Tensor", origins: "Tensor", partners: "Tensor") -> Any:
         """Return what to add up of some unrotated queries, for `view.query_totals`."""
         return None
+
+    def repetitions(self, prompt: Sequence[int], vocabulary: "Vocabulary") -> list[Repetition]:
+        """Return what the model reads before the prompt is cut, if `repeats_prompt` is set."""
+        return []
 
     def calibration_text(self) -> str | Sequence[int] | None:
         """Return the text whose queries `query_total` is given, in place of the prompt's."""

@@ -55,6 +55,7 @@ class View(Protocol):
         """[groups, heads of a group, keys]: the newest token's.
 
         After a prompt or a period, it is summed over the last `protected` tokens, and at least one.
+        Under KVzip, it is the most that any token of the prompt's repetition gave.
         """
 
     @property

@@ -82,7 +82,7 @@ class Sharing(Wrapper, ABC):
     @classmethod
     def suits(cls, policy: Policy) -> bool:
         rules = policy.rules
-        if rules.scorer is None or rules.by_head:
+        if rules.scorer is None or rules.by_head or rules.scorer.shares_across_layers:
             return False
         return rules.scorer.shares_between != cls.shares_between
 

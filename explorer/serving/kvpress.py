@@ -7,6 +7,7 @@ from explorer.policies import (
     ExpectedAttention,
     KeyDiff,
     Knorm,
+    KVzip,
     Policy,
     PyramidKV,
     SnapKV,
@@ -19,10 +20,11 @@ _TYPES = {"llama", "mistral", "phi3", "qwen2", "qwen3"}
 class Kvpress(ServingEngine):
     name, version = "kvpress", "0.5.5"
     can = (
-        "cut a prompt once, by SnapKV, PyramidKV, AdaKV, Knorm, KeyDiff or ExpectedAttention, "
-        "with one capacity for all layers"
+        "cut a prompt once, by SnapKV, PyramidKV, AdaKV, Knorm, KeyDiff, ExpectedAttention or "
+        "KVzip, with one capacity for all layers"
     )
-    holds_half, masks = False, (AdaKV,)
+    holds_half = False
+    masks = AdaKV, KVzip
 
     def nearest(self, policy: Policy) -> Policy:
         own: Any = policy
@@ -31,8 +33,10 @@ class Kvpress(ServingEngine):
                 if type(policy) is PyramidKV:
                     own = replace(own, beta=min(own.beta, _steepest(own.capacity, own.window)))
                 return replace(own, pooling="avg")
-        elif type(policy) in (Knorm, KeyDiff, ExpectedAttention) and policy.rules.cuts_prompt:
-            return policy if type(policy) is ExpectedAttention else replace(own, protected=0)
+        elif type(policy) in (ExpectedAttention, KVzip):
+            return policy
+        elif type(policy) in (Knorm, KeyDiff) and policy.rules.cuts_prompt:
+            return replace(own, protected=0)
         return super().nearest(policy)
 
     def holds_latents(self, model: Any) -> bool:
@@ -48,9 +52,12 @@ class Kvpress(ServingEngine):
             )
         kind, settings = type(policy).__name__, f"compression_ratio=max(0, 1 - {policy.size} / n)"
         notes.append("n is the prompt's length in tokens. Its rounding may keep one key fewer.")
+        notes.append(
+            "Its pipeline cuts after the context, and before any question. To cut after a "
+            "question, put that into the context."
+        )
         if isinstance(policy, SnapKV):
             settings += f", window_size={policy.window}, kernel_size={policy.kernel}"
-            notes.append("Put a question into the context, or its pipeline cuts before that votes.")
         press = f"{kind}Press({settings})"
         loading = []
         if isinstance(policy, PyramidKV):
@@ -62,6 +69,12 @@ class Kvpress(ServingEngine):
             )
         if isinstance(policy, AdaKV):
             press = f"AdaKVPress(SnapKVPress({settings}), alpha_safeguard={policy.safeguard:g})"
+        if isinstance(policy, KVzip):
+            notes.append(
+                "It needs any attention but eager, and a prompt that begins with the chat "
+                "template's opening, as its pipeline builds one."
+            )
+        if isinstance(policy, self.masks):
             notes.append("It masks the keys that lose and does not free them: no memory is saved.")
         serving.flags.extend([press, *loading])
         notes.append(

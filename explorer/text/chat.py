@@ -78,7 +78,8 @@ def _after_reply(tokenizer: Any, message: str, **options: Any) -> str:
 
 def stop_tokens(hf_model: Any, tokenizer: Any) -> set[int]:
     listed = getattr(hf_model.generation_config, "eos_token_id", None)
-    return {*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id} - {None}
+    own = tokenizer and tokenizer.eos_token_id
+    return {*(listed if isinstance(listed, list) else [listed]), own} - {None}
 
 
 def rendered(tokenizer: Any, messages: Sequence[Message], **options: Any) -> str:

@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from explorer.text import chat, landmarks, thoughts
+from explorer.text.vocabulary import common_start
 
 Messages = Sequence[chat.Message]
 Tools = Sequence[Mapping[str, Any]]
@@ -80,7 +80,7 @@ class Template:
         without_tools = self._render(marked)
         if without_tools == prompt:
             raise _left_out("the tools")
-        return len(landmarks.removed(prompt[: _shared(prompt, without_tools)]))
+        return len(landmarks.removed(prompt[: common_start(prompt, without_tools)]))
 
     def _with_calls_bounded(self, text: str, message: chat.Message, number: int) -> str:
         """Put the message's landmark on both sides of its calls.
@@ -102,7 +102,7 @@ class Template:
 
         first = text.index(names[0])
         last = text.index(names[-1]) + len(names[-1])
-        start = first - _shared(lead[::-1], text[max(0, first - len(lead)) : first][::-1])
+        start = first - common_start(lead[::-1], text[max(0, first - len(lead)) : first][::-1])
         end = last + _shared_whole(trail, text[last : last + len(trail)])
         landmark = landmarks.of_message(number)
         return landmark.join([text[:start], text[start:end], text[end:]])
@@ -203,11 +203,6 @@ def is_templated(tokenizer: Any, text: str) -> bool:
     return bool(closing) and str(closing) in text
 
 
-def _shared(first: str, second: str) -> int:
-    """How many characters two texts begin with alike."""
-    return len(commonprefix([first, second]))  # noqa: RUF071
-
-
 def _shared_whole(first: str, second: str) -> int:
-    """Like `_shared`, but without the "<|" with which two different tags begin."""
-    return len(_HALF_A_TAG.sub("", first[: _shared(first, second)]))
+    """Like `common_start`, but without the "<|" with which two different tags begin."""
+    return len(_HALF_A_TAG.sub("", first[: common_start(first, second)]))

@@ -3,7 +3,7 @@
 import operator
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress, pairwise
 from typing import Any
 
@@ -148,6 +148,14 @@ class Vocabulary:
         if all(character in _BYTE_OF for character in piece):
             return f"‹{bytes(_BYTE_OF[character] for character in piece).hex(' ').upper()}›"
         return str(piece)
+
+
+def common_start(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Return with how many equal tokens, or characters, two texts begin."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next(
+        (at for at, (ours, theirs) in pairs if ours != theirs), min(len(first), len(second))
+    )
 
 
 def _refuse_unused_keys(encoded: Mapping[str, Any], name: str) -> None:

@@ -28,7 +28,7 @@ EVERY = [
 @pytest.mark.parametrize("policy", EVERY, ids=lambda policy: policy.label)
 def test_any_step_comes_back_as_it_was_recorded(policy, monkeypatch):
     monkeypatch.setattr(replay, "_FIRST_SPACING", 8)
-    streams = [ex.Stream(tiny.model(), policy, memory_mb=size) for size in (512, 0.06)]
+    streams = [ex.Stream(tiny.speller(), policy, memory_mb=size) for size in (512, 0.06)]
     full, short = streams
     for stream in streams:
         list(stream.chunks(tiny.ids(30)))  # `feed` would leave some to another kernel

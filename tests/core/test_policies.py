@@ -130,7 +130,7 @@ def test_window_is_sink_with_no_sinks():
 @pytest.mark.parametrize("kind", POLICIES.values())
 class TestEveryPolicy:
     def test_with_room_for_everything_it_equals_dense(self, kind):
-        model, ids = tiny.model(), tiny.ids(30)
+        model, ids = tiny.speller(), tiny.ids(30)
         policy = kind.sized(30)
         if "calibration" in kind.knobs():
             policy = dataclasses.replace(policy, calibration=ids)
@@ -140,7 +140,7 @@ class TestEveryPolicy:
         )
 
     def test_generating_equals_reading_the_same_tokens(self, kind):
-        model, ids = tiny.model(), tiny.ids(20)
+        model, ids = tiny.speller(), tiny.ids(20)
         stream = tiny.run(model, small(kind), ids)
         read = tiny.run(model, small(kind), ids, tiny.written(stream, 15))
         assert_allclose(stream.nll, read.nll, atol=2e-4)
@@ -148,7 +148,7 @@ class TestEveryPolicy:
 
     @pytest.mark.parametrize("family", ["llama", "gemma3"])
     def test_bytes_are_those_of_the_keys_that_the_next_step_sees(self, kind, family):
-        stream = tiny.run(tiny.model(family), small(kind), tiny.ids(200), tiny.ids(56), [5])
+        stream = tiny.run(tiny.speller(family), small(kind), tiny.ids(200), tiny.ids(56), [5])
         for step, following in pairwise(stream.trace):
             held = (following.origins[:, ::2] >= 0).sum(-1) - 1
             assert (step.cache_tokens, step.cache_bytes) == (held.max(), held.sum() * 2 * 8 * 4)
@@ -158,7 +158,7 @@ class TestEveryPolicy:
 
     @pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "bloom", "gpt2"])
     def test_cuts_do_not_matter_in_any_family(self, kind, family):
-        model, ids = tiny.model(family), tiny.ids(36)
+        model, ids = tiny.speller(family), tiny.ids(36)
         whole = tiny.run(model, small(kind), ids[:14], ids[14:])
         single = tiny.run(model, small(kind), ids[:14], *([token] for token in ids[14:]))
         assert_allclose(whole.nll, single.nll, atol=2e-4)
@@ -171,7 +171,7 @@ class TestEveryPolicy:
 
     @pytest.mark.slow
     def test_streams_that_share_a_model_do_not_affect_each_other(self, kind):
-        model, policy = tiny.model(), small(kind)
+        model, policy = tiny.speller(), small(kind)
         texts = [pieces(tiny.ids(40, seed), range(20, 40)) for seed in (1, 2)]
         alone = [tiny.run(model, policy, *text).nll for text in texts]
         turns = [ex.Stream(model, policy), ex.Stream(model, policy)]

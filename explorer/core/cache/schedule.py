@@ -13,7 +13,7 @@ def tokens_to_cut(cache: Cache, length: int) -> dict[int, int]:
     """
     spec = cache.spec
     if length < spec.prompt:
-        return dict.fromkeys(_cut_after_prompt(spec), spec.prompt - length)
+        return dict.fromkeys(cut_after_prompt(spec), spec.prompt - length)
     if spec.timing is not Timing.PERIOD:
         return {}
     found: dict[int, int] = {}
@@ -42,11 +42,12 @@ def voters_in(spec: Spec, layer: int, to_cut: int | None, tokens: int) -> int:
 
 def first_voter(spec: Spec) -> int:
     """Return the first token of the prompt whose attention is needed for its cut."""
-    voters = (voters_of(spec, layer) for layer in _cut_after_prompt(spec))
+    voters = (voters_of(spec, layer) for layer in cut_after_prompt(spec))
     return spec.prompt - max(voters, default=0)
 
 
-def _cut_after_prompt(spec: Spec) -> list[int]:
+def cut_after_prompt(spec: Spec) -> list[int]:
+    """Return the layers in which some head has no room for the whole prompt."""
     return [
         layer
         for layer in spec.anatomy.owners

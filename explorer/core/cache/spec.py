@@ -84,6 +84,10 @@ class Spec:
     def merges(self) -> bool:
         return self.scorer is not None and self.scorer.merges
 
+    @property
+    def repeats_prompt(self) -> bool:
+        return self.scorer is not None and self.scorer.repeats_prompt
+
     def extra_pins(self, length: int = ENDLESS) -> int:
         """Return how many tokens of a stream are pinned and are not sinks."""
         return self.pins.between(self.sinks, length)
@@ -159,7 +163,12 @@ def _scoring_heads(
         else:
             limit = allowance.capacity + period - 1
         return HeadRule(
-            policy, limit, allowance.capacity, allowance.protected, allowance.floor, period
+            policy=policy,
+            limit=limit,
+            capacity=allowance.capacity,
+            protected=allowance.protected,
+            floor=allowance.floor,
+            period=period,
         )
 
     layers = zip(policies, anatomy.owner_of, strict=True)

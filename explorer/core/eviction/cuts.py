@@ -1,5 +1,8 @@
 """Evicts many keys at once: after a prompt, or whenever a period's tokens have come."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -11,11 +14,38 @@ from explorer.core.plan import LayerPlan, Plan
 from explorer.core.results import LayerResult, Verdict
 
 
-def cut(plan: Plan, layer: LayerPlan, result: LayerResult) -> Verdict | None:
-    """Score a layer's keys after the last token of a pass, and end those that lose.
+class _Scored(NamedTuple):
+    """The heads of one layer that are due for a cut."""
 
-    Return None if no head is due after all, because keys have expired meanwhile or are pinned.
+    candidates: Candidates
+    previous: Tensor  # [groups, columns]: the scores before
+    views: list[KeyView]
+    scores: list[Tensor]  # by view
+
+
+def cuts(plan: Plan, results: Sequence[LayerResult]) -> dict[int, Verdict]:
+    """Score the keys after the last token of a pass, and end those that lose.
+
+    Return the verdict of each layer that is cut. None is while a prompt awaits its repetition.
     """
+    due = [index for index, tokens in plan.tokens_to_cut.items() if tokens <= len(plan.arrivals)]
+    if not due or (plan.spec.repeats_prompt and results[0].repeated is None):
+        return {}
+    is_one_budget = plan.layers[due[0]].rules[0].policy.shares_across_layers
+    verdicts = {}
+    # The layers that share a budget are ranked together. Otherwise few views are alive at a time.
+    for sharing in [due] if is_one_budget else [[index] for index in due]:
+        scored = (_scored(plan, plan.layers[index], results[index]) for index in sharing)
+        layers = [layer for layer in scored if layer.views]
+        fates = iter(_fates(layers))
+        for layer in layers:
+            own = [next(fates) for _ in layer.views]
+            verdicts[layer.candidates.layer.index] = _verdict(layer, own)
+    return verdicts
+
+
+def _scored(plan: Plan, layer: LayerPlan, result: LayerResult) -> _Scored:
+    """It has no views if no head is due after all, because keys have expired or are pinned."""
     columns = layer.columns
     count = len(plan.arrivals)
     first = plan.arrivals.first
@@ -33,14 +63,7 @@ def cut(plan: Plan, layer: LayerPlan, result: LayerResult) -> Verdict | None:
 
     heads = level_heads(layer.rules, is_living.sum(1).tolist())
     views = _due(candidates.views(is_living, heads, count - 1, previous, attention), layer)
-    if not views:
-        return None
-    scores = [scores_of(view) for view in views]
-    until = expiry.clone()
-    for view, stays in zip(views, _fates(candidates, views, scores), strict=True):
-        until[view.heads].scatter_(1, view.living, torch.where(stays, count + 1, count))
-    by_column = updated(previous, views, scores)
-    return Verdict(until, by_column[:, None], merged(candidates, views, until))
+    return _Scored(candidates, previous, views, [scores_of(view) for view in views])
 
 
 def _due(views: list[KeyView], layer: LayerPlan) -> list[KeyView]:
@@ -51,13 +74,31 @@ def _due(views: list[KeyView], layer: LayerPlan) -> list[KeyView]:
     return [x for x in views if x.living.shape[1] >= x.rule.capacity + x.rule.period]
 
 
-def _fates(candidates: Candidates, views: list[KeyView], scores: list[Tensor]) -> list[Tensor]:
-    """Return for each view [groups, keys], true where a key stays."""
+def _fates(layers: list[_Scored]) -> list[Tensor]:
+    """Return for each view of these layers [groups, keys], true where a key stays."""
+    views = [view for layer in layers for view in layer.views]
+    scores = [own for layer in layers for own in layer.scores]
+    if not views:
+        return []
     rule = views[0].rule
     older_wins = rule.policy.by_votes
     if not rule.competes:
         return [survivors(own, x.rule, older_wins) for x, own in zip(views, scores, strict=True)]
-    by_head = [head for own in scores for head in own]
-    origins = [head for view in views for head in view.of_living(candidates.origins)]
-    fates = iter(winners(by_head, origins, rule, len(candidates.origins), older_wins))
-    return [torch.stack([next(fates) for _ in view.groups]) for view in views]
+    device = scores[0].device
+    by_head = [head for own in scores for head in own.to(device)]
+    by_view = (x.of_living(layer.candidates.origins) for layer in layers for x in layer.views)
+    origins = [head for own in by_view for head in own.to(device)]
+    heads = sum(len(layer.candidates.origins) for layer in layers)
+    fates = iter(winners(by_head, origins, rule, heads, older_wins))
+    return [torch.stack([next(fates) for _ in x.groups]).to(x.living.device) for x in views]
+
+
+def _verdict(scored: _Scored, fates: list[Tensor]) -> Verdict:
+    candidates = scored.candidates
+    layer = candidates.layer
+    count = len(candidates.plan.arrivals)
+    until = layer.own(layer.columns.expiry).clone()
+    for view, stays in zip(scored.views, fates, strict=True):
+        until[view.heads].scatter_(1, view.living, torch.where(stays, count + 1, count))
+    by_column = updated(scored.previous, scored.views, scored.scores)
+    return Verdict(until, by_column[:, None], merged(candidates, scored.views, until))

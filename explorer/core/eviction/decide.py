@@ -12,7 +12,7 @@ from explorer.core.cache.edit import Edit
 from explorer.core.cache.spec import Timing
 from explorer.core.cache.store import Vectors
 from explorer.core.eviction import stepwise
-from explorer.core.eviction.cuts import cut
+from explorer.core.eviction.cuts import cuts
 from explorer.core.eviction.view import Candidates
 from explorer.core.plan import LayerPlan, Plan
 from explorer.core.results import LayerResult, Verdict
@@ -52,12 +52,24 @@ class Decision(NamedTuple):
 
 
 def decide(
-    plan: Plan, columns: Columns, results: Sequence[LayerResult], stacked: Tensor | None
-) -> Decision:
-    """Return which of a table's keys outlast a pass, and when the others go.
+    plan: Plan, results: Sequence[LayerResult], stacks: Sequence[Tensor | None]
+) -> list[Decision]:
+    """Return for each table which keys outlast a pass, and when the others go.
 
-    `stacked` are a single token's logits in all the layers that read the table.
+    `stacks` are by table a single token's logits in all the layers that read it.
     """
+    cut = cuts(plan, results)
+    pairs = zip(plan.columns, stacks, strict=True)
+    return [_decision(plan, columns, results, stack, cut) for columns, stack in pairs]
+
+
+def _decision(
+    plan: Plan,
+    columns: Columns,
+    results: Sequence[LayerResult],
+    stacked: Tensor | None,
+    cut: dict[int, Verdict],
+) -> Decision:
     rows = len(columns.origins)
     scores_now = plan.arrivals.single and plan.spec.timing is Timing.EACH_TOKEN
     if scores_now and stepwise.is_scanned(columns.retention, columns.table_width):
@@ -65,10 +77,13 @@ def decide(
         verdict = stepwise.scanned(plan, columns, stacked[:rows])
         return Decision(columns, verdict.until, verdict.scores, is_scored=np.ones(rows, bool))
 
-    if not (plan.spec.timing is Timing.EACH_TOKEN or plan.tokens_to_cut):
+    if not (plan.spec.timing is Timing.EACH_TOKEN or cut):
         return Decision(columns, columns.expiry)
     layers = [plan.layers[index] for index in columns.retention.layers]
-    verdicts = [_verdict_of(plan, layer, results[layer.index]) for layer in layers]
+    if plan.spec.timing is Timing.EACH_TOKEN:
+        verdicts = [_stepwise_verdict(plan, layer, results[layer.index]) for layer in layers]
+    else:
+        verdicts = [cut.get(layer.index) for layer in layers]
     if not any(verdicts):
         return Decision(columns, columns.expiry)
     filled = [x or _unchanged(layer) for x, layer in zip(verdicts, layers, strict=True)]
@@ -81,10 +96,7 @@ def decide(
     )
 
 
-def _verdict_of(plan: Plan, layer: LayerPlan, result: LayerResult) -> Verdict | None:
-    if plan.spec.timing is not Timing.EACH_TOKEN:
-        is_due = plan.tokens_to_cut.get(layer.index, np.inf) <= len(plan.arrivals)
-        return cut(plan, layer, result) if is_due else None
+def _stepwise_verdict(plan: Plan, layer: LayerPlan, result: LayerResult) -> Verdict | None:
     if not plan.arrivals.single:
         return result.verdict  # a chunk is scored as its layers attend
     candidates = Candidates(plan, layer, result.queries, result.stored)

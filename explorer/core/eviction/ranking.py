@@ -6,7 +6,7 @@ cut into passes would choose between keys that are worth the same.
 
 import torch
 from torch import Tensor
-from torch.nn.functional import leaky_relu, one_hot, pad
+from torch.nn.functional import leaky_relu, pad
 
 from explorer.core.cache.spec import HeadRule
 
@@ -34,7 +34,7 @@ def survivors(scores: Tensor, rule: HeadRule, older_wins: bool) -> Tensor:
 def winners(
     scores: list[Tensor], origins: list[Tensor], rule: HeadRule, heads: int, older_wins: bool
 ) -> list[Tensor]:
-    """Let a layer's `heads` compete. For each, [keys] of scores and origins → true if a key stays.
+    """Let so many `heads` compete. For each, [keys] of scores and origins → true if a key stays.
 
     A head keeps its best `floor` keys. The rest of the budget goes to the best of any head.
     """
@@ -44,13 +44,19 @@ def winners(
     newness = torch.cat([torch.arange(count, 0, -1, device=index.device) for count in counts])
     is_protected = newness <= rule.protected
 
+    worth = torch.cat(scores)
+    # A whole model's scores can lie so close that ties by rounding would chain into one.
+    if not rule.policy.shares_across_layers:
+        worth = _levels(worth)
+
     # Best first: protected keys, then by score, then by age. Each sort keeps the last one's ties.
     order = index.argsort(descending=not older_wins, stable=True)
-    for key in (_levels(torch.cat(scores)), is_protected.byte()):
+    for key in (worth, is_protected.byte()):
         order = order[key[order].argsort(descending=True, stable=True)]
-    heads_in_order = head_of[order]
-    rank_in_head = one_hot(heads_in_order, len(counts)).cumsum(0).gather(1, heads_in_order[:, None])
-    is_safe = rank_in_head[:, 0] <= rule.floor
+    # This lists each head's keys worst first, as `newness` counts down from their number to 1.
+    by_head = head_of[order].argsort(descending=True, stable=True).flip(0)
+    rank_in_head = torch.empty_like(newness).scatter_(0, by_head, newness)
+    is_safe = rank_in_head <= rule.floor
     shared = heads * rule.capacity - is_safe.sum()
     stays = is_safe | ((~is_safe).cumsum(0) <= shared)
     return list(torch.empty_like(stays).scatter_(0, order, stays).split(counts))

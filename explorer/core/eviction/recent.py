@@ -25,12 +25,15 @@ class Recent(NamedTuple):
     queries: Tensor | None = None  # [groups, heads of a group, tokens, channels], rotated
     votes: tuple[Vote, ...] = ()
     totals: Tensor | None = None  # the sum of the policy's `query_total` over the prompt
+    repeated: Tensor | None = None  # as in `LayerResult`; it takes the place of the votes
 
     def attention_on(self, heads: slice, origins: Tensor, after: int) -> Tensor:
         """Return the attention that the tokens after stream index `after` gave to some keys.
 
         `origins` are [some groups, keys], and the result is [those, heads of a group, keys].
         """
+        if self.repeated is not None:
+            return self.repeated[heads].take_along_dim(origins[:, None], 2)
         sums = []
         for vote in self.votes:
             if vote.last <= after:
@@ -66,7 +69,7 @@ def remembered(
     last = first + count - 1
     window = schedule.voters_of(spec, layer.index)
     voters = schedule.voters_in(spec, layer.index, to_cut, count)
-    queries, votes, totals = plan.cache.recent.get(layer.index, Recent())
+    queries, votes, totals, _ = plan.cache.recent.get(layer.index, Recent())
 
     if voters or spec.timing is Timing.EACH_TOKEN:
         new = rotated(result.queries, layer, last=window)
@@ -86,4 +89,4 @@ def remembered(
         total = spec.scorer.query_total(unrotated, layer.columns.index, partners)
         if total is not None:
             totals = total if totals is None else totals + total
-    return Recent(queries, votes, totals)
+    return Recent(queries, votes, totals, result.repeated)

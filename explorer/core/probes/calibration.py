@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from explorer.core import limits
-from explorer.core.engine import Engine, Runnable
+from explorer.core.engine import Engine
 from explorer.core.model.guards import on_device
+from explorer.core.preparation import Runnable
 from explorer.policies import Dense
 from explorer.policies.base import ScoreBasedPolicy
 

@@ -4,7 +4,8 @@ import numpy as np
 
 from explorer.bundle import sample_text
 from explorer.core import limits
-from explorer.core.engine import Engine, Runnable
+from explorer.core.engine import Engine
+from explorer.core.preparation import Runnable
 from explorer.policies import Dense
 from explorer.policies.base import ENDLESS
 from explorer.text.vocabulary import Vocabulary

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from explorer.core.cache.memory import free_memory
-from explorer.core.engine import Engine, Runnable
+from explorer.core.engine import Engine
 from explorer.core.model.anatomy import Anatomy, UnsupportedModelError
 from explorer.core.model.guards import TRY_FLOAT32, on_device
 from explorer.core.model.network import Network
 from explorer.core.model.selfcheck import logits_error, rounding_limit
+from explorer.core.preparation import Runnable
 from explorer.core.probes.dense_layer import Attended, DenseLayer
 from explorer.policies import Dense
 from explorer.words import size_text

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from explorer.core.cache.spec import Timing
-from explorer.core.engine import Engine, Runnable
+from explorer.core.engine import Engine
 from explorer.core.model.guards import on_device
 from explorer.core.model.network import LayerAttention
+from explorer.core.preparation import Runnable
 from explorer.core.probes.gradients import Sensitivity
 from explorer.policies import Policy
 
