@@ -24,6 +24,7 @@ _MAIN_KEYS = {
 _NESTED_KEYS = {
     *("answers", "answer", "target", "outputs", "all_classes", "ctxs", "passages", "documents"),
     *("contexts", "messages", "conversations", "conversation", "contents", "tools", "functions"),
+    *("questions", "multi_turns", "options", "choices"),
 }
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
 _PARQUET = b"PAR1\x15"  # its signature, and the start of its first page

@@ -62,7 +62,7 @@ def choose(options: Namespace) -> None:
         require_suits(model, policy, path)
     kinds = usual_kinds() if options.policies is None else [KINDS[x] for x in options.policies]
     names = ["budget_mb", "formats", "bits", "kv_dtype", "engine", "by", "race", "max_tokens"]
-    names += ["fit", "new_tokens", "reply_tokens", "template_options"]
+    names += ["cut", "fit", "new_tokens", "reply_tokens", "template_options"]
     given = {name: getattr(options, name) for name in names}
     policies: list[Any] = [*saved.values(), *kinds]
     choice = _study(options, partial(choose, model, texts, policies=policies, **given))

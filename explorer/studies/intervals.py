@@ -67,13 +67,13 @@ def exponential(logarithm: Estimate) -> Estimate:
         return Estimate(*np.exp(logarithm).tolist())
 
 
-def share_difference(ours: ByText, theirs: ByText, tail: float = 0.025) -> Estimate:
+def share_difference(ours: ByText, theirs: ByText, tries: int, tail: float = 0.025) -> Estimate:
     """For scores from 0 to 1, a few of which may well agree by chance and show no spread.
 
-    What has not happened in n tries may still happen in a share −ln(tail) / n of them.
+    What has not happened in so many `tries` may still happen in a share −ln(tail) / tries.
     """
     mean, low, high = difference(ours, theirs, tail)
-    least = -float(np.log(tail)) / max(1, sum(map(len, ours)))
+    least = -float(np.log(tail)) / max(1, tries)
     return Estimate(mean, max(-1, min(low, mean - least)), min(1, max(high, mean + least)))
 
 

@@ -10,6 +10,9 @@ from explorer.studies.fields import Fields
 
 _LETTERS = "ABCD"
 _CHAT_KEYS = {"messages", "conversations", "conversation", "contents"}
+_QUESTION_KEYS = ("question", "query", "problem", "input")
+_QUESTIONS_KEYS = ("questions", "multi_turns")  # the second is SCBench's
+_ANSWER_KEYS = ("answers", "answer", "target")
 _PASSAGE_KEYS = ("ctxs", "passages", "documents", "contexts")
 # These hold ways to the answer, or other replies, which no model is shown.
 _NOT_FOR_THE_MODEL = {"solution", "rationale", "explanation", "reasoning", "chosen", "rejected"}
@@ -37,10 +40,18 @@ class GivenText:
     # RULER looks for "all" of the answers or for "any", and LongBench v2 for a "letter".
     marking: Literal["words", "all", "any", "letter"] = "words"
     reply_start: str = ""  # which a benchmark puts into the model's mouth
+    context_length: int | None = None  # the characters of `text` before a question that ends it
+    questions: tuple["GivenText", ...] = ()  # several about this text, in place of `question`
     messages: tuple[dict[str, Any], ...] = field(default=(), repr=False)  # in place of `text`
     tools: tuple[dict[str, Any], ...] = field(default=(), repr=False)  # of a chat
     unused: tuple[str, ...] = ()  # keys of its row
     fault: str = ""  # why its row cannot be read, in a sentence that names the row
+
+    @property
+    def context(self) -> str:
+        """The text that comes before the question, or "" if the two cannot be told apart."""
+        is_apart = self.question or self.questions or self.context_length
+        return str(self.text[: self.context_length]) if is_apart else ""
 
 
 def from_row(name: str, given: Mapping[str, Any]) -> GivenText:
@@ -59,6 +70,8 @@ def from_row(name: str, given: Mapping[str, Any]) -> GivenText:
 
 def _understood(row: Fields) -> GivenText:
     has = row.left.keys()
+    if key := next((each for each in _QUESTIONS_KEYS if each in has), None):
+        return _several_questions(row, key)
     if has & _CHAT_KEYS:
         return GivenText(row.name, messages=messages.messages_of(row), tools=messages.tools_of(row))
     if "instruction" in has:
@@ -94,7 +107,7 @@ def _kvpress_task(row: Fields) -> GivenText:
     reply_start = row.words("answer_prefix")
     if not reply_start[0].isspace():
         reply_start = f" {reply_start}"
-    return _ruler_task(row, prompt.rstrip(), reply_start)
+    return replace(_ruler_task(row, prompt.rstrip(), reply_start), context_length=len(context))
 
 
 def _ruler_task(row: Fields, prompt: str, reply_start: str) -> GivenText:
@@ -111,7 +124,7 @@ def _text(row: Fields) -> GivenText:
     # LongBench's summaries have answers, and an empty question.
     is_summary = "input" in row.keys and "input" not in row.left
     text = _passages(row) or row.words("text", "context")
-    question = row.words("question", "query", "problem", "input")
+    question = row.words(*_QUESTION_KEYS)
     if not (text or question) and _CHAT_KEYS.intersection(row.keys):
         raise ValueError(f"{row.name} is a chat with no turns")
     if not (text or question):
@@ -121,18 +134,56 @@ def _text(row: Fields) -> GivenText:
         )
     if is_summary and not question:
         return GivenText(row.name, text)
-    answers = _answers(row, "answers", "answer", "target")
-    if bool(question) != bool(answers):
-        raise ValueError(f'{row.name} needs both a "question" and "answers"; it has {keys}')
+    return _question(row, text, question)
+
+
+def _question(row: Fields, text: str, question: str) -> GivenText:
+    """Take what belongs to a question: its answers, its choices, and the start of its reply."""
+    answers = _answers(row, *_ANSWER_KEYS)
+    if answers and not question:
+        raise ValueError(f'{row.name} has answers, but needs a "question" too; it has {row.keys}')
+    asked = GivenText(row.name, text, question, answers)
     if "choice_a" in row.left:
-        return _multiple_choice(row, GivenText(row.name, text, question, answers))
+        keys = {letter: f"choice_{letter.lower()}" for letter in _LETTERS}
+        choices = {letter: row.take(key) for letter, key in keys.items() if key in row.left}
+        return _multiple_choice(asked, choices)
     if question and row.left.keys() & {"choices", "options"}:
-        raise ValueError(
-            f'{row.name} needs its choices under "choice_A" to "choice_D", and a letter as its '
-            '"answer"'
-        )
+        return _listed_choices(asked, row.take("choices", "options"))
     reply_start = row.words("answer_prefix") if question else ""
-    return GivenText(row.name, text, question, tuple(map(_result, answers)), "words", reply_start)
+    return replace(asked, answers=tuple(map(_result, answers)), reply_start=reply_start)
+
+
+def _several_questions(row: Fields, key: str) -> GivenText:
+    """Read a context with a list of questions: strings, or objects that may have answers."""
+    # SCBench's variable tracking has its context under "input".
+    text = _passages(row) or row.words("text", "context", "input")
+    if not text:
+        raise ValueError(f'{row.name} has "{key}", but needs a "context" too; it has {row.keys}')
+    if others := row.left.keys() & {*_QUESTION_KEYS, *_QUESTIONS_KEYS, *_CHAT_KEYS} - {key}:
+        raise ValueError(f'{row.name} has both "{key}" and "{min(others)}"; give only one')
+    given = row.take(key)
+    if not isinstance(given, list):
+        raise ValueError(f'{row.name} needs a list as its "{key}", such as ["Who?", "When?"]')
+    items = [each if isinstance(each, Mapping) else {"question": each} for each in given]
+    if (answers := row.take(*_ANSWER_KEYS)) is not None:
+        are_strings = not any(isinstance(each, Mapping) for each in given)
+        if not (are_strings and isinstance(answers, list) and len(answers) == len(given)):
+            raise ValueError(
+                f'{row.name} has "answers" beside its "{key}". Give a list with one for each '
+                "question, or put them into the questions' objects"
+            )
+        items = [{**item, "answers": own} for item, own in zip(items, answers, strict=True)]
+
+    of_all = {"answer_prefix": row.words("answer_prefix")}
+    questions = []
+    for number, item in enumerate(items, 1):
+        fields = Fields(f"{row.name}, question {number}", {**of_all, **item})
+        if not (question := fields.words(*_QUESTION_KEYS)):
+            raise ValueError(f'{fields.name} is empty, or needs its words under "question"')
+        questions.append(_question(fields, text, question))
+        for unused, value in fields.left.items():
+            row.left.setdefault(f"{key}.{unused}", []).append(value)
+    return GivenText(row.name, text, questions=tuple(questions))
 
 
 def _passages(row: Fields) -> str:
@@ -149,12 +200,24 @@ def _passages(row: Fields) -> str:
     return "\n\n".join(texts)
 
 
-def _multiple_choice(row: Fields, asked: GivenText) -> GivenText:
-    keys = {letter: f"choice_{letter.lower()}" for letter in _LETTERS}
-    choices = {letter: row.take(key) for letter, key in keys.items() if key in row.left}
+def _listed_choices(asked: GivenText, choices: Any) -> GivenText:
+    """The answer must be a choice's own words, as in SCBench. A number might count from 0 or 1."""
+    listed = [str(each).strip() for each in choices] if isinstance(choices, list) else []
+    by_letter = dict(zip(_LETTERS, listed, strict=False))
+    right = tuple(letter for letter, words in by_letter.items() if words in asked.answers)
+    is_clear = len(right) == 1 and not any(answer.isdigit() for answer in asked.answers)
+    if not 1 < len(listed) <= len(_LETTERS) or (asked.answers and not is_clear):
+        raise ValueError(
+            f'{asked.name} needs its choices under "choice_A" to "choice_D", and a letter as its '
+            '"answer"'
+        )
+    return _multiple_choice(replace(asked, answers=right), by_letter)
+
+
+def _multiple_choice(asked: GivenText, choices: dict[str, Any]) -> GivenText:
     letters = tuple(each.strip(" ()").upper() for each in asked.answers)
-    if len(letters) != 1 or letters[0] not in choices:
-        raise ValueError(f'{row.name} needs the letter of one of its choices as its "answer"')
+    if letters and (len(letters) > 1 or letters[0] not in choices):
+        raise ValueError(f'{asked.name} needs the letter of one of its choices as its "answer"')
     lines = [asked.question, *(f"({letter}) {choice}" for letter, choice in choices.items())]
     return replace(asked, question="\n".join(lines), answers=letters, marking="letter")
 
@@ -184,7 +247,7 @@ def _result(answer: str) -> str:
 def _refuse_unread_prose(row: Fields, prose: int, is_chat: bool) -> None:
     """Refuse a row if most of its text is left, since that text may be what fills the cache."""
     left = {key: _prose_length(value) for key, value in row.left.items()}
-    unread = {key: length for key, length in left.items() if key not in _NOT_FOR_THE_MODEL}
+    unread = {key: left[key] for key in left if key.rpartition(".")[2] not in _NOT_FOR_THE_MODEL}
     read = prose - sum(left.values())
     if sum(unread.values()) > max(read, _LONGEST_LABEL):
         key = max(unread, key=unread.__getitem__)

@@ -26,6 +26,9 @@ class Limits(NamedTuple):
     def tokens(self) -> int:
         return self.answer + self.thought
 
+    def at_most(self, tokens: int | None) -> "Limits":
+        return self._replace(answer=tokens, thought=0) if tokens and self.tokens > tokens else self
+
 
 @dataclass(frozen=True)
 class Asking:

@@ -75,7 +75,7 @@ def test_some_families(family):
 @settings(max_examples=2)
 @given(st.randoms(use_true_random=False))
 def test_random_batches_of_every_family(family, random):
-    model = tiny.model(family)
+    model = tiny.speller(family)
     runs = [x for x in EVERY_POLICY + COMMON if not (x.rules.renumbers and family != "llama")]
     policies = random.sample(runs, 6)
     assert_as_alone(

@@ -5,7 +5,7 @@ import pytest
 
 import explorer as ex
 from explorer.studies.choosing.measuring import measure
-from explorer.studies.choosing.workload import scoring
+from explorer.studies.choosing.task import scoring
 from tests import tiny
 from tests.own import Loud
 
@@ -21,7 +21,7 @@ MORE = [
 
 
 def assert_as_alone(model, policies):
-    for policy, outcome in zip(policies, measure(model, TASK, policies), strict=True):
+    for policy, [outcome] in zip(policies, measure(model, [TASK], policies), strict=True):
         alone = tiny.run(model, policy, IDS[: TASK.prompt], IDS[TASK.prompt :])
         limit = 0.05 if policy.rules.format else 2e-3
         assert outcome.losses == pytest.approx(alone.nll[-10:], abs=limit), policy.label
@@ -41,12 +41,12 @@ def test_other_kinds_of_model(family):
 def test_frequencies_that_depend_on_the_policy_are_not_shared():
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     model = ex.wrap(tiny.build(max_position_embeddings=24, rope_parameters=rope), compile=False)
-    [forked] = measure(model, TASK, [ex.Sink(2, 20)])
+    [[forked]] = measure(model, [TASK], [ex.Sink(2, 20)])
     assert forked.losses == pytest.approx(tiny.run(model, ex.Sink(2, 20), IDS).nll[-10:], abs=2e-3)
 
 
 def test_the_model_reads_the_common_tokens_once(monkeypatch):
     read = []
     tiny.note_tokens(monkeypatch, tiny.model(), read.extend)
-    measure(tiny.model(), TASK, [ex.Sink(2, 20), ex.SnapKV(12, 3), ex.Knorm(12)])
+    measure(tiny.model(), [TASK], [ex.Sink(2, 20), ex.SnapKV(12, 3), ex.Knorm(12)])
     assert len(read) == 44 + (44 - 23) + 2 * (44 - TASK.prompt)

@@ -47,8 +47,12 @@ def test_the_truly_best_is_seldom_told_from_whichever_leads(contenders):
 
 def test_a_few_scores_that_agree_by_chance_prove_nothing():
     ours, theirs = np.array([1.0, 1, 0, 0, 0]), np.array([1.0, 0, 0, 0, 0])
-    assert not intervals.excludes_zero(intervals.share_difference([ours] * 2, [theirs] * 2))
-    assert intervals.excludes_zero(intervals.share_difference([ours] * 20, [theirs] * 20))
+    assert not intervals.excludes_zero(
+        intervals.share_difference([ours] * 2, [theirs] * 2, 2 * len(ours))
+    )
+    assert intervals.excludes_zero(
+        intervals.share_difference([ours] * 20, [theirs] * 20, 20 * len(ours))
+    )
 
 
 @pytest.mark.parametrize(("between", "within"), [(0.05, 0.2), (0.1, 0.02)])

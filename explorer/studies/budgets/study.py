@@ -17,7 +17,8 @@ from explorer.policies import H2O, Policy
 from explorer.policies.per_head import Maker, maker_of
 from explorer.studies import base, copies, trials
 from explorer.studies.budgets.result import HeadBudgets
-from explorer.studies.choosing.workload import Task, reading_of
+from explorer.studies.choosing.task import Task
+from explorer.studies.choosing.workload import reading_of
 from explorer.studies.given import Text, Texts, one_or_more
 from explorer.studies.texts import Tokenized, for_dense
 from explorer.words import counted

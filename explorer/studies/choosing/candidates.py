@@ -125,7 +125,9 @@ class Finder:
         sizer = self._sizer
         if sizer.engine:
             sizer.engine.options(policy, self._model, sizer.lengths)
-        Engine(self._model, policy).check_room(sizer.lengths.text)
+        engine = Engine(self._model, policy)
+        engine.check_room(sizer.lengths.text)
+        engine.check_prompt(sizer.longest_prompt)
         if (needed := sizer.bytes(policy)) > most:
             raise ValueError(f"{policy.label} needs {size_text(needed)}")
         return policy

@@ -14,6 +14,7 @@ from explorer.studies.choosing import fitting, ranking, verdict
 from explorer.studies.choosing.candidates import Finder, PolicySource, formats_from, specs_from
 from explorer.studies.choosing.contest import Contest, Remarks
 from explorer.studies.choosing.field import Field
+from explorer.studies.choosing.questions import CUTS, asked_in
 from explorer.studies.choosing.result import Choice
 from explorer.studies.choosing.sizing import Sizer
 from explorer.studies.choosing.workload import Workload
@@ -36,6 +37,7 @@ def choose(
     kv_dtype: str | None = None,
     engine: str | None = None,
     by: str | None = None,
+    cut: str | None = None,
     race: bool = True,
     fit: bool = False,
     max_tokens: int | None = None,
@@ -56,6 +58,8 @@ def choose(
     kv_dtype: the precision in which an unrounded cache's bytes are counted.
     engine: try only what this serving engine runs, and count bytes as it does.
     by: "divergence", "perplexity", "recall" or "answers". By default answers, if there are any.
+    cut: "context" reads and cuts each context once, before its questions. "question" cuts after
+        each question. By default, the first for rows with "questions", and the second for others.
     race: drop a candidate as soon as it is clearly behind.
     fit: also try H2O with a budget for each head. It is fitted to some of the texts, and all
         candidates are judged on the others.
@@ -85,12 +89,14 @@ def choose(
         checks.whole("new_tokens", new_tokens, 1)
     if by is not None:
         checks.one_of("by", by, ranking.MEASURES)
+    if cut is not None:
+        checks.one_of("cut", cut, CUTS)
     asking = Asking.of(model, reply_tokens, template_options)
     documents = _documents(model, texts, max_tokens, asking)
-    workload = Workload(model, documents, new_tokens, asking)
+    workload = Workload(model, documents, new_tokens, asking, cut)
     by = by or ("answers" if "answers" in workload.measures else "divergence")
     if by not in workload.measures:
-        lack = "no text has a question" if by == "answers" else "the texts have no room for facts"
+        lack = "no question has answers" if by == "answers" else "the texts have no room for facts"
         raise ValueError(f"policies cannot be ranked by {by}: {lack}")
 
     sizer = Sizer(model, workload, by, kv_dtype, server)
@@ -125,6 +131,6 @@ def _documents(model: Model, texts: Texts, max_tokens: int | None, asking: Askin
             f"max_tokens may be at most the model's trained length of {trained:,}: past that the "
             "dense cache itself fails, and is no yardstick"
         )
-    if asking.template_options and not any(x.given.messages or x.given.answers for x in found):
+    if asking.template_options and not any(x.given.messages or asked_in(x) for x in found):
         raise ValueError("template_options apply only to chats, and to rows with a question")
     return found

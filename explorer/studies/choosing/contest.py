@@ -150,6 +150,7 @@ class Contest:
         yield self._remarks.unread
         for mb, pool in pools.items():
             yield from self._finding(self._budgets[mb], pool)
+        yield verdict.where_cut(self._cases)
         yield self._remarks.fit
         yield base.paragraph(*verdict.doubts(self._entries, self._by, self._cases, self._idle))
         yield base.paragraph(*self._method(left_out))

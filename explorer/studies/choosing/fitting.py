@@ -75,7 +75,7 @@ def fitted(
             progress(0.0)
 
     tasks = [
-        with_dense_reply(model, task, allow_cancelling) if task.reply.tokens else task
+        with_dense_reply(model, task, allow_cancelling) if task.is_dense_reply else task
         for task in (widened(case.reading, case.document) for case in cases)
     ]
     budgets = budgets_on(model, tasks, H2O, executor, progress, notes=(), skipped_rows={})

@@ -12,10 +12,11 @@ from explorer.core.checked_model import Model
 from explorer.policies import Policy
 from explorer.studies import trials
 from explorer.studies.choosing import marking, ranking
-from explorer.studies.choosing.measuring import Measurement, Note, measure, with_dense_reply
+from explorer.studies.choosing.measuring import Measurement, measure, tokens_in
 from explorer.studies.choosing.ranking import Entry
 from explorer.studies.choosing.sizing import Sizer
-from explorer.studies.choosing.workload import Case, Task
+from explorer.studies.choosing.task import Task
+from explorer.studies.choosing.workload import Case
 
 FIRST_LOOK = 3  # texts
 _GROWTH = 1.25  # of the number of texts, from one look to the next
@@ -118,8 +119,7 @@ class Race:
         """For each case, by policy, the outcomes of its tasks."""
 
         def job(case: Case, own: list[Policy]) -> partial[list[list[Measurement]]]:
-            tasks = [(name, task) for name in measures for task in case.tasks(name)]
-            return partial(_measured, self._model, tasks, own)
+            return partial(measure, self._model, _tasks(case, measures), own)
 
         if self._executor is None:
             yield from ((case, job(case, policies)(self._meter.add)) for case in cases)
@@ -136,42 +136,36 @@ class Race:
     def _enter(
         self, entry: Entry, case: Case, measures: list[str], outcomes: list[Measurement]
     ) -> None:
-        pending, policy = iter(outcomes), entry.policy
+        policy = entry.policy
+        of_task = dict(zip(_tasks(case, measures), outcomes, strict=True))
         if "divergence" in measures:
-            reading = next(pending)
-            entry.values["divergence"].append(reading.divergences)
-            entry.values["perplexity"].append(reading.losses)
+            readings = [of_task[task] for task in case.tasks("divergence")]
+            entry.values["divergence"].append(np.concatenate([x.divergences for x in readings]))
+            entry.values["perplexity"].append(np.concatenate([x.losses for x in readings]))
             entry.tested += bool(policy.rules.format or policy.rules.knocks) or any(
                 each.evicted for each in outcomes
             )
-            for document, _ in case.questions:
-                reply = next(pending).reply
-                answer, score = marking.marked(reply.answer, document.given)
-                entry.replies.append((document.name, reply._replace(answer=answer), score))
-            asked = entry.replies[len(entry.replies) - len(case.questions) :]
-            entry.values["answers"].append(np.array([score for _, _, score in asked]))
+            scores = []
+            for question in case.answered:
+                reply = of_task[question.task].reply
+                answer, score = marking.marked(reply.answer, question.given)
+                entry.replies.append((question.name, reply._replace(answer=answer), score))
+                scores.append(score)
+            entry.values["answers"].append(np.array(scores))
         if "recall" in measures:
-            right = case.quiz.scored[next(pending).guessed] if case.quiz else []
+            right = case.quiz.scored[of_task[case.quiz].guessed] if case.quiz else []
             recalled = [np.isin(probe.tokens, right).all() for probe in case.probes]
             entry.values["recall"].append(np.array(recalled, float))
-        tasks = [task for name in measures for task in case.tasks(name)]
-        for task, outcome in zip(tasks, outcomes, strict=True):
+        for task, outcome in of_task.items():
             if task in self._sizer.tasks:
                 held = self._sizer.served(policy, outcome.cache_bytes)
                 entry.cache_bytes = max(entry.cache_bytes, held)
         entry.peak_bytes = max(entry.peak_bytes, entry.cache_bytes)
 
 
+def _tasks(case: Case, measures: list[str]) -> list[Task]:
+    return [task for name in measures for task in case.tasks(name)]
+
+
 def _tokens(cases: Sequence[Case], measures: list[str]) -> int:
-    return sum(task.length for case in cases for name in measures for task in case.tasks(name))
-
-
-def _measured(
-    model: Model, tasks: list[tuple[str, Task]], policies: list[Policy], note: Note = lambda _: None
-) -> list[list[Measurement]]:
-    by_task = []
-    for name, task in tasks:
-        is_unwritten = name == "divergence" and task.reply.tokens
-        own = with_dense_reply(model, task, note) if is_unwritten else task
-        by_task.append(measure(model, own, policies, note))
-    return [[outcomes[number] for outcomes in by_task] for number in range(len(policies))]
+    return sum(tokens_in(_tasks(case, measures)) for case in cases)

@@ -54,8 +54,12 @@ class Entry:
             return Estimate(0.0, 0.0, 0.0)
         if measure == "divergence":
             return intervals.log_ratio(*self.paired(other, measure)).interval(tail)
-        between = intervals.difference if measure in _COSTS else intervals.share_difference
-        return between(*self.paired(other, measure), tail)
+        ours, theirs = self.paired(other, measure)
+        if measure in _COSTS:
+            return intervals.difference(ours, theirs, tail)
+        # The questions on one context tend to succeed or fail together, so they are one try.
+        tries = sum(bool(len(x)) if measure == "answers" else len(x) for x in ours)
+        return intervals.share_difference(ours, theirs, tries, tail)
 
     @property
     def tail(self) -> float:

@@ -13,7 +13,8 @@ from explorer.core.engine import Engine
 from explorer.policies import Dense, Policy
 from explorer.policies.quantized import stored_in
 from explorer.serving import Lengths, ServingEngine
-from explorer.studies.choosing.workload import Case, Task, Workload
+from explorer.studies.choosing.task import Task
+from explorer.studies.choosing.workload import Case, Workload
 
 _KV_DTYPES = ("float32", "bfloat16", "float16")
 
@@ -27,6 +28,8 @@ class Sizer:
         self.tasks = {task for case in workload.cases for task in _budgeted(case, by)}
         self._shapes = _largest({(task.length, task.prompt) for task in self.tasks})
         length, self._prompt = map(max, zip(*self._shapes, strict=True))
+        longest = max(workload.tasks(), key=lambda task: task.prompt)
+        self.longest_prompt = longest.ids[: longest.prompt]
         self.lengths = Lengths(length, workload.longest_request)
         self._scale = getattr(torch, self.kv_dtype).itemsize / model.anatomy.dtype.itemsize
         if engine and model.anatomy.latent_bytes and engine.holds_latents(model):
@@ -100,8 +103,8 @@ def _budgeted(case: Case, by: str) -> list[Task]:
     """
     questions = case.tasks("answers")
     if by == "answers" and questions:
-        return questions
-    return [case.reading, *questions, *case.tasks(by)]
+        return [*questions, *case.dense_replies]
+    return [*case.tasks("divergence"), *questions, *case.tasks(by)]
 
 
 def _precision(model: Model, given: Any, engine: ServingEngine | None) -> str:

@@ -42,9 +42,10 @@ def _skipped(skipped: int, used: int) -> str:
 
 
 def _shortened(cases: Sequence[Case]) -> str:
-    if not (shortened := sum(case.shortened for case in cases)):
+    questions = [question for case in cases for question in case.questions]
+    if not (shortened := sum(question.is_shortened for question in questions)):
         return ""
-    asked = sum(len(case.questions) for case in cases)
+    asked = len(questions)
     which = "the question" if asked == 1 else f"{shortened:,} of the {asked:,} questions"
     return (
         f"For {which} the text had to be shortened, so it may have lost the answer, and nothing "
@@ -138,6 +139,29 @@ def engine_options(policy: Policy, model: Model, sizer: Sizer, is_partial: bool)
     return sizer.engine.options(policy, model, lengths) if sizer.engine else None
 
 
+def where_cut(cases: Sequence[Case]) -> str:
+    """Say where the cut fell for the questions that have a context, or return "" if none has."""
+    with_context = [x for case in cases for x in case.questions if x.given.text]
+    shared = [question for question in with_context if question.follows_cut]
+    sentences = []
+    if shared:
+        contexts = sum(any(x.follows_cut for x in case.questions) for case in cases)
+        sentences.append(
+            f"For {counted(len(shared), 'question')} on {counted(contexts, 'context')}, the cut "
+            "fell after the context and before the question, so one cache can serve all of a "
+            "context's questions. A context counts as one piece of evidence, and the bytes are "
+            "those of a context with one question and its reply."
+        )
+    if others := [question for question in with_context if not question.follows_cut]:
+        sentences.append(
+            f"For {counted(len(others), 'question')}, the cut fell after the question, so a "
+            "policy that cuts its prompt knew what was asked, and its cache cannot be shared."
+        )
+        if all(question.given.context for question in others):
+            sentences.append('To cut before the question, set cut to "context".')
+    return " ".join(sentences)
+
+
 def fitting(fitted_to: int, judged: int, given: int) -> str:
     """Say how a budget for each head was fitted and judged, and what can run it."""
     advice = f"With fit, give at least {2 * _FEWEST_TEXTS - 1} texts."
@@ -204,6 +228,9 @@ def method(entries: Sequence[Entry], by: str, cases: Sequence[Case]) -> Iterator
     scored = sum(map(len, entries[0].values["divergence"]))
     texts, over = (f"{len(cases):,} texts", "texts") if cases[1:] else ("the text", "blocks of it")
     where = "at the end of" if all(x.document.replies is None for x in cases) else "of"
+    replies = sum(len(case.dense_replies) for case in cases)
+    if replies:
+        where = "on"
     yield (
         f"Policies are ranked by {by}. Divergence from the dense cache's predictions, in nats, and "
         f"perplexity are of {scored:,} tokens {where} {texts}, and intervals are 95%, paired over "
@@ -211,9 +238,12 @@ def method(entries: Sequence[Entry], by: str, cases: Sequence[Case]) -> Iterator
     )
     if written := sum(case.document.awaits_reply for case in cases):
         yield f"For {counted(written, 'prompt')} with no reply, Dense writes the one to score."
+    if replies:
+        yield f"For {counted(replies, 'question')}, the tokens scored are those of Dense's reply."
     if dropped := sum(bool(entry.dropped_at) for entry in entries):
         yield f"The race dropped {counted(dropped, 'candidate')} early, as clearly behind."
-    if by == "answers" and any(entry.policy.rules.cuts_prompt for entry in entries):
+    cuts_prompts = any(entry.policy.rules.cuts_prompt for entry in entries)
+    if by == "answers" and cuts_prompts and not all(case.dense_replies for case in cases):
         yield (
             "A policy that cuts its prompt keeps room just for the reply, so it holds more than "
             "its budget while divergence, perplexity and recall are measured."

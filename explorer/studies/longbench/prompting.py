@@ -21,7 +21,7 @@ def longest_prompt(
     """The tokens that leave room for a template and the reply, within the trained length."""
     if not model.trained_length:
         return None
-    room = max(_TEMPLATE_ROOM, len(_encoded(model, ".", as_chat, template_options)) + _SEAM_ROOM)
+    room = max(_TEMPLATE_ROOM, len(encoded(model, ".", as_chat, template_options)) + _SEAM_ROOM)
     return max(2, model.trained_length - new_tokens - room)
 
 
@@ -36,16 +36,21 @@ def fitted_prompt(
     """Tokenize a prompt. Past `max_length` it loses its middle, as the ends hold the request."""
     if max_length is None:
         max_length = longest_prompt(model, new_tokens, as_chat, template_options)
-    vocabulary, cut = model.vocabulary, 0
-    ids = vocabulary.encode(prompt, starts_stream=False)[0]
-    if max_length and len(ids) > max_length:
-        half = max_length // 2
-        prompt = vocabulary.decode(ids[:half]) + vocabulary.decode(ids[-half:])
-        cut = len(ids) - 2 * half
-    return Prompt(_encoded(model, prompt, as_chat, template_options), cut)
+    prompt, tokens_cut = without_middle(model, prompt, max_length)
+    return Prompt(encoded(model, prompt, as_chat, template_options), tokens_cut)
 
 
-def _encoded(
+def without_middle(model: Model, text: str, most: int | None) -> tuple[str, int]:
+    """Return the two ends of a text that has over `most` tokens, and how many it has lost."""
+    vocabulary = model.vocabulary
+    ids = vocabulary.encode(text, starts_stream=False)[0]
+    if not most or len(ids) <= most:
+        return text, 0
+    half = most // 2
+    return vocabulary.decode(ids[:half]) + vocabulary.decode(ids[-half:]), len(ids) - 2 * half
+
+
+def encoded(
     model: Model, text: str, as_chat: bool, template_options: Mapping[str, Any] | None
 ) -> list[int]:
     if is_templated := as_chat and chat.has_template(model.tokenizer):
