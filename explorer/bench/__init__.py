@@ -20,7 +20,7 @@ def report(
     import torch
     import transformers
 
-    from explorer.bench import batches, budgets, endurance, reading, steps, studies
+    from explorer.bench import batches, budgets, endurance, questions, reading, steps, studies
     from explorer.loading.parts import pick_device
 
     text = reader.read_text(book) if book else None
@@ -29,6 +29,8 @@ def report(
         "batches": partial(batches.batches, model, device),
         "knockouts": partial(studies.knockouts, model, device),
         "choose": partial(studies.choosing, model, device),
+        "questions": partial(questions.twenty, model, device),
+        "cuts": partial(questions.cuts, model, device, text),
         "budgets": partial(budgets.fitting, model, device),
         "formats": partial(reading.formats, model, device),
         "step": partial(steps.plain, model, device),

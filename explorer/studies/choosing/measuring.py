@@ -90,7 +90,7 @@ def _measure_sharing(
         return run
 
     # The dense run comes first and alone, since the others are measured against it as they go.
-    found = []
+    found: list[Measurement] = []
     if needs_dense:
         first = begun(order[0])
         unwritten = [task for task in tasks if task.is_dense_reply]
