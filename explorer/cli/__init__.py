@@ -76,13 +76,11 @@ def _parser() -> ArgumentParser:
 
     bench = command(commands.bench, "measure speed and memory on this machine", "model", "device")
     groups = (
-        "reading, batches, knockouts, choose, budgets, formats, step, compiled, lookahead, book, "
-        "endless, page, fitted"
+        "reading, batches, knockouts, choose, questions, cuts, budgets, formats, step, compiled, "
+        "lookahead, book, endless, page, fitted"
     )
     bench.add_argument("groups", nargs="*", help=f"{groups}; default: all")
-    bench.add_argument(
-        "--text", dest="book", type=Path, metavar="FILE", help="a long one, for book"
-    )
+    bench.add_argument("--text", dest="book", type=Path, metavar="FILE", help="for book and cuts")
     bench.add_argument(
         "--novels",
         nargs=2,

@@ -57,7 +57,7 @@ def assert_as_alone(model, policies, lengths):
 
 def test_every_policy_in_one_batch(monkeypatch):
     passes = []
-    tiny.note_tokens(monkeypatch, tiny.model(), passes.append)
+    tiny.note_tokens(monkeypatch, tiny.speller(), passes.append)
     lengths = [(10 + at % 7, 3 + at % 5) for at in range(len(EVERY_POLICY))]
     assert_as_alone(tiny.speller(), EVERY_POLICY, lengths)
     assert len(passes[-1]) < 20 < 100 < max(map(len, passes))

@@ -35,7 +35,11 @@ def model(gpu, bare_folder):
 @pytest.mark.parametrize(
     "policy",
     [
-        *(kind.sized(9) for name, kind in POLICIES.items() if name != "TriAttention"),
+        *(
+            kind.sized(9)
+            for name, kind in POLICIES.items()
+            if name not in ("TriAttention", "KVzip")
+        ),
         ex.TriAttention(9, 4, tiny.ids(20)),
         *(wrapper(ex.H2O(4, 5)) for wrapper in (ex.Adaptive, ex.Shifted)),
     ],
@@ -49,6 +53,15 @@ def test_float32_equals_the_cpu(model, policy, memory_mb):
     )
     assert_allclose(here.nll, there.nll, atol=2e-3)
     assert_allclose(here.trace.sink_mass, there.trace.sink_mass, atol=2e-3)
+
+
+def test_questions_on_a_context_that_kvzip_has_cut(model):
+    on_the_cpu = tiny.speller()
+    here, there = (
+        tiny.run(each, ex.KVzip(9), tiny.ids(20)).ask(["Who?", "And when?"], 5)
+        for each in (ex.wrap(model.hf_model, on_the_cpu.tokenizer), on_the_cpu)
+    )
+    assert here == there
 
 
 @pytest.mark.parametrize(

@@ -50,8 +50,8 @@ def test_every_kind_fills_the_budget_and_none_exceeds_it_in_a_real_run():
     result, budget = everything(), 16 * TOKEN
     table = result.to_frame().set_index("policy")
     measured = {type(policy.unwrapped) for policy in result.policies.values()}
-    assert measured == {*KINDS, Loud, Strided} - {ex.TriAttention}
-    assert "no tokenizer" in result.left_out["TriAttention"]
+    assert measured == {*KINDS, Loud, Strided} - {ex.TriAttention, ex.KVzip}
+    assert all("no tokenizer" in result.left_out[kind] for kind in ("TriAttention", "KVzip"))
     assert {getattr(policy, "bits", None) for policy in result.policies.values()} == {None, 8, 4}
     for label, policy in result.policies.items():
         most = max(held(tiny.model(), policy, ids) for ids in TEXTS[::2])
@@ -222,7 +222,7 @@ def test_a_list_a_folder_a_file_and_the_command_give_one_result(model_folder, tm
         ({"texts": []}, "holds no text"),
         ({"texts": ["Two words"]}, r"texts\[0\] is too short"),
         ({"texts": [{"body": "x"}]}, r"""needs a "text", .*; it has \['body'\]"""),
-        ({"texts": [{"text": "x", "question": "y"}]}, 'both a "question"'),
+        ({"texts": [{"text": "x", "answer": "y"}]}, 'needs a "question" too'),
         ({"budget_mb": "200"}, "budget_mb must be a number"),
         ({"budget_mb": 1e-4}, r"^the least budget .* is 0.000256 MB, for Sink\(0, 1\)"),
         ({"budget_mb": 1e308}, "budget_mb must be a number from 1e-06 to 1000000000"),
@@ -239,7 +239,7 @@ def test_a_list_a_folder_a_file_and_the_command_give_one_result(model_folder, tm
         ({"kv_dtype": "fp8"}, "kv_dtype must be one of"),
         ({"engine": "ollama"}, "engine must be one of"),
         ({"engine": "vllm"}, "^the least budget .* for Dense.*vLLM can only keep everything"),
-        ({"by": "answers"}, "no text has a question"),
+        ({"by": "answers"}, "no question has answers"),
         ({"texts": ["word " * 3000], "max_tokens": 2500}, "trained length of 2,048"),
     ],
 )

@@ -74,10 +74,8 @@ def fitted(
         if progress:
             progress(0.0)
 
-    tasks = [
-        with_dense_reply(model, task, allow_cancelling) if task.is_dense_reply else task
-        for task in (widened(case.reading, case.document) for case in cases)
-    ]
+    readings = (widened(case.reading, case.document) for case in cases)
+    tasks = [with_dense_reply(model, task, allow_cancelling) for task in readings]
     budgets = budgets_on(model, tasks, H2O, executor, progress, notes=(), skipped_rows={})
     return Spec(budgets.policy, "Fitted H2O")
 

@@ -24,7 +24,6 @@ from explorer.studies.choosing.task import Task
 from explorer.text.thoughts import Reply
 
 Note = Callable[[int], None]  # is told of tokens as they are read
-_NONE = np.zeros(0, int)
 
 
 class Measurement(NamedTuple):
@@ -34,6 +33,7 @@ class Measurement(NamedTuple):
     divergences: np.ndarray  # from the dense run
     guessed: np.ndarray  # whether the token was the likeliest
     reply: Reply
+    written: list[int]  # the reply's tokens, with any that ended it
     cache_bytes: int  # the most that was held, once any prompt had been cut
     evicted: bool  # before the last token that counts
 
@@ -64,8 +64,11 @@ def tokens_in(tasks: Sequence[Task]) -> int:
 
 
 def with_dense_reply(model: Model, task: Task, note: Note = lambda _: None) -> Task:
-    """Return the task in which Dense's reply has been written."""
-    return batching.run_one(_Run(model, Dense(), [task], note).written(task))
+    """Return the task in which any reply of Dense's has been written."""
+    if not task.dense_writes:
+        return task
+    [[outcome]] = measure(model, [task.dense_writes], [Dense()], note)
+    return task.followed_by(outcome.written)
 
 
 def _measure_sharing(
@@ -73,7 +76,7 @@ def _measure_sharing(
 ) -> list[list[Measurement]]:
     """Each policy reads the tasks' prompt once. Those of one format share that until they evict."""
     wanted = list(policies)
-    needs_dense = any(len(task.scored) or task.is_dense_reply for task in tasks)
+    needs_dense = any(len(task.scored) or task.dense_writes for task in tasks)
     if needs_dense and Dense() not in wanted:
         wanted.append(Dense())
     runs = {number: _Run(model, policy, tasks, note) for number, policy in enumerate(wanted)}
@@ -92,16 +95,26 @@ def _measure_sharing(
     # The dense run comes first and alone, since the others are measured against it as they go.
     found: list[Measurement] = []
     if needs_dense:
-        first = begun(order[0])
-        unwritten = [task for task in tasks if task.is_dense_reply]
-        written = batching.run(first.fork().written(task) for task in unwritten)
-        tasks = [next(written) if task.is_dense_reply else task for task in tasks]
-        found += batching.run(first.jobs(tasks, dense))
-        del first
+        tasks, found = _measure_dense(begun(order[0]), tasks, dense)
     later = order[1:] if needs_dense else order
     found += batching.run(job for number in later for job in begun(number).jobs(tasks, dense))
     starts = dict(zip(order, range(0, len(found), len(tasks)), strict=True))
     return [found[starts[number] :][: len(tasks)] for number in range(len(policies))]
+
+
+def _measure_dense(
+    run: "_Run", tasks: list[Task], dense: dict[Task, Predictions]
+) -> tuple[list[Task], list[Measurement]]:
+    """Return the tasks with Dense's replies written into them, and Dense's outcomes."""
+    writing = [task.dense_writes for task in tasks if task.dense_writes]
+    written = batching.run(run.fork().finish(task, dense) for task in writing)
+    outcomes = dict(zip(writing, written, strict=True))
+    tasks = [
+        x.followed_by(outcomes[x.dense_writes].written) if x.dense_writes else x for x in tasks
+    ]
+    rest = [task for task in tasks if task not in outcomes]
+    outcomes |= zip(rest, batching.run(run.jobs(rest, dense)), strict=True)
+    return tasks, [outcomes[task] for task in tasks]
 
 
 class _Run:
@@ -122,7 +135,7 @@ class _Run:
 
         # Other policies can read so many tokens for it. A step whose logits count needs the model.
         unscored = int(task.scored[0]) - 1 if len(task.scored) else len(task.ids)
-        if self._shared or task.is_dense_reply:
+        if self._shared or task.dense_writes:
             unscored = task.prompt
         self.common = min(unchanged_tokens(engine, task.prompt, len(task.ids)), unscored)
         if self._prompt:  # it is read as one part
@@ -145,16 +158,10 @@ class _Run:
         for task in tasks:
             yield (self if task is tasks[-1] else self.fork()).finish(task, dense)
 
-    def written(self, task: Task) -> Job[Task]:
-        """Write the reply of a task that awaits Dense's."""
-        yield from self._read(task.ids[len(self.engine) :], 1)
-        yield from replies.write(self._model, self.engine, task.reply, self._note)
-        return task.followed_by(self.engine.tokens[len(task.ids) :].tolist())
-
     def finish(self, task: Task, dense: dict[Task, Predictions]) -> Job[Measurement]:
         """If `dense` lacks the task's predictions, this is the dense run, and puts them there."""
         if len(self.engine) < self._prompt:
-            yield from self._read(task.ids[: self._prompt], 1)
+            yield from self._read(task.ids[: self._prompt], 1, task.scored[:0])
         rest = task.ids[len(self.engine) :]
         wanted = len(task.ids) + 1 - int(task.scored[0]) if len(task.scored) else 1
         parts = yield from self._read(rest, wanted, task.scored - 1)
@@ -173,13 +180,14 @@ class _Run:
             reply = yield from replies.write(
                 self._model, self.engine, task.reply, self._note, recorder=self
             )
-        return Measurement(losses, divergences, guessed, reply, *self._held(task))
+        written = self.engine.tokens[len(task.ids) :].tolist()
+        return Measurement(losses, divergences, guessed, reply, written, *self._held(task))
 
     def _read_alone(self, ids: list[int], network: Run | None) -> None:
         for tried in self.engine.read(ids, recorder=self, network=network):
             self._note(len(tried.tokens))
 
-    def _read(self, ids: list[int], logits: int, steps: np.ndarray = _NONE) -> Job[list[Tensor]]:
+    def _read(self, ids: list[int], logits: int, steps: np.ndarray) -> Job[list[Tensor]]:
         """Return chunk by chunk the logits of some `steps`, which are among the last `logits`."""
         engine = self.engine
         parts = []

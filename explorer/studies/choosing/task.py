@@ -17,7 +17,8 @@ class Task:
     prompt: int  # how many of them are the prompt, for a policy that cuts or pins one
     scored: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # indices of tokens
     reply: Limits = _NO_REPLY  # of what is then written
-    is_dense_reply: bool = False  # Dense alone writes the reply, and all are scored on that
+    # If given, Dense alone writes the reply, as that task. All are then scored on predicting it.
+    dense_writes: "Task | None" = None
 
     @property
     def length(self) -> int:
@@ -25,8 +26,9 @@ class Task:
 
     def scoring_dense_reply(self, limits: Limits) -> "Task":
         """Return the task of predicting what Dense replies to these tokens."""
+        writing = self if limits == self.reply else Task(self.ids, self.prompt, reply=limits)
         prompt = min(self.prompt, len(self.ids) - 1)  # see `scoring`
-        return replace(self, prompt=prompt, reply=limits, is_dense_reply=True)
+        return replace(self, prompt=prompt, reply=limits, dense_writes=writing)
 
     def followed_by(self, reply: list[int]) -> "Task":
         """Return the task in which Dense's reply has been written, and is scored too."""
