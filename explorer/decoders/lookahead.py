@@ -34,7 +34,7 @@ class Lookahead(Decoder):
     def check(self, policy: Policy) -> None:
         if policy.rules.no_guessing:
             raise ValueError(
-                f"Lookahead cannot be exact under {type(policy.unwrapped).__name__}: "
+                f"Lookahead cannot be exact under {policy.label}: "
                 f"{policy.rules.no_guessing}. Use a policy such as Dense, Sink or SnapKV"
             )
         if stored := policy.rules.format:
