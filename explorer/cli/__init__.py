@@ -14,6 +14,7 @@ from explorer.cli import commands
 from explorer.cli.policy import KINDS, KNOBS, SPARSITY
 from explorer.policies.formats import FORMATS, format_named
 from explorer.serving import ENGINES, engine_named
+from explorer.studies.layouts import CUTS
 
 _FORMATS = f"to store the cache in: {', '.join(FORMATS)}"
 # Commands may take these before or after their name.
@@ -156,7 +157,7 @@ def _choose_options(parser: ArgumentParser) -> None:
     option("--engine", type=_name_by(engine_named), help=f"one of {', '.join(ENGINES)}")
     option("--by", choices=FIELDS["by"].options, help="what to rank by")
     about = "cut each prompt after its question, or each context once before its questions"
-    option("--cut", choices=("question", "context"), help=about)
+    option("--cut", choices=CUTS, help=about)
     option("--no-race", dest="race", action="store_false", help="run all on every text")
     option("--fit", action="store_true", help="also fit a budget for each head, to some texts")
     option("--max-tokens", type=int, help="of each text (default: the model's trained length)")

@@ -22,12 +22,14 @@ class HiddenSizes:
 
     def __init__(self, model: Model, policy: Policy, expected: int = 0) -> None:
         """`expected` is the length for which the run chose its rotary frequencies."""
-        self._entering: dict[int, Tensor] = {}  # by layer number: the norms in the last pass
+        self._entering: dict[int, Tensor] = {}  # by layer number: the norms of a chunk's tokens
+        scorer = policy.rules.scorer
+        keeps_first = bool(scorer and scorer.repeats_prompt)  # the repetitions come after the chunk
         with TENSOR_LOCK:
             twin = OwnTwin(model)
             for stack in twin.stacks:
                 for number, block in enumerate(stack):
-                    note = partial(_note, self._entering, number)
+                    note = partial(_note, self._entering, keeps_first, number)
                     block.register_forward_pre_hook(note, with_kwargs=True)
             self._engine = Engine(cast(Runnable, twin), policy)
             self._engine.expect(expected)
@@ -37,11 +39,13 @@ class HiddenSizes:
 
     def read(self, tokens: Sequence[int], checkpoint: Checkpoint = None) -> None:
         self._engine.checkpoint = checkpoint
+        self._entering.clear()
         for tried in self._engine.read(tokens):
             unseen = torch.full([len(tried.tokens)], torch.nan)
             by_layer = (self._entering.get(number, unseen) for number in self._numbers)
             found = [norms[: len(unseen)].numpy(force=True) for norms in by_layer]
             self.norms = np.concatenate([self.norms, np.stack(found, 1)])
+            self._entering.clear()
 
     def predicts(self, recorded: np.void) -> bool:
         """Return whether the last token read has the likeliest successors that a run recorded."""
@@ -54,7 +58,14 @@ class HiddenSizes:
 
 
 def _note(
-    found: dict[int, Tensor], number: int, _: nn.Module, args: Any, options: dict[str, Any]
+    found: dict[int, Tensor],
+    keeps_first: bool,
+    number: int,
+    _: nn.Module,
+    args: Any,
+    options: dict[str, Any],
 ) -> None:
+    if keeps_first and number in found:
+        return
     states = args[0] if args else options["hidden_states"]
     found[number] = states.float().norm(dim=-1).flatten()

@@ -84,7 +84,7 @@ def check_repetitions(model: Runnable, cache: Cache, spec: Spec, prompt: Sequenc
     longest = len(prompt) + max(len(each.tokens) for each in repetitions)
     if reason := limits.overreach(spec, longest):
         raise ValueError(
-            f"{spec.policy.label} has the model repeat the prompt of {len(prompt):,} tokens: "
-            f"{reason}; use a shorter prompt, or another policy"
+            f"{spec.policy.unwrapped.label} has the model repeat the prompt of {len(prompt):,} "
+            f"tokens: {reason}; use a shorter prompt, or another policy"
         )
     memory.check_memory(cache, len(prompt) + longest)  # they run on a copy

@@ -39,6 +39,8 @@ class PolicyFacts:
     period: int | None = None  # tokens between two cuts
     protected: int = 0
     by_votes: bool = False
+    repeats_prompt: bool = False  # its scores are attention paid while the prompt is repeated
+    one_budget: bool = False  # the heads of all layers compete for it
     full_heads: list[list[int]] | None = None  # their places in an array of [layers, groups]
     head_scores: list[list[float]] | None = None  # [layers, groups], if those were chosen by them
     by_head: list[list[dict[str, Any]]] | None = None  # under PerHead: "protected" and "period"

@@ -8,6 +8,8 @@ from typing import Any, Literal
 from explorer.studies import messages
 from explorer.studies.fields import Fields
 
+# Where a policy that cuts its prompt may do so, by what the prompt ends with.
+CUTS = {"question": "after the question", "context": "before the question"}
 _LETTERS = "ABCD"
 _CHAT_KEYS = {"messages", "conversations", "conversation", "contents"}
 _QUESTION_KEYS = ("question", "query", "problem", "input")

@@ -77,7 +77,7 @@ def test_the_newer_methods_show_what_they_keep_and_why(lab):
         "By head",
     ]
 
-    for name in ("Knorm", "ExpectedAttention", "AdaKV"):
+    for name in ("Knorm", "ExpectedAttention", "AdaKV", "KVzip"):
         before = looks(page, ["reasons", "retention"])
         choose(page, "Policy", name)
         policy = getattr(ex, name).sized(64)
@@ -91,7 +91,17 @@ def test_the_newer_methods_show_what_they_keep_and_why(lab):
             expected, rel=1e-2
         )
         assert read(page, "s.step.cacheBytes") == trace[-1].cache_bytes
-    expect(panel(page, "tiles")).to_contain_text("fullest head")
+        if name in ("AdaKV", "KVzip"):
+            expect(panel(page, "tiles")).to_contain_text("fullest head")
+
+    chosen = trace.selection
+    assert float(shown["cut-off"]) == pytest.approx(chosen.pooled[~chosen.kept].max(), rel=1e-2)
+    assert "cut-off" in screen.written(page, "reasons")
+    expect(panel(page, "reasons")).to_contain_text("The model was asked to repeat the prompt.")
+    expect(panel(page, "reasons")).to_contain_text(f"kept {chosen.kept[1, 0].sum()} of 160 keys")
+    since_the_cut = len(trace) - 1 - 160
+    held = chosen.kept.sum(-1) + since_the_cut
+    expect(panel(page, "held")).to_contain_text(f"{held.min()} to {held.max()} keys")
 
 
 def test_full_heads_are_marked(lab):

@@ -146,6 +146,13 @@ def test_from_two_uploaded_files_to_a_verdict_and_its_policy_live(lab):
     page.get_by_role("button", name="Dense", exact=True).press("Enter")
     settled(page, "s.status.tab === 'Live' && s.run.policy === 'Dense'")
 
+    open_study(page, "Choose")
+    cut = page.get_by_role("combobox", name="Cut a prompt")
+    expect(cut).to_have_count(0)
+    upload(page, "faq.jsonl", json.dumps({"context": texts[0], "questions": ["Who?"]}).encode())
+    expect(page.locator(".sx-row-texts")).to_contain_text("faq.jsonl (1 context, 1 question)")
+    expect(cut).to_have_value("as the rows say")
+
 
 def agents_row(number, spelled=json.dumps):
     system, ask, reply, ask_again, last_reply = chat(number)

@@ -61,7 +61,7 @@ def source_controls(session: Session) -> Iterator[Control]:
 def _row_picker(session: Session) -> Control:
     """Which of a file's chats or texts is read, here and in the studies that take one."""
     setup, rows = session.setup, session.setup.document.rows
-    label = "Chat" if rows[0].messages else "Row"
+    label = "Chat" if rows[0].messages else "Context" if rows[0].questions else "Row"
     numbers = Knob(f"Which of the file's {len(rows):,}", least=1, most=len(rows), slider=len(rows))
 
     def pick(number: int) -> None:

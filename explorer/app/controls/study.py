@@ -21,10 +21,11 @@ _WATCH_HELP = "On one of the texts that it was fitted to. Choose judges it on ot
 def study_rows(session: Session) -> dict[str, list[Control]]:
     studies = session.studies
     fields, pick = STUDIES[studies.chosen].fields, partial(setattr, studies, "chosen")
+    entries = [_field(session, name) for name in studies.fields(session.setup)]
     return {
         "studies": [choice("switch", "study", "Study", named(STUDIES), studies.chosen, pick)],
         **{name: [*_ticks(session, name)] if name in fields else [] for name in _TICKS},
-        "study": [*(_field(session, x) for x in fields if x in FIELDS), *_buttons(session)],
+        "study": [*entries, *_buttons(session)],
         "budgets": [*_budget_controls(session)],
     }
 
@@ -34,7 +35,9 @@ def _ticks(session: Session, field: str) -> Iterator[Control]:
         yield Control("label", f"ticks.{field}", "", value=_TICKS[field])
     for name, ticked in ticks.items():
         act = partial(session.studies.tick, field, name)
-        yield Control("tick", f"{field}.{name}", name, act, ticked)
+        contents = session.page_state.documents[name].contents if field == "texts" else ""
+        label = f"{name} ({contents})" if contents else name
+        yield Control("tick", f"{field}.{name}", label, act, ticked, name=name)
         if field == "texts" and name not in SAMPLES.values():
             yield _remover(session, name)
 

@@ -11,7 +11,7 @@ from explorer.app.state.nearby_steps import MAP_ROWS
 from explorer.app.state.playback import MOST_KEYS, Playback
 from explorer.policies import Policy
 from explorer.policies.describing import facts_of
-from explorer.record.detail import Detail
+from explorer.record.detail import Detail, Selection
 from explorer.record.info import EMPTY, PolicyFacts, RunInfo
 from explorer.record.records import Records
 
@@ -140,22 +140,49 @@ def norms_record(records: Records, indices: np.ndarray, layer: int, head: int) -
     }
 
 
+class ContestRecord(TypedDict):
+    """How the cut went in the whole model, if all heads competed for one budget."""
+
+    cutOff: float | None  # the best score among the keys that were evicted
+    scores: list[float]  # the lowest, the lowest above 0 and the highest, which set the scale
+    fewest: int  # of the prompt's keys that a head kept
+    most: int
+
+
+def _contest_record(chosen: Selection) -> ContestRecord:
+    is_ranked = np.isfinite(chosen.pooled)
+    scores = chosen.pooled[is_ranked]
+    losers = chosen.pooled[is_ranked & ~chosen.kept]
+    highest = scores.max(initial=0)
+    ends = scores.min(initial=highest), scores.min(initial=highest, where=scores > 0), highest
+    counts = chosen.kept.sum(-1)
+    return {
+        "cutOff": float(losers.max()) if len(losers) else None,
+        "scores": [float(end) for end in ends],
+        "fewest": int(counts.min()),
+        "most": int(counts.max()),
+    }
+
+
 class SelectionRecord(TypedDict):
     votes: np.ndarray
     pooled: np.ndarray
     kept: np.ndarray
     window: int
+    contest: ContestRecord | None
 
 
 def selection_record(records: Records, layer: int, head: int) -> SelectionRecord | None:
     if (chosen := records.selection) is None:
         return None
     group = records.info.group_of(head)
+    facts = records.info.policy_facts
     return {
         "votes": chosen.votes[layer, head],
         "pooled": chosen.pooled[layer, group],
         "kept": chosen.kept[layer, group],
         "window": int(chosen.windows[layer]),
+        "contest": _contest_record(chosen) if facts and facts.one_budget else None,
     }
 
 

@@ -46,6 +46,8 @@ class RunRecord(TypedDict):
     period: int | None
     protected: int
     byVotes: bool
+    repeatsPrompt: bool
+    oneBudget: bool
     byHead: list[list[dict[str, Any]]] | None
     fullHeads: list[list[int]] | None
     headScores: list[list[float]] | None
@@ -87,6 +89,8 @@ def run_record(shown: Playback) -> RunRecord:
         "period": facts.period,
         "protected": facts.protected,
         "byVotes": facts.by_votes,
+        "repeatsPrompt": facts.repeats_prompt,
+        "oneBudget": facts.one_budget,
         "byHead": facts.by_head,
         "fullHeads": facts.full_heads,
         "headScores": facts.head_scores,

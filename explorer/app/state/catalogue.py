@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from explorer.app.state.setup import DTYPES
 from explorer.serving import ENGINES
+from explorer.studies.layouts import CUTS
 
 KNOCKOUT_MAP = "Knock-out map"
 HEAD_BUDGETS = "Budgets by head"
-CUTS = {"after the question": "question", "before the question": "context"}
+ROWS_CUT = "cut of rows"  # the field, which Choose has only for texts with questions
 _SETS_OF_TICKS = ("texts", "policies", "formats")
 
 
@@ -34,8 +35,9 @@ STUDIES = {
         "choose",
         "Which policy is best within your budget for the cache? Each policy is sized to fit, and "
         "scored on the texts and on facts planted in them. Each sample gives three passages. Open "
-        "file adds your own texts or chat logs, several at a time. Click a policy to watch it.",
-        (*_SETS_OF_TICKS, "budget_mb", "kv_dtype", "engine", "by", "max_tokens", "fit"),
+        "file adds your own texts, questions or chat logs, several at a time. Click a policy to "
+        "watch it.",
+        (*_SETS_OF_TICKS, "budget_mb", "kv_dtype", "engine", "by", ROWS_CUT, "max_tokens", "fit"),
         ("Sink", "Window", "H2O"),
         uses_policy=False,
     ),
@@ -103,11 +105,17 @@ FIELDS = {
     "lengths": Field("Lengths in tokens", "64, 128, 256"),
     "depths": Field("Depths in %", "0, 25, 50, 75, 100"),
     "trials": Field("Trials", "2"),
-    "cut": Field("Cut a prompt", "after the question", ("before the question",)),
+    "cut": Field("Cut a prompt", CUTS["question"], (CUTS["context"],)),
+    ROWS_CUT: Field("Cut a prompt", "as the rows say", tuple(CUTS.values())),
     "tokens": Field("Stream indices", "0"),
     "each": Field("In each", "layer", ("head",)),
     "part": Field("Remove the", "key", ("value",)),
     "max_tokens": Field("Tokens", 768),
+}
+_PHRASES = {
+    "The result's skipped_rows": "The list below",
+    'cut to "context"': f"“{FIELDS['cut'].label}” to “{CUTS['context']}”",
+    'cut="context" needs': f"“{FIELDS['cut'].label}” {CUTS['context']} needs",
 }
 
 
@@ -119,4 +127,6 @@ def in_the_forms_words(message: str) -> str:
     for name, field in FIELDS.items():
         if "_" in name:  # the others are plain words
             message = re.sub(rf"(?<![\w\"]){name}\b(?![=\"]|\.\w)", f"“{field.label}”", message)
-    return message.replace("The result's skipped_rows", "The list below")
+    for phrase, words in _PHRASES.items():
+        message = message.replace(phrase, words)
+    return message

@@ -8,18 +8,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from explorer import checks
 from explorer.app.state import typed
-from explorer.app.state.catalogue import CUTS, FIELDS, STUDIES, in_the_forms_words
+from explorer.app.state.catalogue import FIELDS, ROWS_CUT, STUDIES, in_the_forms_words
 from explorer.app.state.choices import PolicyChoices
 from explorer.app.state.passages import as_studied
-from explorer.app.state.setup import Document, Setup, is_own
+from explorer.app.state.setup import SHORTER_PROMPT, Document, Setup, is_own
 from explorer.policies import Dense, Policy, Sink, name_of
 from explorer.policies.base import ENDLESS
-from explorer.studies.layouts import GivenText
+from explorer.studies.layouts import CUTS, GivenText
 
 if TYPE_CHECKING:
     from explorer.core.checked_model import Model
 
-_KEYWORDS = {"each": "by", "kind": "policy"}  # where a field and its argument differ in name
+# Where a field and its argument differ in name.
+_KEYWORDS = {"each": "by", "kind": "policy", ROWS_CUT: "cut"}
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ class StudyRequest:
                 advice = f" The Tokens control cut it to the first {most:,} tokens: raise that."
 
         def explained(words: str) -> str:
+            length = FIELDS["lengths" if "lengths" in arguments else "max_tokens"].label
             words = in_the_forms_words(words)
+            words = words.replace(SHORTER_PROMPT, f"choose a lower number for “{length}”")
             return f"{words.rstrip('.')}.{advice}" if "too short" in words else words
 
         def found(result: Any) -> None:
@@ -164,6 +167,8 @@ def _longest_reading(
 
 
 def _argument(name: str, value: Any) -> Any:
+    if name in ("cut", ROWS_CUT):
+        return next((cut for cut, words in CUTS.items() if words == value), None)
     match name:
         case "sinks" | "windows" | "lengths":
             return typed.wholes(FIELDS[name].label, value)
@@ -171,8 +176,6 @@ def _argument(name: str, value: Any) -> Any:
             return typed.percentages(FIELDS[name].label, value)
         case "trials":
             return typed.whole(FIELDS[name].label, value)
-        case "cut":
-            return CUTS[value]
         case "budget_mb":
             return typed.megabytes(FIELDS[name].label, value)
         case "tolerance":

@@ -1,5 +1,6 @@
 """One setup being computed, a little at a time, so that the worker can turn to newer wishes."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
@@ -10,7 +11,7 @@ from explorer.app.state.hidden_states import HiddenStates
 from explorer.app.state.playback import MOST_KEYS, Losses, Playback
 from explorer.app.state.row_tokens import tokens_of_row
 from explorer.app.state.run_tokens import CHUNK, RunTokens
-from explorer.app.state.setup import Setup, is_own
+from explorer.app.state.setup import SHORTER_PROMPT, Setup, is_own
 from explorer.core import limits
 from explorer.core.cache import memory
 from explorer.core.checked_model import Model
@@ -234,6 +235,24 @@ class Run(Playback):
             self._end, reason = longest, limits.overreach(engine.spec, longest + 1)
             self.notes = [f"The run stops after {longest:,} tokens. With one more, {reason}."]
         self.first_feed = min(self.first_feed, self._end)
+        if not len(engine) and (refusal := self._prompt_refusal(self.first_feed)):
+            raise ValueError(refusal.replace(SHORTER_PROMPT, self._how_to_shorten_the_prompt()))
+
+    def _prompt_refusal(self, length: int) -> str:
+        """Return why the policy could not cut a prompt of so many tokens, or "" if it could."""
+        try:
+            self.stream.engine.check_prompt(self.tokens.ids[:length])
+        except ValueError as error:
+            return str(error)
+        return ""
+
+    def _how_to_shorten_the_prompt(self) -> str:
+        lengths = range(1, self.first_feed)
+        most = bisect_left(lengths, True, key=lambda length: bool(self._prompt_refusal(length)))
+        if self.setup.mode == "Read":
+            return f"choose a “Prompt” of at most {most:,}"
+        what = "system prompt and first message" if self._chat else "“Prompt”"
+        return f"use a {what} of at most {most:,} tokens"
 
 
 def _most_in_a_head(policy: Policy) -> int:

@@ -1,5 +1,6 @@
 """What the user has asked to see."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -29,6 +30,7 @@ MODES = ("Read", "Generate", "Chat")
 # A small model's greedy text soon runs in a circle, which hides a collapse. With a seed, a run that
 # is recomputed after a slider has moved can be compared.
 SAMPLING = Sample(0.8, 40, seed=0)
+SHORTER_PROMPT = "use a shorter prompt"  # the core's advice, for which the page names a control
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,28 @@ class Document:
     def rows(self) -> list[GivenText]:
         """The texts or chats that it holds. Prose is one, and so is a file with no usable row."""
         return [row for row in self.all_rows if not row.fault] or [GivenText(self.name, self.text)]
+
+    @cached_property
+    def has_contexts(self) -> bool:
+        """Whether any row has a question that can be told apart from the text that it is about."""
+        return any(row.context for row in self.rows)
+
+    @cached_property
+    def contents(self) -> str:
+        """Count what its rows are, as in "3 contexts, 9 questions". One plain text gives ""."""
+        counts: Counter[str] = Counter()
+        for row in self.rows:
+            if row.questions:
+                counts.update(context=1, question=len(row.questions))
+            elif row.messages:
+                counts.update(chat=1)
+            elif row.question or row.answers:
+                counts.update(question=1)
+            else:
+                counts.update(text=1)
+        if counts == Counter(text=1):
+            return ""
+        return ", ".join(counted(count, noun) for noun, count in counts.items())
 
     @cached_property
     def remarks(self) -> str:

@@ -4,11 +4,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from explorer.app.state.catalogue import FIELDS, HEAD_BUDGETS, STUDIES
+from explorer.app.state.catalogue import FIELDS, HEAD_BUDGETS, ROWS_CUT, STUDIES
 from explorer.app.state.choices import PolicyChoices
 from explorer.app.state.page_state import PageState
 from explorer.app.state.request import Finding, StudyRequest, request
-from explorer.app.state.setup import Setup
+from explorer.app.state.setup import Document, Setup
 from explorer.bundle import SAMPLES
 from explorer.policies import PerHead, is_slow, name_of
 from explorer.policies.formats import USUAL
@@ -48,6 +48,13 @@ class Studies:
             offered = [x for x, kind in kinds.items() if not is_slow(kind) and kind is not PerHead]
             usual = [*study.ticked, *(name for name in kinds if not kinds[name].is_built_in())]
         return {name: self.ticked.get(self._key(field, name), name in usual) for name in offered}
+
+    def fields(self, setup: Setup) -> list[str]:
+        """Return the names of the chosen study's fields that are on show, without the ticks."""
+        names = [name for name in STUDIES[self.chosen].fields if name in FIELDS]
+        if ROWS_CUT in names and not any(text.has_contexts for text in self._texts(setup)):
+            names.remove(ROWS_CUT)
+        return names
 
     def kinds_for_one_head(self) -> list[str]:
         """Return the names of the policies that a head can run with a budget of its own."""
@@ -106,12 +113,17 @@ class Studies:
         return request(self.chosen, setup, self._choices, size, self._form(setup))
 
     def _form(self, setup: Setup) -> dict[str, Any]:
-        texts, policies, formats = (
-            [name for name, on in self.ticks(field, setup).items() if on]
-            for field in ("texts", "policies", "formats")
-        )
-        return self.values | {
-            "texts": [self._page_state.documents[name] for name in texts],
-            "policies": policies,
-            "formats": formats,
+        """A field that is not on show has its first value."""
+        return {
+            **{name: field.first for name, field in FIELDS.items()},
+            **{name: self.values[name] for name in self.fields(setup)},
+            "texts": self._texts(setup),
+            "policies": self._ticked("policies", setup),
+            "formats": self._ticked("formats", setup),
         }
+
+    def _texts(self, setup: Setup) -> list[Document]:
+        return [self._page_state.documents[name] for name in self._ticked("texts", setup)]
+
+    def _ticked(self, field: str, setup: Setup) -> list[str]:
+        return [name for name, on in self.ticks(field, setup).items() if on]

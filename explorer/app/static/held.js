@@ -1,5 +1,5 @@
 // @ts-check
-// How many keys each head holds, under a policy with a budget for each head and beside one.
+// How many keys each head holds, under a policy that shares its budget unevenly and beside one.
 
 /** @import { Page, Palette, Store } from "./types" */
 import { card, setText, whole } from "./dom.js";
@@ -11,6 +11,9 @@ function heldKeys({ run, step }) {
   const keys = step.heldKeys;
   return keys?.length === 1 ? new Int32Array(run.layers * run.groups).fill(keys[0]) : keys;
 }
+
+/** @param {Store | null | undefined} store */
+const isUneven = (store) => store?.run.byHead || store?.run.oneBudget;
 
 /** @param {Page} page */
 export function heldPanel({ store, send, point }) {
@@ -46,5 +49,5 @@ export function heldPanel({ store, send, point }) {
     const { layerNumbers, groups } = store.run;
     map.draw(palette, { layerNumbers, groups, keys }, Math.max(most, ...beside), groupLine(store));
   }
-  return { element, needs: ["step", "restart"], applies: () => store.run.byHead || store.other?.run.byHead, draw };
+  return { element, needs: ["step", "restart"], applies: () => isUneven(store) || isUneven(store.other), draw };
 }

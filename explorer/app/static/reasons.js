@@ -8,6 +8,7 @@ import { currentRow, groupLine, slotOf } from "./store.js";
 
 const KEY_LEGEND = ["kept for its score", "always stays", "evicted"];
 const HEAD_LEGEND = ["sinks and a window", "keeps everything"];
+const LEAST_BAR = 2; // pixels, so that a score of 0 still shows whether its key stays
 
 export function reasonsPanel({ store, point }) {
   const sheet = surface("Why tokens are kept", point, describe);
@@ -32,6 +33,8 @@ export function reasonsPanel({ store, point }) {
     const found = describeKey(store, column, row);
     if (run.byVotes) found.lines.push(["raw vote", exact(selection.votes[column])]);
     found.lines.push([run.byVotes ? "pooled vote" : "score", exact(selection.pooled[column])]);
+    if (run.repeatsPrompt && run.heads > run.groups) found.lines.push(["from this head", exact(selection.votes[column])]);
+    if (selection.contest?.cutOff) found.lines.push(["cut-off", exact(selection.contest.cutOff)]);
     return found;
   }
 
@@ -43,12 +46,11 @@ export function reasonsPanel({ store, point }) {
     return cut;
   }
 
-  function byPrompt({ pooled, votes, kept, window }, { byVotes, scoreName }) {
+  function byPrompt(selection, run) {
+    const { pooled, votes, kept, window, contest } = selection;
     const kind = (i) => (!kept[i] ? "evicted" : i >= kept.length - window || pooled[i] === Infinity ? "good" : "window");
-    const hint = byVotes
-      ? `The prompt's last ${tokensText(window)} (the observation window) vote. Bars are pooled votes, dots this head's raw ones.`
-      : `Each bar is the score of one of the prompt's keys: ${scoreName}. The lowest went when the prompt ended.`;
-    return { values: pooled, dots: byVotes && votes, kind, hint, name: "stream index", pointed: store.pointed ?? -1 };
+    const hint = [scoresInWords(selection, run), outcomeInWords(selection, run)].filter(Boolean).join(" ");
+    return { values: pooled, dots: run.byVotes && votes, kind, hint, contest, name: "stream index", pointed: store.pointed ?? -1 };
   }
 
   function byStep(row, { protected: newest, scoreName, period }) {
@@ -83,7 +85,7 @@ export function reasonsPanel({ store, point }) {
       return write(pen, isToCome ? "The first cut is still to come." : "The last cut's scores are not at hand.", width / 2, height / 2, palette.muted, "center");
     }
     const chart = run.fullHeads ? byHead(run) : selection ? byPrompt(selection, run) : byStep(scoredRow(), run);
-    const { values, kind, dots, per } = chart;
+    const { values, kind, dots, per, contest } = chart;
     setText(element.hint, chart.hint);
     keys.forEach((key, i) => {
       const words = (per ? HEAD_LEGEND : KEY_LEGEND)[i];
@@ -95,22 +97,24 @@ export function reasonsPanel({ store, point }) {
     const wide = width - left - 48;
     axis = brokenAxis(left, wide, 0, 0, values.length - 1);
     const ranked = (i) => chart.showsAll || kind(i) !== "good";
-    const scale = scoreScale([...values].filter((value, i) => ranked(i) && Number.isFinite(value)), Boolean(per));
+    const scale = scoreScale(contest?.scores ?? [...values].filter((value, i) => ranked(i) && Number.isFinite(value)), Boolean(per));
     const y = (value) => base - (base - 8) * Math.max(0, Math.min(1, scale.place(value) || 0));
     for (const [value, words] of chart.unscaled ? [] : scale.ticks) {
       box(pen, palette.line, left, y(value), wide, 1);
       write(pen, words, left - 10, y(value), palette.muted, "right");
     }
     values.forEach((value, i) => {
-      const peak = ranked(i) ? y(value) : 8;
+      const peak = ranked(i) ? Math.min(y(value), base - LEAST_BAR) : 8;
       pen.globalAlpha = ranked(i) ? 1 : 0.4;
       box(pen, palette[kind(i)], axis.x(i), peak, Math.max(1, axis.narrow - 1), base - peak);
       if (dots && ranked(i)) box(pen, palette.ink, axis.x(i) + axis.narrow / 2 - 1.5, y(dots[i]) - 1, 2, 2);
     });
     pen.globalAlpha = 1;
     const [winners, losers] = per ? ["good", "window"] : ["window", "evicted"];
-    const cutOff = values.reduce((least, value, i) => (kind(i) === winners ? Math.min(least, value) : least), Infinity);
-    if (Number.isFinite(cutOff) && !chart.unscaled && values.some((_, i) => kind(i) === losers)) {
+    const lowestWinner = values.reduce((least, value, i) => (kind(i) === winners ? Math.min(least, value) : least), Infinity);
+    const hasLosers = !chart.unscaled && values.some((_, i) => kind(i) === losers);
+    const cutOff = contest ? contest.cutOff : hasLosers && lowestWinner;
+    if (Number.isFinite(cutOff)) {
       box(pen, palette.ink, left, y(cutOff), wide, 1);
       write(pen, "cut-off", left + wide + 6, y(cutOff), palette.ink);
     }
@@ -126,6 +130,21 @@ export function reasonsPanel({ store, point }) {
     return run.fullHeads || run.period || (selection ? step.index + 1 >= selection.kept.length : currentRow(store)?.scores);
   }
   return { element, needs: ["step", "rows", "cut", "selection", "pointer"], applies, draw };
+}
+
+function scoresInWords({ pooled, window }, { byVotes, repeatsPrompt, scoreName, chat, knockouts }) {
+  if (byVotes) return `The prompt's last ${tokensText(window)} (the observation window) vote. Bars are pooled votes, dots this head's raw ones.`;
+  if (!repeatsPrompt) return `Each bar is the score of one of the prompt's keys: ${scoreName}.`;
+  const hasOpening = pooled.includes(0) && (chat || !knockouts.length); // a hidden key scores 0 too
+  const opening = hasOpening ? " The chat template's opening is not repeated, and scores 0." : "";
+  return `The model was asked to repeat the prompt. Each bar is a key's score: ${scoreName}.${opening}`;
+}
+
+function outcomeInWords({ kept, contest }, { byVotes }) {
+  if (!contest) return byVotes ? "" : "The lowest went when the prompt ended.";
+  const own = kept.reduce((count, stays) => count + stays, 0);
+  const range = `heads kept from ${whole(contest.fewest)} to ${whole(contest.most)}`;
+  return `One cut-off holds for all layers and heads. This head kept ${whole(own)} of ${whole(kept.length)} keys; ${range}.`;
 }
 
 /** Logarithmic for scores that span decades and are never negative, else linear. `place` is 0 to 1. */

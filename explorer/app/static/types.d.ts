@@ -81,6 +81,8 @@ export interface Store {
     groups: number;
     /** Under `PerHead`: the facts that differ, by layer and key-value head. */
     byHead: object[][] | null;
+    /** Whether the heads of all layers compete for one budget. */
+    oneBudget: boolean;
     layerNumbers: number[];
     sinks: number;
     massTokens: number;

@@ -14,11 +14,12 @@ from explorer.studies.choosing import fitting, ranking, verdict
 from explorer.studies.choosing.candidates import Finder, PolicySource, formats_from, specs_from
 from explorer.studies.choosing.contest import Contest, Remarks
 from explorer.studies.choosing.field import Field
-from explorer.studies.choosing.questions import CUTS, asked_in
+from explorer.studies.choosing.questions import asked_in
 from explorer.studies.choosing.result import Choice
 from explorer.studies.choosing.sizing import Sizer
 from explorer.studies.choosing.workload import Workload
 from explorer.studies.given import Texts, given_texts
+from explorer.studies.layouts import CUTS
 from explorer.studies.replies import Asking
 from explorer.studies.texts import Corpus, tokenized
 

@@ -13,7 +13,6 @@ from explorer.studies.texts import LONGEST_TOKEN, Tokenized
 from explorer.text import transcript
 from explorer.text.vocabulary import common_start
 
-CUTS = ("question", "context")  # what the prompt of a policy that cuts one ends with
 _SHORT_REPLY = 32  # tokens, or twice the longest answer's
 _BENCHMARK_REPLY = 128  # as RULER and LongBench v2 allow
 _TURN_ROOM = 16  # tokens that a template may put around a further turn

@@ -158,7 +158,7 @@ def where_cut(cases: Sequence[Case]) -> str:
             "policy that cuts its prompt knew what was asked, and its cache cannot be shared."
         )
         if all(question.given.context for question in others):
-            sentences.append('To cut before the question, set cut to "context".')
+            sentences.append('To judge a cache that questions share, set cut to "context".')
     return " ".join(sentences)
 
 
