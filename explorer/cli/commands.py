@@ -119,8 +119,8 @@ def bench(options: Namespace) -> None:
     groups = set(options.groups)
     if options.model != MODELS[0] and groups and groups <= {"book", "endless"}:
         raise ValueError("--model does not apply to book and endless, which have their own")
-    if options.book and groups and "book" not in groups:
-        raise ValueError("--text applies only to the group book")
+    if options.book and groups and not groups & {"book", "cuts"}:
+        raise ValueError("--text applies only to the groups book and cuts")
     if groups and ("fitted" in groups) != bool(options.novels):
         raise ValueError("the group fitted and --novels FIT JUDGE go together")
     report(options.groups, options.model, options.device, options.book, options.novels)

@@ -67,6 +67,10 @@ class ServingEngine:
             reasons.append(f"the nearest that it runs is {other.label}")
         raise ValueError(self._refusal(policy, "; ".join(reasons)))
 
+    def only_masks(self, policy: Policy) -> bool:
+        """Whether it keeps the memory of the keys that this policy evicts."""
+        return isinstance(policy.unwrapped, self.masks)
+
     def most_like(self, policy: Policy) -> Policy:
         """`nearest`, in the nearest format."""
         try:

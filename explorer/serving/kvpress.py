@@ -74,7 +74,7 @@ class Kvpress(ServingEngine):
                 "It needs any attention but eager, and a prompt that begins with the chat "
                 "template's opening, as its pipeline builds one."
             )
-        if isinstance(policy, self.masks):
+        if self.only_masks(policy):
             notes.append("It masks the keys that lose and does not free them: no memory is saved.")
         serving.flags.extend([press, *loading])
         notes.append(

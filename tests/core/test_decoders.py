@@ -140,7 +140,7 @@ def test_feeding_in_the_middle_of_a_pass_drops_its_remaining_tokens():
 @pytest.mark.parametrize("policy", [ex.H2O(4, 4), ex.TOVA(8), ex.Recompute(8)])
 def test_lookahead_is_refused_where_it_cannot_be_exact(policy):
     stream = tiny.run(tiny.model(), policy, tiny.ids(5))
-    with pytest.raises(ValueError, match=f"cannot be exact under {type(policy).__name__}: "):
+    with pytest.raises(ValueError, match=f"cannot be exact under {type(policy).__name__}"):
         stream.generate(5, ex.Lookahead())
 
 

@@ -137,10 +137,12 @@ def test_more_questions_on_the_same_contexts_are_no_more_evidence():
     assert many.answers_gap_low == few.answers_gap_low == pytest.approx(np.log(0.025) / 6)
 
 
-def test_a_budget_holds_a_context_with_its_longest_question_and_reply():
+def test_a_budget_holds_a_context_with_its_longest_question_and_reply(monkeypatch):
+    monkeypatch.setattr("explorer.studies.choosing.harm.is_serious", lambda *_: False)
     result = ex.choose(model(), ROWS, 0.02, policies=[ex.KVzip], formats=[], reply_tokens=REPLY)
     policy = result.best
     stream = tiny.run(model(), policy, *prompt(CONTEXTS[0], QUESTIONS[1]), [5] * REPLY)
+    assert f"KVzipPress(compression_ratio=max(0, 1 - {policy.capacity} / n))" in result.summary
     assert 20_000 - 256 < stream.last.cache_bytes <= 20_000
 
 

@@ -188,6 +188,7 @@ def test_with_no_engine_the_verdict_says_which_can_run_the_winner():
 def test_kvpress():
     kinds = [ex.SnapKV, ex.AdaKV, ex.SnapKV(9, 2), ex.Sink]
     result = choose(70, [130], "kvpress", policies=kinds)
+    assert "does not free them" in result.left_out["AdaKV"]
     assert list(result.left_out) == ["AdaKV", "SnapKV(9, 2, 7)", "Sink"]
     assert result.best == replace(ex.SnapKV.sized(56), pooling="avg")
     assert "kvpress 0.5.5 needs transformers below 5.3" in result.summary

@@ -129,7 +129,10 @@ class Finder:
         engine.check_room(sizer.lengths.text)
         engine.check_prompt(sizer.longest_prompt)
         if (needed := sizer.bytes(policy)) > most:
-            raise ValueError(f"{policy.label} needs {size_text(needed)}")
+            reason = f"{policy.label} needs {size_text(needed)}"
+            if sizer.engine and sizer.engine.only_masks(policy):
+                reason += f", since {sizer.engine.name} masks evicted keys and does not free them"
+            raise ValueError(reason)
         return policy
 
     def _maker(self, spec: Spec, stored: str | None, pins: int) -> Maker:

@@ -37,7 +37,7 @@ class Sizer:
 
     def bytes(self, policy: Policy) -> int:
         """The most that it is expected to hold, once any prompt has been cut."""
-        if self.engine and isinstance(policy.unwrapped, self.engine.masks):
+        if self.engine and self.engine.only_masks(policy):
             policy = Dense()
         if (allocated := self._allocated(policy)) is not None:
             return allocated

@@ -180,10 +180,17 @@ def serving(policy: Policy, model: Model, sizer: Sizer, is_partial: bool) -> str
     """The winner's flags, or else which engines could run it."""
     if options := engine_options(policy, model, sizer, is_partial):
         return str(options)
-    names = []
+    engines = []
     for engine in ENGINES.values():
         with suppress(ValueError):
-            names.append(engine.options(policy, model, sizer.lengths).engine)
+            engine.options(policy, model, sizer.lengths)
+            engines.append(engine)
+    names = [engine.name for engine in engines if not engine.only_masks(policy)]
+    if engines and not names:
+        return (
+            "The drop-in model runs it, and frees what it evicts. "
+            f"{engines[0].options(policy, model, sizer.lengths)}"
+        )
     if not names:
         return (
             "No serving engine runs just this, but the drop-in model does. Name your engine to try "
