@@ -59,3 +59,15 @@ def test_every_public_name_exists_and_is_documented():
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_name_headings_that_exist(page):
+    for file, anchor in re.findall(
+        r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text(encoding="utf-8")
+    ):
+        text = (page.parent / file if file else page).read_text(encoding="utf-8")
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        assert anchor in {re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings}, (
+            file
+        )
