@@ -216,8 +216,8 @@ class Stream:
         self.engine.require_whole_prompt()
         self.engine.check_room(max(map(len, asked), default=0) + count)
 
-        limits = writing.Limits(count, stop_tokens(self.model.hf_model, tokenizer), stop_strings)
-        written = writing.replies(self.engine, self._writer.detokenizer, asked, decoders, limits)
+        stops = writing.Stops(count, stop_tokens(self.model.hf_model, tokenizer), stop_strings)
+        written = writing.replies(self.engine, self._writer.detokenizer, asked, decoders, stops)
         return [[x.text if tokenizer else x.token_ids for x in replies] for replies in written]
 
     def _question_ids(self, questions: Any) -> list[list[int]]:

@@ -7,20 +7,20 @@ from explorer.core import batching
 from explorer.core.batching import Job
 from explorer.core.engine import Engine, Recorder
 from explorer.core.model.guards import TENSOR_LOCK, without_autocast
-from explorer.decoders.base import Decoder, Guessed
+from explorer.decoders.base import Choose, Decoder, Guessed
 from explorer.text.vocabulary import Detokenizer
 
 
-class Limits(NamedTuple):
+class Stops(NamedTuple):
     """Where a reply ends."""
 
-    tokens: int
-    stop_tokens: Container[int]
-    stop_strings: Sequence[str]
+    most_tokens: int
+    tokens: Container[int]
+    strings: Sequence[str]
 
 
-class Reply(NamedTuple):
-    """It ends before its stop. `token_ids` include any that spell a stop string."""
+class Written(NamedTuple):
+    """A reply, which ends before its stop. `token_ids` include any that spell a stop string."""
 
     token_ids: list[int]
     text: str
@@ -43,16 +43,27 @@ def generate(
         yield token
 
 
+def next_token(engine: Engine, choose: Choose, recorder: Recorder | None = None) -> Job[int]:
+    """Add the token that a decoder chooses to a stream of a batch, and return it."""
+    with TENSOR_LOCK, without_autocast():
+        choice = choose(engine.logits)
+    if isinstance(choice, Guessed):
+        engine.accept(choice.tree, choice.node, recorder)
+    else:
+        engine.accept((yield engine.request_step(choice)), recorder=recorder)
+    return engine.tokens[-1]
+
+
 def replies(
     engine: Engine,
     detokenizer: Detokenizer,
     questions: Sequence[list[int]],
     decoders: Sequence[Decoder],
-    limits: Limits,
-) -> list[list[Reply]]:
+    stops: Stops,
+) -> list[list[Written]]:
     """Return each decoder's reply to each question, from copies of `engine` that share passes."""
     jobs = (
-        _reply(engine, detokenizer, question, decoder, limits)
+        _reply(engine, detokenizer, question, decoder, stops)
         for question in questions
         for decoder in decoders
     )
@@ -61,8 +72,8 @@ def replies(
 
 
 def _reply(
-    context: Engine, detokenizer: Detokenizer, question: list[int], decoder: Decoder, limits: Limits
-) -> Job[Reply]:
+    context: Engine, detokenizer: Detokenizer, question: list[int], decoder: Decoder, stops: Stops
+) -> Job[Written]:
     engine = context.copy()
     engine.recording = False
     detokenizer = detokenizer.copy()
@@ -73,18 +84,12 @@ def _reply(
     choose = decoder.begin(engine)
     token_ids: list[int] = []
     text = ""
-    while len(token_ids) < limits.tokens:
-        with TENSOR_LOCK, without_autocast():
-            choice = choose(engine.logits)
-        if isinstance(choice, Guessed):
-            engine.accept(choice.tree, choice.node)
-        else:
-            engine.accept((yield engine.request_step(choice)))
-        token = engine.tokens[-1]
-        if token in limits.stop_tokens:
+    while len(token_ids) < stops.most_tokens:
+        token = yield from next_token(engine, choose)
+        if token in stops.tokens:
             break
         token_ids.append(token)
         text += detokenizer.texts([token])[0]
-        if stops := [text.index(stop) for stop in limits.stop_strings if stop in text]:
-            return Reply(token_ids, text[: min(stops)])
-    return Reply(token_ids, text)
+        if starts := [text.index(stop) for stop in stops.strings if stop in text]:
+            return Written(token_ids, text[: min(starts)])
+    return Written(token_ids, text)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from explorer import checks
 from explorer.core.batching import Job
 from explorer.core.checked_model import Model
 from explorer.core.engine import Engine, Recorder
-from explorer.core.model.guards import on_device
+from explorer.core.writing import next_token
 from explorer.decoders import Greedy
 from explorer.text import chat, thoughts
 
@@ -65,19 +66,18 @@ def write(
     stops = chat.stop_tokens(model.hf_model, model.tokenizer)
     start = len(engine)
     prompt = engine.tokens[-8:].tolist()
-    choose = Greedy().begin(engine)
+    greedy = Greedy().begin(engine)
+
+    def unless_a_stop(scores: Tensor) -> Any:
+        banned = torch.tensor([*stops, *more_stops], device=scores.device)
+        return greedy(scores.index_fill(0, banned, -torch.inf))
+
     left = limits.answer
     reply = thoughts.Reply("")
     for written in range(limits.tokens):
-        with on_device():
-            scores = engine.logits
-            if not (written or may_be_empty):
-                banned = torch.tensor([*stops, *more_stops], device=scores.device)
-                scores = scores.index_fill(0, banned, -torch.inf)
-            choice: Any = choose(scores)
-        engine.accept((yield engine.request_step(choice)), recorder=recorder)
+        choose = greedy if written or may_be_empty else unless_a_stop
+        token = yield from next_token(engine, choose, recorder)
         note(1)
-        token = engine.tokens[-1]
         if token in stops or (token in more_stops and not reply.is_cut_off):
             break
         reply = thoughts.of_tokens(model.tokenizer, engine.tokens[start:].tolist(), prompt)
