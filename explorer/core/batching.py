@@ -66,11 +66,6 @@ def run(jobs: Iterable[Job[T]]) -> Iterator[T]:
             return
 
 
-def run_one(job: Job[T]) -> T:
-    [result] = run([job])
-    return result
-
-
 def _advance(pack: list[_Started[T]]) -> None:
     """Run the passes that the jobs wait for, and let each job go on to its next."""
     outcomes = attempt_each([job.request for job in pack if job.request])

@@ -239,12 +239,6 @@ class Engine:
         limits.check_reach(self.spec, len(self) + more)
         memory.check_memory(self.cache, more)
 
-    def check_prompt(self, prompt: Sequence[int]) -> None:
-        """Refuse a prompt that this empty engine could read, but not cut."""
-        if self.spec.repeats_prompt:
-            spec = self.spec.for_prompt(len(prompt))
-            preparation.check_repetitions(self.model, self.cache, spec, prompt)
-
     def has_positions_for(self, more: int) -> bool:
         return not limits.overreach(self.spec, len(self) + more)
 
@@ -321,7 +315,7 @@ class Engine:
         first_voter = min(schedule.first_voter(spec), schedule.first_voter(self.spec))
         if self.tokens and first_voter < len(self):
             self.require_whole_prompt()
-        preparation.check_repetitions(self.model, self.cache, spec, prompt)
+        preparation.tokens_before_cut(self.model, self.cache, spec, prompt)
         self.cache.spec = spec
 
     def _chunks(

@@ -76,11 +76,11 @@ def repetitions_of(model: Runnable, spec: Spec, prompt: Sequence[int]) -> list[R
     return spec.scorer.repetitions(prompt, model.vocabulary)
 
 
-def check_repetitions(model: Runnable, cache: Cache, spec: Spec, prompt: Sequence[int]) -> None:
-    """Refuse a prompt that is to be repeated, if there are no positions or no memory for that."""
+def tokens_before_cut(model: Runnable, cache: Cache, spec: Spec, prompt: Sequence[int]) -> int:
+    """Return the tokens of a prompt and its longest repetition, or refuse too many."""
     repetitions = repetitions_of(model, spec, prompt)
     if not repetitions:
-        return
+        return len(prompt)
     longest = len(prompt) + max(len(each.tokens) for each in repetitions)
     if reason := limits.overreach(spec, longest):
         raise ValueError(
@@ -88,3 +88,4 @@ def check_repetitions(model: Runnable, cache: Cache, spec: Spec, prompt: Sequenc
             f"tokens: {reason}; use a shorter prompt, or another policy"
         )
     memory.check_memory(cache, len(prompt) + longest)  # they run on a copy
+    return longest

@@ -197,6 +197,10 @@ class Rules:
         return self.scorer is not None and self.scorer.when == "prompt"
 
     @property
+    def repeats_prompt(self) -> bool:
+        return self.scorer is not None and self.scorer.repeats_prompt
+
+    @property
     def needs_prompt(self) -> bool:
         """Whether it matters where the first feed ends."""
         return self.cuts_prompt or self.pins_prompt

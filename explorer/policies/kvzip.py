@@ -24,7 +24,7 @@ class KVzip(ScoreBasedPolicy):
     """KVzip (arXiv 2505.23416): keep the keys that the model needs in order to repeat the prompt.
 
     A key's score is the most attention that it gets from any token of the repetition, in any head
-    of its group. The whole model shares one budget. The keys that lose are freed, where kvpress
+    of its group. All layers share one budget. The keys that lose are freed, where kvpress
     masks them. As in kvpress, a chat template's opening is not repeated, and so scores 0.
     """
 
@@ -56,13 +56,13 @@ class KVzip(ScoreBasedPolicy):
         def ids(text: str) -> list[int]:
             return vocabulary.encode(text, starts_stream=False)[0]
 
-        before = ""
+        opening = 0
         after = "\n"
         if chat.has_template(vocabulary.tokenizer):
-            turn = chat.turn(vocabulary.tokenizer, "Hello", enable_thinking=False)
-            before = turn.text[: turn.start]
-            after = turn.text[turn.end :]
-        opening = common_start(prompt, ids(before))
+            usual = chat.turn(vocabulary.tokenizer, "Hello")
+            direct = chat.turn(vocabulary.tokenizer, "Hello", enable_thinking=False)
+            opening = max(common_start(prompt, ids(x.text[: x.start])) for x in (usual, direct))
+            after = direct.text[direct.end :]
 
         repetitions = []
         for start in range(opening, len(prompt), _PIECE):

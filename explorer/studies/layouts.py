@@ -72,8 +72,9 @@ def from_row(name: str, given: Mapping[str, Any]) -> GivenText:
 
 def _understood(row: Fields) -> GivenText:
     has = row.left.keys()
-    if key := next((each for each in _QUESTIONS_KEYS if each in has), None):
-        return _several_questions(row, key)
+    for key in _QUESTIONS_KEYS:
+        if isinstance(row.left.get(key), list | str | Mapping):  # a number would only count them
+            return _several_questions(row, key)
     if has & _CHAT_KEYS:
         return GivenText(row.name, messages=messages.messages_of(row), tools=messages.tools_of(row))
     if "instruction" in has:

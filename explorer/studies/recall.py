@@ -110,12 +110,17 @@ def recall(
     named = dict(zip(base.labels_of(policies), policies, strict=True))
     needles = [needle for cell in cells for needle in cell.needles]
     longest = max(needle.length for needle in needles)
-    for policy in policies:
+    positions = {}
+    for label, policy in named.items():
         running.check_fit(model, policy, longest)
+        positions[label] = policy.as_run(shiftable=True).rules.reach(longest)
+        if policy.rules.repeats_prompt:
+            planted = (text.plant(cell.needles[0], cut) for cell in cells)
+            positions[label] = max(longest, running.tokens_before_cut(model, policy, planted))
     method = base.paragraph(
         _scoring_note(cells[0], trials),
         _cut_note(named, cut),
-        _trained_length_note(model, named, longest),
+        _trained_length_note(model, positions),
         text.note(needles),
         base.stale_note(model, policies),
     )
@@ -251,13 +256,10 @@ def _cut_note(policies: dict[str, Policy], cut: str) -> str:
     return base.paragraph(*notes)
 
 
-def _trained_length_note(model: Model, policies: dict[str, Policy], longest: int) -> str:
+def _trained_length_note(model: Model, positions: dict[str, int]) -> str:
+    """`positions` are how many each policy uses, by its label."""
     trained = model.trained_length
-    beyond = [
-        label
-        for label, policy in policies.items()
-        if trained and policy.as_run(shiftable=True).rules.reach(longest) > trained
-    ]
+    beyond = [label for label, used in positions.items() if trained and used > trained]
     if not beyond:
         return ""
     return (

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, as_completed
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
 from explorer import checks
-from explorer.core import batching
+from explorer.core import batching, preparation
 from explorer.core.batching import Job
 from explorer.core.cache.cache import SIZES
 from explorer.core.checked_model import Model
@@ -23,6 +23,17 @@ T = TypeVar("T")
 Progress = Callable[[float], None] | None
 
 
+class Prompted(Protocol):
+    """Some tokens, of which the first `prompt` are a prompt. The stream will have `length`."""
+
+    @property
+    def ids(self) -> list[int]: ...
+    @property
+    def prompt(self) -> int: ...
+    @property
+    def length(self) -> int: ...
+
+
 @dataclass(frozen=True)
 class Trial:
     ids: list[int]
@@ -32,6 +43,15 @@ class Trial:
     @classmethod
     def halved(cls, ids: list[int]) -> "Trial":
         return cls(ids, len(ids) // 2)
+
+    @property
+    def length(self) -> int:
+        return len(self.ids)
+
+    def feeds(self, policy: Policy) -> list[list[int]]:
+        """Return the tokens in one part, or in two if it matters where the prompt ends."""
+        prompt = self.prompt if policy.rules.needs_prompt else 0
+        return [part for part in (self.ids[:prompt], self.ids[prompt:]) if part]
 
 
 @dataclass(frozen=True)
@@ -73,8 +93,9 @@ class TokenMeter:
     def read(self, model: Model, policy: Policy, trial: Trial) -> Stream:
         """Keeps the per-token numbers only."""
         stream = stream_for(model, policy, len(trial.ids))
-        prompt = trial.prompt * policy.rules.needs_prompt
-        return self.feed(self.feed(stream, trial.ids[:prompt]), trial.ids[prompt:])
+        for part in trial.feeds(policy):
+            self.feed(stream, part)
+        return stream
 
 
 def tokens_in(jobs: Sequence[PolicyTrials]) -> int:
@@ -95,6 +116,7 @@ def run(
     if executor is None:
         for policy, trials in jobs:  # an executor's workers may have more memory
             check_fit(model, policy, max(len(trial.ids) for trial in trials))
+            tokens_before_cut(model, policy, trials)
         if timed:
             return [_outcomes(model, [job], meter)[0] for job in jobs]
         return _outcomes(model, jobs, meter)
@@ -124,6 +146,24 @@ def check_fit(model: Model, policy: Policy, tokens: int) -> None:
     engine = Engine(model, policy)
     engine.expect(tokens)
     engine.check_room(tokens)
+
+
+def tokens_before_cut(model: Model, policy: Policy, readings: Iterable[Prompted]) -> int:
+    """Return the most tokens that a prompt takes, with any repetition that the policy asks for.
+
+    A prompt that the model cannot repeat is refused now, and not when its turn comes.
+    """
+    by_shape = {(reading.length, reading.prompt): reading for reading in readings}
+    if not policy.rules.repeats_prompt:
+        return max(prompt for _, prompt in by_shape)
+    most = 0
+    for (length, prompt), reading in by_shape.items():
+        engine = Engine(model, policy)
+        engine.expect(length)  # which can fix the rotary frequencies, and so their reach
+        spec = engine.spec.for_prompt(prompt)
+        ids = reading.ids[:prompt]
+        most = max(most, preparation.tokens_before_cut(model, engine.cache, spec, ids))
+    return most
 
 
 def stream_for(model: Model, policy: Policy, tokens: int, memory_mb: float = 0) -> Stream:
@@ -164,8 +204,7 @@ def _read(model: Model, policy: Policy, trial: Trial, meter: TokenMeter) -> Job[
     seconds = np.zeros(len(ids))
     sizes = np.zeros(len(ids), SIZES)
 
-    prompt = trial.prompt if policy.rules.needs_prompt else 0
-    for part in filter(None, (ids[:prompt], ids[prompt:])):
+    for part in trial.feeds(policy):
         for request in engine.chunks(part, logits=len(part)):
             tried = yield request
             engine.accept(tried)

@@ -43,7 +43,9 @@ def turn(
     The whole chat is not rendered again, because a cache cannot take back what it has read.
     """
     text, marked = (_added(tokenizer, said, first, system, options) for said in (message, _MESSAGE))
-    before, _, after = marked.partition(_MESSAGE)
+    before, mark, after = marked.partition(_MESSAGE)
+    if not mark:
+        raise ValueError("this model's chat template leaves out a message that is plain text")
     return ChatTurn(text, len(before), len(text) - len(after))
 
 

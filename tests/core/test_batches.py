@@ -155,7 +155,7 @@ def test_a_pass_is_freed_before_the_next():
             passes.append(weakref.ref(tried))
             del tried
 
-    batching.run_one(job())
+    list(batching.run([job()]))
     assert (len(passes), max(alive)) == (3, 0)
 
 

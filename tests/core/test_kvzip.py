@@ -87,6 +87,10 @@ def test_a_templates_opening_is_not_repeated_but_a_text_without_one_is_whole():
     for prompt, skipped in (opening + PROMPT, len(opening)), (PROMPT, 0):
         scores = stock_scores(model, prompt, opening=skipped, after="[end][reply]")
         assert_cut_by(tiny.run(model, ex.KVzip(9), prompt), scores, 9)
+    thinker = tiny.speller(template="{{ enable_thinking is defined }}" + TEMPLATE)
+    prompt = spelled(model, "False[a long opening]") + PROMPT
+    scores = stock_scores(thinker, prompt, opening=len(prompt) - 40, after="[end][reply]")
+    assert_cut_by(tiny.run(thinker, ex.KVzip(9), prompt), scores, 9)
     only_opening = tiny.run(model, ex.KVzip(9), opening)
     assert only_opening.trace.selection.kept.sum((0, 1))[:4].tolist() == [4] * 4
 

@@ -67,7 +67,7 @@ def test_scores_worked_out_by_formula(task, prediction, answers, score):
 
 def predicted(model, task, ids):
     job = run.predict(model, ex.Dense(), TASKS[task], ids, Limits(TASKS[task].new_tokens))
-    return batching.run_one(job).answer
+    return next(batching.run([job])).answer
 
 
 @pytest.mark.parametrize("task", ["hotpotqa", "lcc"])

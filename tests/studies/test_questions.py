@@ -160,6 +160,48 @@ def test_kvzip_is_left_out_where_the_model_has_no_positions_for_its_repetition()
     assert "repeat the prompt" in result.left_out["KVzip"]
 
 
+def test_kvzip_is_left_out_if_any_repetition_would_switch_the_rotary_frequencies():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 128}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    options = {"max_position_embeddings": 1024, "original_max_position_embeddings": 128}
+    hf_model = tiny.build("phi3", partial_rotary_factor=1.0, rope_parameters=rope, **options)
+    switching = ex.wrap(hf_model, model().tokenizer, compile=False)
+    texts, kinds = [tiny.ids(300), tiny.ids(120, 1)], [ex.KVzip, ex.SnapKV]
+    result = ex.choose(switching, texts, 0.015, policies=kinds, formats=[], new_tokens=8)
+    assert "rotary frequencies" in result.left_out["KVzip"]
+    with pytest.raises(ValueError, match="repeat the prompt"):
+        ex.recall(tiny.speller("gpt2"), [ex.KVzip(9)], lengths=[100, 200], progress=pytest.fail)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "gemma4"])
+def test_kvzip_stays_within_its_forecast_and_its_peak_has_the_repetition(family):
+    texts, kinds = [tiny.ids(150, seed) for seed in range(2)], [ex.KVzip, ex.SnapKV]
+    options = {"policies": kinds, "formats": [], "new_tokens": 20, "race": False}
+    result = ex.choose(
+        tiny.speller(family),
+        texts,
+        {"llama": 0.008, "gpt_oss": 0.0041, "gemma4": 0.0053}[family],
+        **options,
+    )
+    assert not result.left_out
+    if family == "llama":
+        peaks = sorted(result.to_frame().peak_bytes[1:] // 256)
+        assert peaks == [129, 129 + len("\n\nRepeat the previous context exactly.\n") + 129]
+        assert "KVzip has the model repeat prompts past its trained length" in result.summary
+
+
+def test_the_budget_has_room_for_a_whole_reply_however_little_of_it_is_scored():
+    options = {"policies": [ex.SnapKV], "formats": [], "reply_tokens": 30, "new_tokens": 2}
+    best = ex.choose(model(), ROWS[:1], 0.025, **options).best
+    assert best.capacity == 25_000 // 256 - len(prompt("", QUESTIONS[1])[1]) - 30
+
+
+def test_a_template_that_drops_the_question_is_refused():
+    deaf = tiny.speller(template="{% for message in messages %}[user]{% endfor %}[reply]")
+    with pytest.raises(ValueError, match="leaves out a message"):
+        ex.choose(deaf, ROWS, 1)
+
+
 def test_kvpress_rows_of_ruler_are_cut_before_their_question():
     row = {"context": CONTEXTS[0] + "\n", "question": "Which number?", "task": "niah_single_1"}
     row |= {"answer_prefix": "It is", "answer": ["7"]}
@@ -196,6 +238,7 @@ def test_every_layout_of_several_questions_reads_alike(tmp_path):
     beside = {"questions": ["Who?", "When?"], "answers": [["Tom", "he"], None]}
     for fields in {"questions": objects}, {"multi_turns": np.array(turns)}, beside:
         assert read([{"context": "Some text.", **fields}]) == expected
+    assert read([{"context": "Some text.", "questions": 3}]) == ("Some text.", [])
     assert read([{"input": "Some text.", "multi_turns": turns}]) == expected
     for spell in json.dumps, repr:
         with (tmp_path / "rows.csv").open("w", newline="") as file:

@@ -31,10 +31,8 @@ def cuts(plan: Plan, results: Sequence[LayerResult]) -> dict[int, Verdict]:
     due = [index for index, tokens in plan.tokens_to_cut.items() if tokens <= len(plan.arrivals)]
     if not due or (plan.spec.repeats_prompt and results[0].repeated is None):
         return {}
-    is_one_budget = plan.layers[due[0]].rules[0].policy.shares_across_layers
     verdicts = {}
-    # The layers that share a budget are ranked together. Otherwise few views are alive at a time.
-    for sharing in [due] if is_one_budget else [[index] for index in due]:
+    for sharing in _by_budget(plan, due):
         scored = (_scored(plan, plan.layers[index], results[index]) for index in sharing)
         layers = [layer for layer in scored if layer.views]
         fates = iter(_fates(layers))
@@ -42,6 +40,21 @@ def cuts(plan: Plan, results: Sequence[LayerResult]) -> dict[int, Verdict]:
             own = [next(fates) for _ in layer.views]
             verdicts[layer.candidates.layer.index] = _verdict(layer, own)
     return verdicts
+
+
+def _by_budget(plan: Plan, due: list[int]) -> list[list[int]]:
+    """Group the layers that share a budget.
+
+    Those have the same window and bytes for a key, or moving keys would change the cache's size.
+    """
+    if not plan.layers[due[0]].rules[0].policy.shares_across_layers:
+        return [[index] for index in due]
+    groups: dict[object, list[int]] = {}
+    for index in due:
+        layer = plan.layers[index]
+        kind = layer.layer.native_window, layer.store.head_bytes
+        groups.setdefault(kind, []).append(index)
+    return list(groups.values())
 
 
 def _scored(plan: Plan, layer: LayerPlan, result: LayerResult) -> _Scored:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from explorer import checks, policies
 from explorer.core.checked_model import Model
-from explorer.core.engine import Engine
 from explorer.policies import Dense, Pinned, Policy
 from explorer.policies.formats import USUAL, format_named
 from explorer.policies.quantized import stored_in
 from explorer.serving import ServingEngine
 from explorer.serving.base import OtherKindError
+from explorer.studies import trials
 from explorer.studies.base import as_run
 from explorer.studies.choosing.sizing import Sizer
 from explorer.words import size_text
@@ -125,9 +125,8 @@ class Finder:
         sizer = self._sizer
         if sizer.engine:
             sizer.engine.options(policy, self._model, sizer.lengths)
-        engine = Engine(self._model, policy)
-        engine.check_room(sizer.lengths.text)
-        engine.check_prompt(sizer.longest_prompt)
+        trials.check_fit(self._model, policy, sizer.lengths.text)
+        trials.tokens_before_cut(self._model, policy, sizer.all_tasks)
         if (needed := sizer.bytes(policy)) > most:
             reason = f"{policy.label} needs {size_text(needed)}"
             if sizer.engine and sizer.engine.only_masks(policy):

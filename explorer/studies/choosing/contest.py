@@ -176,6 +176,7 @@ class Contest:
     def _method(self, left_out: dict[str, str]) -> Iterator[str]:
         model, sizer = self._field.model, self._field.sizer
         yield from verdict.method(self._entries, self._by, self._cases)
+        yield verdict.overreach(self._entries, model, sizer)
         yield from self._remarks.method
         if sizer.kv_dtype != model.dtype:
             yield (

@@ -7,7 +7,12 @@ from typing import NamedTuple
 from explorer.core.checked_model import Model
 from explorer.studies.choosing.task import Task
 from explorer.studies.layouts import GivenText
-from explorer.studies.longbench.prompting import encoded, longest_prompt, without_middle
+from explorer.studies.longbench.prompting import (
+    encoded,
+    fitted_prompt,
+    longest_prompt,
+    without_middle,
+)
 from explorer.studies.replies import Asking, Limits
 from explorer.studies.texts import LONGEST_TOKEN, Tokenized
 from explorer.text import transcript
@@ -56,14 +61,15 @@ class Prompter:
 
     def cut_after(self, asked: Asked) -> Question:
         """Return a question that is the end of its prompt."""
-        text, longest = self._text(asked.document, asked.document.text)
+        text, longest = self._text(asked.document, asked.document.text, asked.given)
         limits = self._limits(asked.given)
         as_chat = not transcript.is_templated(self._model.tokenizer, text)
         start = self._ids(asked.given.reply_start)
-        most = self._longest(limits.tokens + len(start), as_chat, longest)
+        room = limits.tokens + len(start)
+        most = self._longest(room, as_chat, longest)
         prompt = self._with_request(text, _request(asked.given))
-        prompt, tokens_cut = without_middle(self._model, prompt, most)
-        ids = encoded(self._model, prompt, as_chat, self._options) + start
+        ids, tokens_cut = fitted_prompt(self._model, prompt, room, as_chat, most, self._options)
+        ids += start
         task = Task(ids, len(ids), reply=limits)
         return Question(asked.name, asked.given, task, asked.document.is_cut or tokens_cut > 0)
 
@@ -71,7 +77,7 @@ class Prompter:
         """Return questions about one context, whose tasks have that context as their prompt."""
         model = self._model
         document = questions[0].document
-        context, longest = self._text(document, document.given.context)
+        context, longest = self._text(document, document.given.context, questions[0].given)
         as_chat = not transcript.is_templated(model.tokenizer, context)
         room = max(self._room_for(asked.given) for asked in questions)
         most = self._longest(room, as_chat, longest)
@@ -96,11 +102,11 @@ class Prompter:
     def _ids(self, text: str) -> list[int]:
         return self._model.vocabulary.encode(text, starts_stream=False)[0]
 
-    def _text(self, document: Tokenized, text: str) -> tuple[str, int | None]:
+    def _text(self, document: Tokenized, text: str, asked: GivenText) -> tuple[str, int | None]:
         """Return what is read of a text, and the tokens past which it loses its middle, if any."""
         count = len(document.ids)
         end = LONGEST_TOKEN * (count + 1)
-        if document.given.marking != "words":  # both ends of a benchmark's text may hold the task
+        if asked.marking != "words":  # both ends of a benchmark's text may hold the task
             return text[:end] + text[end:][-end:], count if document.is_cut else None
         if document.is_cut:
             pieces = self._model.vocabulary.encode(text[:end], starts_stream=True)[1]

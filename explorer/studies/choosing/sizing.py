@@ -13,6 +13,7 @@ from explorer.core.engine import Engine
 from explorer.policies import Dense, Policy
 from explorer.policies.quantized import stored_in
 from explorer.serving import Lengths, ServingEngine
+from explorer.studies import trials
 from explorer.studies.choosing.task import Task
 from explorer.studies.choosing.workload import Case, Workload
 
@@ -28,8 +29,7 @@ class Sizer:
         self.tasks = {task for case in workload.cases for task in _budgeted(case, by)}
         self._shapes = _largest({(task.length, task.prompt) for task in self.tasks})
         length, self._prompt = map(max, zip(*self._shapes, strict=True))
-        longest = max(workload.tasks(), key=lambda task: task.prompt)
-        self.longest_prompt = longest.ids[: longest.prompt]
+        self.all_tasks = list(workload.tasks())
         self.lengths = Lengths(length, workload.longest_request)
         self._scale = getattr(torch, self.kv_dtype).itemsize / model.anatomy.dtype.itemsize
         if engine and model.anatomy.latent_bytes and engine.holds_latents(model):
@@ -45,10 +45,13 @@ class Sizer:
         return self.served(policy, max(self._cache(policy, x[1]).forecast(*x) for x in shapes))
 
     def peak(self, policy: Policy) -> int:
-        """The bytes of the longest prompt before it is cut, or 0 if none is."""
+        """The bytes of the longest prompt with any repetition of it, or 0 if none is cut."""
         if not policy.rules.cuts_prompt:
             return 0
-        return self.served(policy, self._cache(policy).forecast(self._prompt))
+        return self.served(policy, self._cache(policy).forecast(self.tokens_before_cut(policy)))
+
+    def tokens_before_cut(self, policy: Policy) -> int:
+        return trials.tokens_before_cut(self._model, policy, self.tasks)
 
     def dense_bytes(self, length: int) -> int:
         """The bytes of an unrounded cache that keeps all of a text of this length."""
@@ -101,8 +104,8 @@ def _budgeted(case: Case, by: str) -> list[Task]:
 
     The others only look into the cache. A policy that cuts its prompt need keep no room for them.
     """
-    questions = case.tasks("answers")
-    if by == "answers" and questions:
+    questions = [question.task for question in case.questions]
+    if by == "answers" and case.answered:
         return [*questions, *case.dense_replies]
     return [*case.tasks("divergence"), *questions, *case.tasks(by)]
 

@@ -118,7 +118,8 @@ def growth(most: int, fitting: Sequence[Entry], by: str, sizer: Sizer) -> Iterat
     if best.policy.budget is None:
         yield f"Its cache grows, and was sized for texts of up to {sizer.lengths.text:,} tokens."
     if best.peak_bytes > most:
-        yield f"It must first hold the whole prompt, which takes {size_text(best.peak_bytes)}."
+        held = "prompt and its repetition" if best.policy.rules.repeats_prompt else "prompt"
+        yield f"It must first hold the whole {held}, which takes {size_text(best.peak_bytes)}."
         if always := [entry for entry in fitting if entry.peak_bytes <= most]:
             yield f"The best that never passes the budget is {leader(always, by).label}."
 
@@ -145,7 +146,7 @@ def where_cut(cases: Sequence[Case]) -> str:
     shared = [question for question in with_context if question.follows_cut]
     sentences = []
     if shared:
-        contexts = sum(any(x.follows_cut for x in case.questions) for case in cases)
+        contexts = len({question.given.context for question in shared})
         sentences.append(
             f"For {counted(len(shared), 'question')} on {counted(contexts, 'context')}, the cut "
             "fell after the context and before the question, so one cache can serve all of a "
@@ -229,6 +230,18 @@ def doubts(entries: Sequence[Entry], by: str, cases: Sequence[Case], idle: int) 
                 f"The evidence on {measure} is too thin: even with a dense cache, this model "
                 f"scores only {skill:.0%}."
             )
+
+
+def overreach(entries: Sequence[Entry], model: Model, sizer: Sizer) -> str:
+    """Say so if a policy repeats a prompt at positions on which the model was not trained."""
+    trained = model.trained_length
+    for entry in entries:
+        if trained and sizer.tokens_before_cut(entry.policy) > trained:
+            return (
+                f"{entry.kind} has the model repeat prompts past its trained length of "
+                f"{trained:,} tokens, which spoils the scores by which it evicts."
+            )
+    return ""
 
 
 def method(entries: Sequence[Entry], by: str, cases: Sequence[Case]) -> Iterator[str]:
