@@ -13,6 +13,7 @@ from explorer.core.engine import Engine
 from explorer.loading.load import load
 from explorer.policies import Dense, KVzip, SnapKV
 from explorer.studies.choosing.choice import choose
+from explorer.studies.layouts import CUTS
 
 _COLOURS = ("red", "green", "blue", "black", "white")
 _THINGS = ("gate", "chest", "cabinet", "tower")
@@ -43,7 +44,7 @@ def cuts(name: str, device: str, book: str | None) -> Iterator[Row]:
     rows = [{"context": context, **question} for context, own in pairs for question in own]
     policies = [kind(capacity) for capacity in (64, 128, 256) for kind in (SnapKV, KVzip)]
     scores: dict[str, list[str]] = {}
-    for cut in ("question", "context"):
+    for cut in CUTS:
         table = choose(model, rows, 1e3, policies=policies, cut=cut, race=False).to_frame()
         for label, answers in zip(table["policy"], table["answers"], strict=True):
             scores.setdefault(label, []).append(f"{answers:.0%} after the {cut}")
