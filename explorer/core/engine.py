@@ -239,6 +239,13 @@ class Engine:
         limits.check_reach(self.spec, len(self) + more)
         memory.check_memory(self.cache, more)
 
+    def tokens_before_cut(self, prompt: Sequence[int]) -> int:
+        """Return the tokens of a first feed with any repetition. Refuse one that cannot be cut."""
+        if not self.spec.repeats_prompt:
+            return len(prompt)
+        spec = self.spec.for_prompt(len(prompt))
+        return preparation.tokens_before_cut(self.model, self.cache, spec, prompt)
+
     def has_positions_for(self, more: int) -> bool:
         return not limits.overreach(self.spec, len(self) + more)
 

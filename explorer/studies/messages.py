@@ -84,6 +84,7 @@ class _Content:
     thoughts: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)  # of tools, which become messages
+    unused: dict[str, list[Any]] = field(default_factory=dict)  # the other keys of its text parts
 
     def add(self, given: Any) -> None:
         if isinstance(given, str):
@@ -134,6 +135,8 @@ class _Content:
             if part.left.keys() & _MEDIA_KEYS:
                 raise _not_text(self.name)
             self.texts.append(part.words("text", "refusal"))
+            for key in part.left.keys() - _TEXT_PART_KEYS:
+                self.unused.setdefault(key, []).append(part.left[key])
         else:
             raise _not_text(self.name)
 
@@ -176,6 +179,7 @@ def _read_message(given: Fields) -> list[Message]:
         _refuse_unread_call(given)
 
     message = {**given.left, "role": role, "content": "\n".join(content.texts)}
+    given.left |= {f"content.{key}": values for key, values in content.unused.items()}
     if content.thoughts:
         message["reasoning_content"] = "\n".join(content.thoughts)
     if content.calls:

@@ -17,6 +17,7 @@ from explorer.studies import base
 from explorer.studies import trials as running
 from explorer.studies.given import Text
 from explorer.studies.haystack import LEAST_FILLER, Haystack, Needle
+from explorer.studies.layouts import CUTS
 from explorer.words import counted
 
 _DISTANCES = (16, 48, 96, 192, 384)
@@ -24,9 +25,9 @@ _LENGTHS = (128, 256, 512)
 _DEPTHS = (0, 0.25, 0.5, 0.75, 1)
 _MOST_TOKENS = 10_000_000  # of a length or a distance
 _MOST_TRIALS = 10_000
-_CUTS = {
-    "question": "after the question, which can therefore guide what is kept",
-    "context": "before the question, as for a context that many questions share",
+_CONSEQUENCES = {
+    "question": "which can therefore guide what is kept",
+    "context": "as for a context that many questions share",
 }
 
 
@@ -94,7 +95,7 @@ def recall(
     on_result: called with the result so far, in which a cell that is still to come has 0 trials.
     """
     policies = base.require_policies(model, policies)
-    checks.one_of("cut", cut, _CUTS)
+    checks.one_of("cut", cut, CUTS)
     checks.whole("trials", trials, 1, _MOST_TRIALS)
     checks.callback("on_result", on_result)
     if lengths is None and depths is None:
@@ -248,7 +249,7 @@ def _scoring_note(cell: _Cell, trials: int) -> str:
 def _cut_note(policies: dict[str, Policy], cut: str) -> str:
     notes = []
     if cutting := [label for label, policy in policies.items() if policy.rules.cuts_prompt]:
-        notes.append(f"For {', '.join(cutting)}, the cut falls {_CUTS[cut]}.")
+        notes.append(f"For {', '.join(cutting)}, the cut falls {CUTS[cut]}, {_CONSEQUENCES[cut]}.")
     if pinning := [label for label, policy in policies.items() if policy.rules.pins_prompt]:
         notes.append(f"For {', '.join(pinning)}, the pinned prompt ends with the {cut}.")
     if cut == "context" and not notes:

@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from explorer import checks
-from explorer.core import batching, preparation
+from explorer.core import batching
 from explorer.core.batching import Job
 from explorer.core.cache.cache import SIZES
 from explorer.core.checked_model import Model
@@ -160,9 +160,7 @@ def tokens_before_cut(model: Model, policy: Policy, readings: Iterable[Prompted]
     for (length, prompt), reading in by_shape.items():
         engine = Engine(model, policy)
         engine.expect(length)  # which can fix the rotary frequencies, and so their reach
-        spec = engine.spec.for_prompt(prompt)
-        ids = reading.ids[:prompt]
-        most = max(most, preparation.tokens_before_cut(model, engine.cache, spec, ids))
+        most = max(most, engine.tokens_before_cut(reading.ids[:prompt]))
     return most
 
 

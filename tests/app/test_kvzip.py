@@ -5,6 +5,7 @@ import threading
 import numpy as np
 
 import explorer as ex
+from explorer.app.frames.keys import selection_record
 from explorer.core.hidden_sizes import HiddenSizes
 from tests import naive_views, tiny
 
@@ -75,3 +76,12 @@ def test_a_prompt_too_long_to_repeat_is_refused_with_the_longest_that_fits(show,
 
     view.use("Tab", "Studies").use("Study", "Recall").use("Lengths in tokens", str(positions - 8))
     assert "a lower number for “Lengths in tokens”" in view.use("Run study").error
+
+
+def test_sliding_and_full_layers_each_have_a_cut_off_that_parts_their_keys():
+    records = tiny.run(tiny.speller("granite_swa"), ex.KVzip(6), tiny.ids(40)).trace.records
+    for layer in 0, 1:
+        contest = selection_record(records, layer, 0)["contest"]
+        is_above = records.selection.pooled[layer] > contest["cutOff"] * 1.00001
+        assert np.array_equal(is_above, records.selection.kept[layer])
+        assert not contest["isEveryLayer"]

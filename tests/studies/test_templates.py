@@ -212,6 +212,7 @@ def test_every_dialect_of_an_agents_log_reads_alike():
         ([{"role": "user", "body": "Hello"}], r"message 1 has no \"content\", and \['body'\]"),
         ([said("user", "What is this?", images=["cat.png"])], "something other than text"),
         ([said("user", "Sum up", attachments=["A b " * 99])], 'under "message.attachments"'),
+        ([said("user", [{"text": "Sum up", "file": "A b " * 99}])], '"message.content.file"'),
         ([said("user", "Hi"), said("assistant", "Hm", toolCalls=[tool()])], 'under "toolcalls"'),
         ([*agent()[:3], result(1, [{"type": "image"}])], "something other than text"),
         ([said("user", "", body="Hello")], r"\['body'\] is not understood"),

@@ -141,26 +141,32 @@ def norms_record(records: Records, indices: np.ndarray, layer: int, head: int) -
 
 
 class ContestRecord(TypedDict):
-    """How the cut went in the whole model, if all heads competed for one budget."""
+    """How the cut went in the layers whose heads competed with this one for a budget."""
 
     cutOff: float | None  # the best score among the keys that were evicted
     scores: list[float]  # the lowest, the lowest above 0 and the highest, which set the scale
     fewest: int  # of the prompt's keys that a head kept
     most: int
+    isEveryLayer: bool
 
 
-def _contest_record(chosen: Selection) -> ContestRecord:
-    is_ranked = np.isfinite(chosen.pooled)
-    scores = chosen.pooled[is_ranked]
-    losers = chosen.pooled[is_ranked & ~chosen.kept]
+def _contest_record(chosen: Selection, windows: list[int | None], layer: int) -> ContestRecord:
+    """`windows` are the layers' own. Only layers with the same window compete."""
+    rivals = [window == windows[layer] for window in windows]
+    pooled = chosen.pooled[rivals]
+    kept = chosen.kept[rivals]
+    is_ranked = np.isfinite(pooled)
+    scores = pooled[is_ranked]
+    losers = pooled[is_ranked & ~kept]
     highest = scores.max(initial=0)
     ends = scores.min(initial=highest), scores.min(initial=highest, where=scores > 0), highest
-    counts = chosen.kept.sum(-1)
+    counts = kept.sum(-1)
     return {
         "cutOff": float(losers.max()) if len(losers) else None,
         "scores": [float(end) for end in ends],
         "fewest": int(counts.min()),
         "most": int(counts.max()),
+        "isEveryLayer": all(rivals),
     }
 
 
@@ -177,12 +183,15 @@ def selection_record(records: Records, layer: int, head: int) -> SelectionRecord
         return None
     group = records.info.group_of(head)
     facts = records.info.policy_facts
+    contest = None
+    if facts and facts.one_budget:
+        contest = _contest_record(chosen, records.info.native_windows, layer)
     return {
         "votes": chosen.votes[layer, head],
         "pooled": chosen.pooled[layer, group],
         "kept": chosen.kept[layer, group],
         "window": int(chosen.windows[layer]),
-        "contest": _contest_record(chosen) if facts and facts.one_budget else None,
+        "contest": contest,
     }
 
 

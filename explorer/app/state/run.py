@@ -241,7 +241,7 @@ class Run(Playback):
     def _prompt_refusal(self, length: int) -> str:
         """Return why the policy could not cut a prompt of so many tokens, or "" if it could."""
         try:
-            self.stream.engine.check_prompt(self.tokens.ids[:length])
+            self.stream.engine.tokens_before_cut(self.tokens.ids[:length])
         except ValueError as error:
             return str(error)
         return ""

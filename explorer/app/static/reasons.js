@@ -144,7 +144,8 @@ function outcomeInWords({ kept, contest }, { byVotes }) {
   if (!contest) return byVotes ? "" : "The lowest went when the prompt ended.";
   const own = kept.reduce((count, stays) => count + stays, 0);
   const range = `heads kept from ${whole(contest.fewest)} to ${whole(contest.most)}`;
-  return `One cut-off holds for all layers and heads. This head kept ${whole(own)} of ${whole(kept.length)} keys; ${range}.`;
+  const rivals = contest.isEveryLayer ? "all layers and heads" : "all layers of this kind, sliding or full";
+  return `One cut-off holds for ${rivals}. This head kept ${whole(own)} of ${whole(kept.length)} keys; ${range}.`;
 }
 
 /** Logarithmic for scores that span decades and are never negative, else linear. `place` is 0 to 1. */

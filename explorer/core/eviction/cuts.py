@@ -45,15 +45,14 @@ def cuts(plan: Plan, results: Sequence[LayerResult]) -> dict[int, Verdict]:
 def _by_budget(plan: Plan, due: list[int]) -> list[list[int]]:
     """Group the layers that share a budget.
 
-    Those have the same window and bytes for a key, or moving keys would change the cache's size.
+    Those have the same window of their own. A key that a sliding layer gave up would come back as
+    the window refills, and the cache would outgrow its budget.
     """
     if not plan.layers[due[0]].rules[0].policy.shares_across_layers:
         return [[index] for index in due]
-    groups: dict[object, list[int]] = {}
+    groups: dict[int | None, list[int]] = {}
     for index in due:
-        layer = plan.layers[index]
-        kind = layer.layer.native_window, layer.store.head_bytes
-        groups.setdefault(kind, []).append(index)
+        groups.setdefault(plan.layers[index].layer.native_window, []).append(index)
     return list(groups.values())
 
 
