@@ -36,7 +36,12 @@ class Knob:
             return value
         if self.per_layer and isinstance(value, list | tuple) and value:
             return tuple(checks.whole(name, item, int(self.least), self.most) for item in value)
-        if self.choices and not (self.or_whole and isinstance(value, Real)):
+        if self.choices and not (self.or_whole and isinstance(value, Integral)):
+            if self.or_whole and value not in self.choices:
+                listed = ", ".join(map(repr, self.choices))
+                raise ValueError(
+                    f"{name} must be one of {listed}, or a whole number, not {value!r}"
+                )
             return self.choices[self.choices.index(checks.one_of(name, value, self.choices))]
         if self.real:
             return checks.number(name, value, self.least, self.most)

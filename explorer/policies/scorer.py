@@ -34,7 +34,9 @@ class Scorer(ScoreBasedPolicy, ABC):
 
     @classmethod
     def sized(cls, tokens: int) -> Self:
-        return cls(capacity=tokens, protected=min(cls.protected, tokens))
+        # If every key were protected, the scores would decide nothing.
+        protected = cls.protected if cls.protected < tokens else tokens // 2
+        return cls(capacity=tokens, protected=protected)
 
     @property
     def size(self) -> int:

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -87,14 +87,29 @@ def _cell(column: str, value: Any) -> str:
     return f"{value:.1%}" if column.startswith(_SHARES) else f"{value:,.2f}"
 
 
-def require_policies(model: Model, policies: Any) -> list[Policy]:
-    """Return each of the policies once, as it runs on `model`."""
-    listed = list(policies) if isinstance(policies, Sequence) else []
-    if not listed or not all(isinstance(policy, Policy) for policy in listed):
-        raise ValueError(f"policies must be a list of cache policies, not {policies!r}")
-    listed = [as_run(model, policy) for policy in listed]
+def named_policies(model: Model, policies: Any) -> dict[str, Policy]:
+    """Return the policies of a list or a dictionary as they run on `model`, by label or name."""
+    is_named = isinstance(policies, Mapping)
+    given = list(policies.values()) if is_named else policies
+    is_list = isinstance(given, Sequence) and len(given) > 0
+    if not is_list or not all(isinstance(policy, Policy) for policy in given):
+        raise ValueError(
+            "policies must be a list of cache policies, or a dictionary that names them, not "
+            f"{policies!r}"
+        )
+    listed = [as_run(model, policy) for policy in given]
+    if is_named:
+        return dict(zip(names_in(policies), listed, strict=True))
     # Not by hashing, since a user's policy may have a list for a field.
-    return [policy for at, policy in enumerate(listed) if policy not in listed[:at]]
+    distinct = [policy for at, policy in enumerate(listed) if policy not in listed[:at]]
+    return dict(zip(labels_of(distinct), distinct, strict=True))
+
+
+def names_in(policies: Mapping[Any, Any]) -> list[str]:
+    for name in policies:
+        if not isinstance(name, str) or not name.strip():
+            raise ValueError(f"each key of policies must be a name, not {name!r}")
+    return list(policies)
 
 
 def as_run(model: Model, policy: Policy) -> Policy:

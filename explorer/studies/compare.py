@@ -1,6 +1,6 @@
 """Several policies on the same texts: the main experiment of the StreamingLLM paper."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
@@ -43,7 +43,12 @@ class Comparison(base.Result):
 def compare(
     model: Model,
     text: Text | Texts,
-    policies: Sequence[Policy] = (Dense(), Window(256), Recompute(256), Sink(4, 252)),
+    policies: Sequence[Policy] | Mapping[str, Policy] = (
+        Dense(),
+        Window(256),
+        Recompute(256),
+        Sink(4, 252),
+    ),
     *,
     max_tokens: int | None = None,
     recompute_samples: int = 48,
@@ -60,9 +65,8 @@ def compare(
     """
     given = texts.tokenized(model, one_or_more(text), max_tokens)
     documents = [same[0] for same in copies.grouped(model, given)]
-    policies = base.require_policies(model, policies)
+    named = base.named_policies(model, policies)
     checks.whole("recompute_samples", recompute_samples, 1)
-    named = dict(zip(base.labels_of(policies), policies, strict=True))
     tokens, starts = _measure(model, named, documents, recompute_samples, executor, progress)
 
     scored = tokens[tokens["scored"]]
@@ -94,13 +98,13 @@ def compare(
         *_ranking(table, losses),
         _scope(starts, losses),
         *_excess_method(yardstick, losses, sound, model.trained_length),
-        base.stale_note(model, policies),
+        base.stale_note(model, named.values()),
         *_method(named, starts, losses),
         *copies.notes(given, documents),
     )
     if len(sound) == len(losses):
         table = table.drop(columns="excess_tokens")
-    if not any(policy.rules.rereads for policy in policies):
+    if not any(policy.rules.rereads for policy in named.values()):
         table = table.drop(columns="perplexity_on_sample")
     evictions = sorted({min(filter(None, each)) for each in starts.values() if any(each)})
     return Comparison(summary, tokens, given.skipped_rows, table, evictions, model.trained_length)

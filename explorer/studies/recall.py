@@ -1,6 +1,6 @@
 """Plant a fact and ask for it later. Sinks give no longer memory, but a few full heads do."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, NamedTuple
@@ -70,7 +70,7 @@ class _Scores(NamedTuple):
 @checks.known_keywords
 def recall(
     model: Model,
-    policies: Sequence[Policy] = (Dense(), Window(128), Sink(4, 124)),
+    policies: Sequence[Policy] | Mapping[str, Policy] = (Dense(), Window(128), Sink(4, 124)),
     distances: Sequence[int] | None = None,
     *,
     lengths: Sequence[int] | None = None,
@@ -94,7 +94,7 @@ def recall(
         "context".
     on_result: called with the result so far, in which a cell that is still to come has 0 trials.
     """
-    policies = base.require_policies(model, policies)
+    named = base.named_policies(model, policies)
     checks.one_of("cut", cut, CUTS)
     checks.whole("trials", trials, 1, _MOST_TRIALS)
     checks.callback("on_result", on_result)
@@ -108,7 +108,6 @@ def recall(
             "distance between the fact and the question"
         )
 
-    named = dict(zip(base.labels_of(policies), policies, strict=True))
     needles = [needle for cell in cells for needle in cell.needles]
     longest = max(needle.length for needle in needles)
     positions = {}
@@ -123,14 +122,14 @@ def recall(
         _cut_note(named, cut),
         _trained_length_note(model, positions),
         text.note(needles),
-        base.stale_note(model, policies),
+        base.stale_note(model, named.values()),
     )
 
-    meter = running.TokenMeter(progress, len(policies) * sum(each.length for each in needles))
+    meter = running.TokenMeter(progress, len(named) * sum(each.length for each in needles))
     readings = (
         (policy, text.plant(needle, cut))
         for cell in cells
-        for policy in policies
+        for policy in named.values()
         for needle in cell.needles
     )
     outcomes = running.in_order(model, readings, meter)

@@ -350,3 +350,13 @@ def test_lookahead_goes_on_when_memory_is_given_back_within_a_pass():
     assert tiny.written(ahead, 80, ex.Lookahead()) == tiny.written(greedy, 80)
     for ours, theirs in zip(ahead.trace[250:], greedy.trace[250:], strict=True):
         assert_allclose(ours.attention, theirs.attention, atol=1e-4)
+
+
+def test_sizing_a_scorer_leaves_its_scores_something_to_decide():
+    @dataclass(frozen=True)
+    class Guarded(own.Loud):
+        protected: int = 32
+
+    assert [Guarded.sized(size).protected for size in (16, 32, 33)] == [8, 16, 32]
+    with pytest.raises(ValueError, match=r"'step', 'prompt', or a whole number, not 0\.9"):
+        Guarded(64, 4, 0.9)

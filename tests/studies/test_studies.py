@@ -381,3 +381,14 @@ def test_a_study_that_cannot_fit_is_refused_before_any_work(monkeypatch):
         ex.compare(model, book, [ex.Sink(), ex.Dense()], progress=pytest.fail)
     with pytest.raises(ValueError, match=r"Dense would hold 100,000 tokens"):
         ex.eviction_cost(model, book, progress=pytest.fail)
+
+
+def test_a_dictionary_names_the_policies_of_compare_and_recall():
+    policies = {"Full": ex.Dense(), "Ours": ex.Sink(2, 20)}
+    named, plain = (
+        ex.compare(tiny.model(), tiny.ids(60), given).to_frame()
+        for given in (policies, [*policies.values()])
+    )
+    assert (named.policy.tolist(), named.excess.tolist()) == ([*policies], plain.excess.tolist())
+    recalled = ex.recall(tiny.speller(), policies, lengths=[100], depths=[0], trials=1)
+    assert recalled.to_frame().policy.tolist() == [*policies]

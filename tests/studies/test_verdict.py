@@ -171,7 +171,7 @@ def test_the_usual_formats():
 def test_it_opens_with_rows_that_were_left_out_and_claims_no_fit():
     rows = [{"messages": []}] * 9 + [{"text": ex.sample_text()[:100]}]
     result = ex.choose(tiny.speaker(), rows, 5, policies=[ex.Sink], formats=[])
-    assert first_sentence(result).startswith("Only 1 of the 10 rows could be used")
+    assert first_sentence(result).startswith("Only 1 of the 10 rows or texts could be used")
     assert "cache fits" not in result.summary
     assert "9 rows had to be left out" in result.summary.splitlines()[-1]
 

@@ -129,7 +129,7 @@ class _Stock:
         logits = self._output.logits[0]
         if not logits.isfinite().all():
             dtype = str(self._anatomy.dtype).removeprefix("torch.")
-            raise UnsupportedModelError(f"in stock transformers it overflows in {dtype}")
+            raise UnsupportedModelError(f"stock transformers' eager attention overflows in {dtype}")
         return logits.float().cpu()
 
     def moved(self, attention: Tensor) -> float:

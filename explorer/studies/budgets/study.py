@@ -96,8 +96,8 @@ def budgets_on(
     method = base.paragraph(
         f"This is an estimate for {type(largest).__name__}, from {counted(scored, 'token')} of "
         f"{counted(len(tasks), 'text')}; judge it on other texts, with choose.",
-        f"From a mean of {max(policies):,} tokens on, all heads get the same: longer texts would "
-        "be needed to tell them apart.",
+        f"The fit helps only for a mean below {max(policies):,} tokens: it takes longer texts to "
+        "tell the heads apart beyond that.",
         *notes,
     )
     return HeadBudgets(

@@ -16,7 +16,7 @@ from explorer.policies.quantized import stored_in
 from explorer.serving import ServingEngine
 from explorer.serving.base import OtherKindError
 from explorer.studies import trials
-from explorer.studies.base import as_run
+from explorer.studies.base import as_run, names_in
 from explorer.studies.choosing.sizing import Sizer
 from explorer.words import size_text
 
@@ -191,10 +191,7 @@ def specs_from(given: Any) -> list[Spec]:
         )
     if not is_named:
         return [Spec(source, _kind_of(source, number)) for number, source in enumerate(sources)]
-    for name in given:
-        if not isinstance(name, str) or not name.strip():
-            raise ValueError(f"each key of policies must be a name, not {name!r}")
-    return [Spec(source, name, name) for name, source in given.items()]
+    return [Spec(given[name], name, name) for name in names_in(given)]
 
 
 def formats_from(model: Model, formats: Any, bits: Any, engine: ServingEngine | None) -> list[str]:

@@ -36,8 +36,8 @@ def _skipped(skipped: int, used: int) -> str:
     if not skipped:
         return ""
     return (
-        f"Only {used:,} of the {used + skipped:,} rows could be used, so nothing here says what "
-        "budget the rest would need. The last paragraph says why."
+        f"Only {used:,} of the {used + skipped:,} rows or texts could be used, and this result "
+        "holds only for those. The last paragraph says why the others were skipped."
     )
 
 
