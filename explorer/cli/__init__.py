@@ -156,7 +156,7 @@ def _choose_options(parser: ArgumentParser) -> None:
     option("--kv-dtype", choices=DTYPES[1:], help="count bytes in this (default: the model's)")
     option("--engine", type=_name_by(engine_named), help=f"one of {', '.join(ENGINES)}")
     option("--by", choices=FIELDS["by"].options, help="what to rank by")
-    about = "cut each prompt after its question, or each context once before its questions"
+    about = "where a prompt is compressed; use context if many questions share one document"
     option("--cut", choices=CUTS, help=about)
     option("--no-race", dest="race", action="store_false", help="run all on every text")
     option("--fit", action="store_true", help="also fit a budget for each head, to some texts")

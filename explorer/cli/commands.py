@@ -1,6 +1,7 @@
 """What each command does. It checks its input first, and only then imports torch."""
 
 from argparse import Namespace
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -65,7 +66,14 @@ def choose(options: Namespace) -> None:
     names += ["cut", "fit", "new_tokens", "reply_tokens", "template_options"]
     given = {name: getattr(options, name) for name in names}
     policies: list[Any] = [*saved.values(), *kinds]
-    choice = _study(options, partial(choose, model, texts, policies=policies, **given))
+    so_far: deque[Any] = deque(maxlen=1)
+    given |= {"policies": policies, "on_result": so_far.append}
+    try:
+        choice = _study(options, partial(choose, model, texts, **given))
+    except KeyboardInterrupt:
+        if so_far:
+            _report(options, so_far[0].stopped())
+        raise
     if options.save_best:
         choice.best.save(options.save_best)
 
@@ -154,7 +162,11 @@ def _study(options: Namespace, study: Callable[..., Any]) -> Any:
 
     with tqdm(total=1.0, bar_format="{l_bar}{bar}| {elapsed}<{remaining}") as bar:
         result = study(progress=lambda share: bar.update(share - bar.n))
+    _report(options, result)
+    return result
+
+
+def _report(options: Namespace, result: Any) -> None:
     print(result)
     if options.csv:
         result.to_csv(options.csv)
-    return result

@@ -254,11 +254,14 @@ def _refuse_unread_prose(row: Fields, prose: int, is_chat: bool) -> None:
     read = prose - sum(left.values())
     if sum(unread.values()) > max(read, _LONGEST_LABEL):
         key = max(unread, key=unread.__getitem__)
-        text_key = '"text"' if "text" in row.keys else '"context"'
-        place = "the words of a message" if is_chat else text_key
+        advice = 'Rename it to "context"'
+        if is_chat:
+            advice = "Move it into the words of a message"
+        elif text_key := next((each for each in ("text", "context") if each in row.keys), ""):
+            advice = f'Move it into "{text_key}"'
         raise ValueError(
-            f'{row.name} has most of its text under "{key}", which is not understood. Move it into '
-            f"{place}, or remove it"
+            f'{row.name} has most of its text under "{key}", which is not understood. {advice}, '
+            "or remove it"
         )
 
 

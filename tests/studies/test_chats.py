@@ -67,7 +67,7 @@ def test_the_replies_of_a_chat_are_scored_in_the_models_template():
     every = [loss for own in losses for loss in own.values()]
     result = choose(rows)
     assert result.to_frame()["perplexity"][0] == pytest.approx(np.exp(np.mean(every)), rel=1e-3)
-    assert f"of {len(every)} tokens of 2 texts" in result.summary
+    assert f"on {len(every)} tokens of 2 texts" in result.summary
     late = np.exp(np.mean([loss for own in losses for at, loss in own.items() if at > 91]))
     assert ex.sweep(tiny.speaker(), rows, [1], [89]).dense_perplexity == pytest.approx(
         late, rel=1e-3

@@ -1,4 +1,5 @@
 import errno
+import signal
 from pathlib import Path
 
 import pandas as pd
@@ -6,6 +7,7 @@ import pytest
 
 import explorer as ex
 from explorer.cli import main
+from explorer.studies.choosing import race
 from tests import tiny
 
 
@@ -112,3 +114,18 @@ def test_a_full_disk_is_found_before_the_work_and_names_the_file(monkeypatch, ca
     monkeypatch.setattr("tempfile.TemporaryFile", full)
     assert main(["sweep", __file__, "--csv", "s.csv", "--model", "?"]) == 2
     assert "cannot write s.csv: No space left" in capsys.readouterr().err
+
+
+def test_an_interrupted_choice_reports_what_it_has(model_folder, tmp_path, monkeypatch, capsys):
+    for name in "story", "essay":
+        (tmp_path / f"{name}.txt").write_text(ex.sample_text(name)[:300])
+    measure = race.measure
+    turns = iter([measure, lambda *_: signal.raise_signal(signal.SIGINT)])
+    monkeypatch.setattr(race, "measure", lambda *given: next(turns)(*given))
+    files = [str(path) for path in tmp_path.glob("*.txt")]
+    options = ["--model", str(model_folder), "--budget-mb", "0.01", "--policies", "sink"]
+    outputs = ["--csv", str(tmp_path / "table.csv"), "--save-best", str(tmp_path / "best.json")]
+    assert main(["choose", *files, *options, *outputs]) == 130
+    assert "stopped after 1 of 2 texts" in capsys.readouterr().out
+    assert "stopped" in set(pd.read_csv(tmp_path / "table.csv").standing)
+    assert not (tmp_path / "best.json").exists()

@@ -183,6 +183,11 @@ class Contest:
                 f"Bytes are counted in {sizer.kv_dtype}, but the scores are from runs in "
                 f"{model.dtype}."
             )
+        elif sizer.kv_dtype == "float32":
+            yield (
+                "Bytes are counted in float32, in which the model runs. For a cache in half "
+                "precision, set kv_dtype."
+            )
         other_kinds = self._field.finder.other_kinds
         if sizer.engine and other_kinds:
             yield f"No other kind is tried, as {sizer.engine.name} can only {sizer.engine.can}."

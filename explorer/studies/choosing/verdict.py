@@ -246,15 +246,14 @@ def overreach(entries: Sequence[Entry], model: Model, sizer: Sizer) -> str:
 
 def method(entries: Sequence[Entry], by: str, cases: Sequence[Case]) -> Iterator[str]:
     scored = sum(map(len, entries[0].values["divergence"]))
-    texts, over = (f"{len(cases):,} texts", "texts") if cases[1:] else ("the text", "blocks of it")
-    where = "at the end of" if all(x.document.replies is None for x in cases) else "of"
     replies = sum(len(case.dense_replies) for case in cases)
-    if replies:
-        where = "on"
+    texts = f"{len(cases):,} texts" if cases[1:] else "the text"
+    units = "texts" if cases[1:] else "blocks of it"
+    is_prose = not replies and all(case.document.replies is None for case in cases)
     yield (
-        f"Policies are ranked by {by}. Divergence from the dense cache's predictions, in nats, and "
-        f"perplexity are of {scored:,} tokens {where} {texts}, and intervals are 95%, paired over "
-        f"{over}."
+        f"Policies are ranked by {by}. Divergence says in nats how far predictions lie from the "
+        f"dense cache's. It and perplexity were measured on {scored:,} tokens "
+        f"{'at the end of' if is_prose else 'of'} {texts}. Intervals are 95%, paired over {units}."
     )
     if written := sum(case.document.awaits_reply for case in cases):
         yield f"For {counted(written, 'prompt')} with no reply, Dense writes the one to score."

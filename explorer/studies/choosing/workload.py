@@ -80,6 +80,8 @@ class Workload:
         groups = copies.grouped(model, usable)
         self.notes = list(copies.notes(usable, [same[0] for same in groups]))
         cases = [self._case(same, number) for number, same in enumerate(groups)]
+        if len(groups) < len(usable) and any(len(case.questions) > 1 for case in cases):
+            self.notes.insert(1, "All their questions are still asked.")
         self.cases = [cases[at] for at in np.random.default_rng(0).permutation(len(cases))]
         if asking.reply_tokens and not any(x.reply.tokens for x in self.tasks()):
             raise ValueError(
