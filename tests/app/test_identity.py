@@ -118,6 +118,8 @@ def test_a_model_that_can_no_longer_run_leaves_its_results_faded(show, model):
         view.explorer.wait()
     assert "division by zero" in view.use("Window", 9).error
     assert view.parts["status"]["stale"] and not view.parts["plan"]
+    never_ran = show(model=model, text=TEXT)
+    assert "because the run failed" in never_ran.rest().session.study_hindrance
     hook.remove()
     view.explorer.wait()
     view.assert_equals_fresh_run(model)

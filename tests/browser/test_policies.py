@@ -102,6 +102,11 @@ def test_the_newer_methods_show_what_they_keep_and_why(lab):
     since_the_cut = len(trace) - 1 - 160
     held = chosen.kept.sum(-1) + since_the_cut
     expect(panel(page, "held")).to_contain_text(f"{held.min()} to {held.max()} keys")
+    expect(panel(page, "held")).to_contain_text("before this token is added")
+    expect(panel(page, "tiles")).to_contain_text(f"{held.max() + 1} tokens")
+    assert "KV head 0" in screen.written(page, "held")
+    text_height = panel(page, "text").locator(".sx-scroller").bounding_box()["height"]
+    assert -text_height % 23 <= 3  # no line of 23 pixels loses the tops of its letters
 
 
 def test_full_heads_are_marked(lab):

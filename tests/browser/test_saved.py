@@ -73,7 +73,8 @@ def test_the_exported_page_scrubs_with_no_network(page, tmp_path):
     page.context.set_offline(True)
     page.goto((tmp_path / "run.html").as_uri())
     settled(page, "s.step.index === 511")
-    expect(page.locator(".sx-notices")).to_contain_text("of 270 heads. Left out:")
+    expect(page.locator(".sx-notices")).to_contain_text("of 270 heads. It has no model")
+    expect(page.locator(".sx-notices")).to_contain_text("every step of a run of 512 tokens")
     before = screen.looks(page)
     page.get_by_label("Timeline").fill("300")
     screen.assert_all_change(page, before)
@@ -114,6 +115,8 @@ def test_an_own_policys_page_explains_it_with_no_python(page, tmp_path):
     settled(page)
     expect(page.locator(".sx-header")).to_contain_text("<b>Mine</b>(12)")
     screen.assert_shows(page, trace)
+    widths = [x.bounding_box()["width"] for x in (panel(page, "reasons"), page.locator(".sx-live"))]
+    assert widths[0] == widths[1]
     panel(page, "reasons").locator("canvas").hover(position={"x": 300, "y": 60})
     shown = screen.tooltip(page)
     assert abs(float(shown["score"]) / float(shown["key norm"]) + 1) < 1e-3

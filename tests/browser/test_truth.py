@@ -242,6 +242,6 @@ def test_a_run_stops_where_the_models_frequencies_would_change(lab):
     made = f"hf_model = tiny.build(vocab_size=49152, rope_parameters={rope})"
     page = lab.show("policy=ex.Dense()", "ex.wrap(hf_model, tiny.speaker().tokenizer)", made)
     expect(page.locator(".sx-notices")).to_contain_text("The run stops after 150 tokens")
-    expect(page.locator(".sx-place")).to_have_text("token 149 of 149")
+    expect(page.locator(".sx-place")).to_have_text("token 149 (0 to 149)")
     model = ex.wrap(tiny.build(vocab_size=49152, rope_parameters=rope), tiny.speaker().tokenizer)
     screen.assert_shows(page, fresh(page, ex.Dense(), model))

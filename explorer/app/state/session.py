@@ -110,7 +110,11 @@ class Session:
         """Why no study can be started, or "" if one can."""
         if self.replaying:
             return "A saved run has no model. Leave it to run a study."
-        return "" if self.answered else "A study needs the model to be loaded."
+        if self.answered:
+            return ""
+        if self.halted:
+            return "No study can start, because the run failed. Try another policy, text or model."
+        return "A study can start once the model has loaded and the first run is ready."
 
     def change(self, **fields: Any) -> None:
         before = self.setup

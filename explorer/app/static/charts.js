@@ -43,6 +43,8 @@ export function chartsPanel({ store }) {
       title: { text, standoff: 4, font: { size: 11 } }, domain, gridcolor: palette.line, zeroline: false,
       fixedrange: true, rangemode: "tozero", nticks: 4, ...more,
     });
+    // Its 0 is level with that of the loss, and would touch the last label of the x axis.
+    const onTheRight = { overlaying: "y2", side: "right", showgrid: false, tickmode: "auto", nticks: 3, labelalias: { 0: "" } };
     const domains = [[0.62, 1], [0, 0.52]];
     const marks = [[run.firstEviction, "first eviction"], [run.trainedLength, "trained length"]]
       .filter(([at]) => at && at <= x.at(-1));
@@ -57,7 +59,7 @@ export function chartsPanel({ store }) {
       xaxis: { anchor: "y2", showgrid: false, zeroline: false, fixedrange: true },
       yaxis: axis("mass", domains[0], { range: [0, 1.02], tickformat: ".0%", dtick: plot.offsetHeight < 130 ? 1 : 0.5 }),
       yaxis2: axis("loss", domains[1], { nticks: plot.offsetHeight < 130 ? 2 : 4 }),
-      ...(series.megabytes && { yaxis3: axis("MB", domains[1], { overlaying: "y2", side: "right", showgrid: false, tickmode: "auto", nticks: 3 }) }),
+      ...(series.megabytes && { yaxis3: axis("MB", domains[1], onTheRight) }),
       shapes: marks.map(([at]) => ({
         type: "line", x0: at, x1: at, y0: 0, y1: 1, yref: "paper", line: { color: palette.muted, width: 1, dash: "dot" },
       })),

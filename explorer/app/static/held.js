@@ -23,13 +23,24 @@ export function heldPanel({ store, send, point }) {
   /** @type {(place: number) => [string, string][]} */
   function readings(place) {
     const count = heldKeys(store)?.[place];
-    return count === undefined ? [] : [["keys held", whole(count)]];
+    if (count === undefined) return [];
+    const first = firstHeadOf(place);
+    const last = first + store.run.heads / store.run.groups - 1;
+    return [
+      ["keys held", whole(count)],
+      ["used by", first < last ? `heads ${first} to ${last}` : `head ${first}`],
+    ];
+  }
+
+  /** Returns the first query head that uses a key-value head. @param {number} place */
+  function firstHeadOf(place) {
+    const { groups, heads } = store.run;
+    return ((place % groups) * heads) / groups;
   }
 
   /** @param {number} place */
   function pick(place) {
-    const { groups, heads } = store.run;
-    send("head", Math.floor(place / groups), ((place % groups) * heads) / groups);
+    send("head", Math.floor(place / store.run.groups), firstHeadOf(place));
   }
 
   /** @param {Palette} palette */
@@ -44,7 +55,8 @@ export function heldPanel({ store, send, point }) {
     const fewest = Math.min(...keys);
     const most = Math.max(...keys);
     const each = fewest < most ? `${whole(fewest)} to ${whole(most)} keys` : `${whole(most)} keys each`;
-    setText(element.hint, `${each}, and ${whole(total)} in all, as this token arrives.`);
+    const unlikeCache = "The Cache tile and panel include it.";
+    setText(element.hint, `${each}, and ${whole(total)} in all, before this token is added. ${unlikeCache}`);
     const beside = (store.other && heldKeys(store.other)) ?? [];
     const { layerNumbers, groups } = store.run;
     map.draw(palette, { layerNumbers, groups, keys }, Math.max(most, ...beside), groupLine(store));

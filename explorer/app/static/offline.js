@@ -54,23 +54,30 @@ function setPlaying(playing) {
 
 function showStep(more = {}) {
   const { index, speed, error, timer, heard } = player;
-  const status = { tab: "Live", first: firstStep, length: lastStep + 1, speed, error, heads: savedHeads, playing: Boolean(timer), note: leftOut };
+  const status = { tab: "Live", first: firstStep, length: lastStep + 1, speed, error, heads: savedHeads, playing: Boolean(timer), note: contents };
   const chart = !timer || index % speed === 0 ? { series: player.head.series } : {};
   offlinePage.show({ status, heard, goal: index, step: common.steps[index - firstStep], ...chart, ...more });
 }
 
+function contentsInWords() {
+  const steps = firstStep ? `steps ${whole(firstStep)} to ${whole(lastStep)}` : "every step";
+  const sentences = [`This file replays ${steps} of a run of ${tokensText(lastStep + 1)}.`];
+  const earlier = common.tokens.index.length - common.steps.length;
+  if (earlier) sentences.push(`It also holds the text of ${whole(earlier)} earlier tokens: the first few, and those still cached.`);
+  const heads = run.layers * run.heads;
+  if (savedHeads.size < heads) sentences.push(`It has attention maps for ${savedHeads.size} of ${heads} heads.`);
+  sentences.push("It has no model, so settings cannot be changed.");
+  return sentences.join(" ");
+}
+
 const { run } = common;
-const earlier = common.tokens.index.length - common.steps.length;
-const earlierText = earlier ? ` It also holds the text of ${whole(earlier)} earlier tokens: the first few, and those still cached.` : "";
-const leftOut =
-  `This file holds steps ${whole(firstStep)} to ${whole(lastStep)} of a run of ${tokensText(lastStep + 1)}, and the ` +
-  `attention maps of ${savedHeads.size} of ${run.layers * run.heads} heads.${earlierText} Left out: any other steps, text and maps, ` +
-  "the comparison of what heads keep, and the model, so settings cannot be changed.";
+const contents = contentsInWords();
 const offlinePage = createPage((name, values, number = player.heard) => {
   player.heard = number;
   commands[name]?.(...values);
 }, [], {});
 const label = (id, value) => ({ kind: "label", id, label: id, value, look: "", help: "", disabled: false });
+offlinePage.element.classList.add("sx-exported");
 document.body.append(offlinePage.element);
 offlinePage.show({ run: { ...run, live: false, recomputes: false }, controls: { source: [label("Model", run.model), label("Policy", run.policy)] } });
 offlinePage.usePlotly(globalThis.Plotly);

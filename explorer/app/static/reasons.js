@@ -8,6 +8,7 @@ import { currentRow, groupLine, slotOf } from "./store.js";
 
 const KEY_LEGEND = ["kept for its score", "always stays", "evicted"];
 const HEAD_LEGEND = ["sinks and a window", "keeps everything"];
+const UNSCORED_OPACITY = 0.4; // of a bar whose height is no score
 const LEAST_BAR = 2; // pixels, so that a score of 0 still shows whether its key stays
 
 export function reasonsPanel({ store, point }) {
@@ -92,6 +93,7 @@ export function reasonsPanel({ store, point }) {
       key.hidden = !words;
       key.lastChild.textContent = words ?? "";
     });
+    keys[1].firstChild.style.opacity = chart.showsAll ? 1 : UNSCORED_OPACITY;
     const { pen, width, height } = sheet.begin();
     const [left, base] = [84, height - 20];
     const wide = width - left - 48;
@@ -105,7 +107,7 @@ export function reasonsPanel({ store, point }) {
     }
     values.forEach((value, i) => {
       const peak = ranked(i) ? Math.min(y(value), base - LEAST_BAR) : 8;
-      pen.globalAlpha = ranked(i) ? 1 : 0.4;
+      pen.globalAlpha = ranked(i) ? 1 : UNSCORED_OPACITY;
       box(pen, palette[kind(i)], axis.x(i), peak, Math.max(1, axis.narrow - 1), base - peak);
       if (dots && ranked(i)) box(pen, palette.ink, axis.x(i) + axis.narrow / 2 - 1.5, y(dots[i]) - 1, 2, 2);
     });

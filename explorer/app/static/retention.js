@@ -1,8 +1,18 @@
 // How the kept tokens differ between heads: a row for each key-value head of each layer.
 
 import { card, percent, setText } from "./dom.js";
-import { box, brokenAxis, niceStep, outline, surface, write } from "./paint.js";
+import { box, brokenAxis, niceStep, surface, write } from "./paint.js";
 import { groupLine } from "./store.js";
+
+/** Draws a triangle whose tip is at x, y. Rows may be too thin for an outline. */
+function arrowhead(pen, colour, x, y, toBase) {
+  pen.fillStyle = colour;
+  pen.beginPath();
+  pen.moveTo(x, y);
+  pen.lineTo(x + toBase, y - 4);
+  pen.lineTo(x + toBase, y + 4);
+  pen.fill();
+}
 
 export function retentionPanel({ store, send, point }) {
   const sheet = surface("Kept tokens by head", point, describe, press);
@@ -44,7 +54,9 @@ export function retentionPanel({ store, send, point }) {
       box(pen, palette.window, axis.x(i % retention.columns), Math.floor(i / retention.columns) * rowHeight, axis.narrow + 0.4, rowHeight + 0.4);
     });
     pen.globalAlpha = 1;
-    outline(pen, palette.ink, left - 2, groupLine(store) * rowHeight - 0.5, wide + 4, rowHeight + 1, 1);
+    const picked = (groupLine(store) + 0.5) * rowHeight;
+    arrowhead(pen, palette.ink, left, picked, -5);
+    arrowhead(pen, palette.ink, left + wide + 1, picked, 7);
     for (let layer = 0; layer < run.layers; layer += niceStep(16 / (rowHeight * run.groups))) {
       write(pen, `${layer ? "" : "layer "}${run.layerNumbers[layer]}`, left - 6, Math.max(6, (layer + 0.5) * run.groups * rowHeight), palette.muted, "right");
     }

@@ -96,17 +96,21 @@ export function sinksPanel({ store, point }) {
     const { origins, labels, index, queries, near, held } = sinks;
     const count = origins.length;
     if (!count) return setText(element.hint, `No cached token is ${near} steps old yet.`);
-    setText(
-      element.hint,
-      `${count < held ? `The strongest, first and newest of ${whole(held)} cached tokens` : "The cached tokens"}, and the ` +
-        `mean attention that queries ${whole(index + 1 - queries)} to ${whole(index)} give them from at least ${near} tokens away.`,
-    );
+    const from = queries > 1 ? `queries ${whole(index + 1 - queries)} to ${whole(index)}` : `query ${whole(index)}`;
+    const sentences = [
+      `Each bar is the mean attention that a cached token gets from ${from}.`,
+      `A query counts only if it comes at least ${near} tokens later.`,
+    ];
+    if (count < held) sentences.push(`Of ${whole(held)} tokens, only the strongest, first and newest are shown.`);
+    setText(element.hint, sentences.join(" "));
     const means = labels.map((_, i) => meanOf(ofToken(sinks.received, count, i)));
     rank(sinks, means);
 
     const { pen, width, height } = sheet.begin();
     const { left, right, top } = SINKS_MARGIN;
-    [cell, band] = [Math.min(28, (width - left - right) / count), (height - top) / MEASURES.length];
+    cell = Math.min(28, (width - left - right) / count);
+    const expectsHidden = sinks.hiddenSizes || run.recomputes; // or else only their caption needs room
+    band = expectsHidden ? (height - top) / MEASURES.length : (height - top - 20) / (MEASURES.length - 1);
     const [most, every, end] = [Math.max(...means), Math.ceil(11 / cell), left + cell * count];
     for (const [i, origin] of origins.entries()) {
       const [x, tall] = [left + i * cell, Math.max(1, 64 * Math.sqrt(means[i] / most))];

@@ -4,7 +4,7 @@
 /** @import { Palette, Point, Reading, Sizes } from "./types" */
 import { box, niceStep, outline, surface, write } from "./paint.js";
 
-const SIZES_MARGIN = { left: 50, top: 2, bottom: 20 };
+const SIZES_MARGIN = { left: 66, top: 2, bottom: 20 };
 const DIGIT_PIXELS = 7;
 
 /**
@@ -69,7 +69,7 @@ export function sizesMap(label, point, readings, pick) {
       write(pen, layerNumbers[row], left + (row + 0.5) * cell.width, height - 8, palette.muted, "center");
     }
     for (let group = 0; group < groups; group += niceStep(13 / cell.height)) {
-      write(pen, group || "head 0", left - 6, top + (group + 0.5) * cell.height, palette.muted, "right");
+      write(pen, group || "KV head 0", left - 6, top + (group + 0.5) * cell.height, palette.muted, "right");
     }
     write(pen, "layer", left - 6, height - 8, palette.muted, "right");
   }

@@ -20,7 +20,7 @@ export function textPanel({ store, point, offer, view }) {
   const changeKeys = Object.entries(CHANGES).map(([kind, words]) => Object.assign(swatch(kind, words), { kind }));
   const legend = el(".legend", ...["sink", "window", "evicted", "query"].map((kind) => swatch(kind, kind)), ...changeKeys);
   const scroller = el(".scroller", flow);
-  const reading = el(".reading", el(".opening", el("", opening, gap), legend), scroller);
+  const reading = el(".reading", el(".opening", el("", opening, gap), legend), el(".lines", scroller));
   let followed = {};
   scroller.onscroll = () => {
     scroller.isScrolledBack = scroller.scrollTop < 0; // reading it while drawing would force a layout

@@ -30,7 +30,7 @@ export function tilesPanel({ store }) {
     const where = run.sinks ? "the sinks" : `the first ${run.massTokens} tokens`;
     fill("mass", "Sink mass", percent(mass), `of attention is on ${where}${learned}`);
     const others = other ? [] : Object.entries({ window: windowName(step), dense: "dense" }).map(baseline).filter(Boolean);
-    const plain = step.generated ? "of its own text" : "lower is better";
+    const plain = step.generated ? "includes text that it wrote" : "lower is better";
     fill("perplexity", `Perplexity ${step.scoredWords}`, short(step.perplexity), step.uncut ? "all predicted before any eviction" : others.join(" · ") || plain);
     const growth = run.grows ? ", growing" : "";
     const state = run.stateBytes ? ` + ${bytes(run.stateBytes)} state` : "";

@@ -31,7 +31,7 @@ export function timelinePanel({ store, send, outbox }) {
     const share = (step.index - range.min) / Math.max(1, range.max - range.min);
     range.style.setProperty("--done", `${(100 * share).toFixed(1)}%`);
     setText(play, status.playing ? "Pause" : "Play");
-    setText(place, `token ${whole(step.index)} of ${whole(status.length - 1)}`);
+    setText(place, `token ${whole(step.index)} (0 to ${whole(status.length - 1)})`);
     if (+speed.select.value !== status.speed) speed.select.value = status.speed;
     setText(doing, status.activity ? `${status.activity.text}…` : run.machine);
     machine.title = `${run.model}${run.selfCheck && `: ${run.selfCheck}`}`;
