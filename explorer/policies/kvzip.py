@@ -30,7 +30,7 @@ class KVzip(ScoreBasedPolicy):
 
     picker_group = "By score, once after the prompt"
     summary = (
-        "Has the model repeat the prompt, and keeps the keys that it needed for that. "
+        "Makes the model repeat the prompt, and keeps the keys that it needed for that. "
         "It is made for a context that many questions share."
     )
     score_name = "the most attention that it got while the model repeated the prompt"

@@ -231,8 +231,8 @@ def _cells_done(table: pd.DataFrame) -> str:
 
 def _scoring_note(cell: _Cell, trials: int) -> str:
     success = (
-        f"Success is the share of {counted(trials, 'trial')} in which the model repeats the "
-        "password."
+        "Success is the share of trials in which the model repeats the password, with "
+        f"{counted(trials, 'trial')} for each place of the fact."
     )
     if "depth" in cell.columns:
         return (
