@@ -232,10 +232,10 @@ def read(rows):
 
 
 def test_every_layout_of_several_questions_reads_alike(tmp_path):
-    expected = "Some text.", [("Who?", ("Tom", "he")), ("When?", ())]
-    objects = [{"question": "Who?", "answers": ["Tom", "he"]}, "When?"]
-    turns = [{"input": "Who?", "answer": ["Tom", "he"], "options": None}, {"Input": "When?"}]
-    beside = {"questions": ["Who?", "When?"], "answers": [["Tom", "he"], None]}
+    expected = "Some text.", [("Who?", ("wolf", "it")), ("When?", ())]
+    objects = [{"question": "Who?", "answers": ["wolf", "it"]}, "When?"]
+    turns = [{"input": "Who?", "answer": ["wolf", "it"], "options": None}, {"Input": "When?"}]
+    beside = {"questions": ["Who?", "When?"], "answers": [["wolf", "it"], None]}
     for fields in {"questions": objects}, {"multi_turns": np.array(turns)}, beside:
         assert read([{"context": "Some text.", **fields}]) == expected
     assert read([{"context": "Some text.", "questions": 3}]) == ("Some text.", [])
@@ -247,9 +247,9 @@ def test_every_layout_of_several_questions_reads_alike(tmp_path):
 
 
 def test_scbenchs_options_become_letters():
-    turn = {"input": "Who?", "answer": "Ann", "options": ["Tom", "Ann"], "id": 3}
+    turn = {"input": "Who?", "answer": "bear", "options": ["wolf", "bear"], "id": 3}
     [text] = given_texts([{"context": "Some text.", "multi_turns": [turn]}])
-    assert read([text])[1] == [("Who?\n(A) Tom\n(B) Ann", ("B",))]
+    assert read([text])[1] == [("Who?\n(A) wolf\n(B) bear", ("B",))]
     assert text.unused == ("multi_turns.id",)
 
 
@@ -261,7 +261,7 @@ def test_scbenchs_options_become_letters():
         ({"questions": "Who? When?"}, 'needs a list as its "questions"'),
         ({"questions": ["Who?", " "]}, "question 2 is empty"),
         ({"questions": [{"q": "Who?"}]}, 'needs its words under "question"'),
-        ({"answers": ["Tom"]}, "one for each question"),
+        ({"answers": ["wolf"]}, "one for each question"),
         ({"questions": [{"question": "Who?", "passage": "Long " * 30}]}, '"questions.passage"'),
     ],
 )
