@@ -23,16 +23,15 @@ class HiddenSizes:
     def __init__(self, model: Model, policy: Policy, expected: int = 0) -> None:
         """`expected` is the length for which the run chose its rotary frequencies."""
         self._entering: dict[int, Tensor] = {}  # by layer number: the norms of a chunk's tokens
-        scorer = policy.rules.scorer
-        keeps_first = bool(scorer and scorer.repeats_prompt)  # the repetitions come after the chunk
         with TENSOR_LOCK:
             twin = OwnTwin(model)
+            self._engine = Engine(cast(Runnable, twin), policy)
+            self._engine.expect(expected)
+            keeps_first = self._engine.spec.repeats_prompt  # the repetitions come after the chunk
             for stack in twin.stacks:
                 for number, block in enumerate(stack):
                     note = partial(_note, self._entering, keeps_first, number)
                     block.register_forward_pre_hook(note, with_kwargs=True)
-            self._engine = Engine(cast(Runnable, twin), policy)
-            self._engine.expect(expected)
         self._numbers = [layer.number for layer in model.anatomy.layers]
         # [tokens, layers]: the norm of what enters each attention layer's block
         self.norms = np.empty((0, len(self._numbers)), np.float32)

@@ -97,11 +97,12 @@ def test_side_by_side_each_download_has_both_policies(lab):
     settled(page, "s.beside.run")
     traces = [fresh(page, policy, text=TEXT) for policy in policies]
     for button, ending in (("run", "sinktrace"), ("CSV", "csv"), ("HTML", "html")):
-        files = []
-        page.on("download", keep := lambda file, files=files: files.append(file))
-        with page.expect_download(lambda file: file.suggested_filename.startswith("run-2")):
+        with (  # the browser may report them in either order
+            page.expect_download(lambda file: "run-1" in file.suggested_filename) as first,
+            page.expect_download(lambda file: "run-2" in file.suggested_filename) as second,
+        ):
             press(page, f"Download {button}")
-        page.remove_listener("download", keep)
+        files = [first.value, second.value]
         names = [file.suggested_filename for file in files]
         assert names == [f"run-1-Sink-2-9.{ending}", f"run-2-TOVA-11.{ending}"]
         for file, trace, policy in zip(files, traces, policies, strict=True):

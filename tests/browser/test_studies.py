@@ -130,7 +130,8 @@ def test_from_two_uploaded_files_to_a_verdict_and_its_policy_live(lab):
     expect(page.locator(".sx-state")).to_contain_text("out of date")
     run_study(page)
     expected = ex.choose(tiny.speaker(), texts, [0.01, 0.02], policies=[ex.Sink, ex.H2O], bits=[])
-    expect(page.locator(".sx-finding p")).to_have_text(expected.summary.split("\n"))
+    summary = expected.summary.replace("kv_dtype", "“Count bytes in”")
+    expect(page.locator(".sx-finding p")).to_have_text(summary.split("\n"))
     expect(page.locator(".sx-caption")).to_contain_text("<b>a.txt, b.txt")
     expect(page.locator(".sx-study td:first-child")).to_have_text(list(expected.policies))
 
