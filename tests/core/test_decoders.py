@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -140,7 +142,7 @@ def test_feeding_in_the_middle_of_a_pass_drops_its_remaining_tokens():
 @pytest.mark.parametrize("policy", [ex.H2O(4, 4), ex.TOVA(8), ex.Recompute(8)])
 def test_lookahead_is_refused_where_it_cannot_be_exact(policy):
     stream = tiny.run(tiny.model(), policy, tiny.ids(5))
-    with pytest.raises(ValueError, match=f"cannot be exact under {type(policy).__name__}"):
+    with pytest.raises(ValueError, match=re.escape(f"cannot be exact under {policy.label}: ")):
         stream.generate(5, ex.Lookahead())
 
 
